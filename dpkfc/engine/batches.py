@@ -1,0 +1,85 @@
+"""A batch is a tensor or a dict of tensors, batch first."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from dpkfc.errors import UsageError
+
+Batch: TypeAlias = Tensor | Mapping[str, Tensor]
+LossFn: TypeAlias = Callable[[Any, Any], Tensor]
+
+
+def tensors_of(*batches: Batch) -> list[Tensor]:
+    found = [t for b in batches for t in (b.values() if isinstance(b, Mapping) else [b])]
+    for tensor in found:
+        if not isinstance(tensor, Tensor) or tensor.ndim == 0:
+            raise UsageError(
+                "inputs and targets must be tensors or dicts of tensors, batch first; got "
+                f"{'a scalar' if isinstance(tensor, Tensor) else type(tensor).__name__}"
+            )
+    return found
+
+
+def count_examples(*batches: Batch) -> int:
+    sizes = {len(tensor) for tensor in tensors_of(*batches)}
+    if len(sizes) != 1:
+        raise UsageError(
+            f"inputs and targets need one row an example, but have {sorted(sizes)} rows"
+        )
+    return sizes.pop()
+
+
+def map_batch(function: Callable[[Tensor], Tensor], batch: Batch) -> Batch:
+    if isinstance(batch, Mapping):
+        return {key: function(tensor) for key, tensor in batch.items()}
+    return function(batch)
+
+
+def take(batch: Batch, rows: slice | Tensor | list[int]) -> Batch:
+    return map_batch(lambda tensor: tensor[rows], batch)
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Move a tensor without making the host wait for the device."""
+    if device.type == "cuda" and tensor.device.type == "cpu":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def to_device(batch: Batch, device: torch.device) -> Batch:
+    return map_batch(lambda tensor: send(tensor, device), batch)
+
+
+def even_slices(count: int, limit: int) -> list[slice]:
+    """The fewest slices of at most `limit` rows that cover `count`, as equal as can be."""
+    parts = -(-count // limit)
+    return [slice(i * count // parts, (i + 1) * count // parts) for i in range(parts)]
+
+
+def forward(model: Callable[..., Any], inputs: Batch) -> Any:
+    return model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
+
+
+def example_losses(
+    model: Callable[..., Any], loss_fn: LossFn, inputs: Batch, targets: Batch
+) -> Tensor:
+    losses, count = loss_fn(forward(model, inputs), targets), count_examples(inputs)
+    if not isinstance(losses, Tensor) or losses.shape != (count,):
+        got = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses)
+        raise UsageError(
+            f"loss_fn must return one loss an example, of shape ({count},), but returned {got}. "
+            "Use reduction='none', and average over positions within each example."
+        )
+    return losses
+
+
+def trainable_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Tied parameters appear once, under their first name."""
+    return {name: p for name, p in model.named_parameters() if p.requires_grad}
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters()).device

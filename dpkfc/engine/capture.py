@@ -1,0 +1,114 @@
+"""The one pass: forward with the parameters detached, backward to the layers' outputs only."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from dpkfc.engine.intercept import Call, Interceptor, tap
+from dpkfc.engine.layout import BatchAxis
+from dpkfc.engine.terms import Term
+from dpkfc.engine.trace import Route
+from dpkfc.engine.uses import Transform, Use, combine
+from dpkfc.errors import UnsupportedModelError
+
+
+class Collector:
+    """Gathers uses, and reduces a parameter's as soon as all have arrived, to free memory early."""
+
+    def __init__(self, transforms: Sequence[Transform]) -> None:
+        self._transforms = {name: each for each in transforms for name in each.names}
+        self._awaited: Counter[str] = Counter()
+        self._groups: dict[str, set[str]] = {}  # names that must be reduced together
+        self._uses: list[Use] = []
+        self._terms: dict[str, Term] = {}
+
+    def expect(self, names: Sequence[str]) -> None:
+        self._awaited.update(names)
+        linked = [self._transforms[name].names for name in names if name in self._transforms]
+        group = set(names).union(*linked)
+        group = group.union(*(self._groups.get(name, ()) for name in group))
+        self._groups.update(dict.fromkeys(group, group))
+
+    def receive(self, use: Use) -> None:
+        self._uses.append(use)
+        self._awaited.subtract(use.terms.keys())
+        group = self._groups[next(iter(use.terms))]
+        if not any(self._awaited[name] for name in group):
+            self._reduce([use for use in self._uses if group >= use.terms.keys()])
+            self._uses = [use for use in self._uses if not group >= use.terms.keys()]
+
+    def finish(self) -> dict[str, Term]:
+        """Uses that never arrived did not reach the loss, and their gradient is zero."""
+        self._reduce(self._uses)
+        terms, self._terms, self._uses = self._terms, {}, []
+        return terms
+
+    def _reduce(self, uses: list[Use]) -> None:
+        present = dict.fromkeys(name for use in uses for name in use.terms)
+        terms = combine(_restrict(uses, [name for name in present if name not in self._transforms]))
+        transforms = {id(t): t for name in present if (t := self._transforms.get(name))}
+        for transform in transforms.values():
+            terms |= transform.apply(_restrict(uses, transform.names))
+        self._terms |= {name: term.compact() for name, term in terms.items()}
+
+
+def _restrict(uses: list[Use], names: Sequence[str]) -> list[Use]:
+    kept = [Use({n: t for n, t in use.terms.items() if n in names}, use.block) for use in uses]
+    return [use for use in kept if use.terms]
+
+
+class Capture(Interceptor):
+    """Follows a route through one batch, and notes in `strays` what departs from it."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        parameters: Mapping[str, Tensor],
+        route: Route,
+        examples: int,
+        collector: Collector,
+    ) -> None:
+        super().__init__(model, parameters)
+        self.strays: list[str] = []
+        self._parameters, self._route = parameters, route
+        self._examples, self._collector = examples, collector
+        self._anchor = torch.zeros((), requires_grad=True)
+
+    def accepts(self, call: Call) -> bool:
+        return self._route.placements.get(call.site) is not None
+
+    def handle(self, call: Call, output: Tensor) -> Tensor:
+        placement = self._route.placements[call.site]
+        assert placement is not None
+        ndim, axis, rows = placement
+        if output.ndim != ndim or output.shape[axis] != rows * self._examples:
+            self.strays += call.names
+            return output
+        self._collector.expect(call.names)
+        version = None if call.reads is None else call.reads._version
+        receive = partial(_receive, self._collector, call, BatchAxis(axis, self._examples), version)
+        return tap(output, self._anchor, receive)
+
+    def backward(self, losses: Tensor) -> None:
+        if self.strays or not losses.requires_grad:
+            return
+        leaves = [*self._parameters.values(), self._anchor]
+        gradients = torch.autograd.grad(losses.sum(), leaves, allow_unused=True)
+        # Every use that was captured is detached, so a gradient here is one that was not.
+        self.strays += [
+            n for n, g in zip(self._parameters, gradients, strict=False) if g is not None
+        ]
+
+
+def _receive(
+    collector: Collector, call: Call, batch: BatchAxis, version: int | None, gradient: Tensor
+) -> None:
+    if call.reads is not None and call.reads._version != version:
+        raise UnsupportedModelError(
+            f"the input of '{call.names[0]}' is changed in place after its use, so its gradient is "
+            "lost. Write that operation out of place, as in x = x + y."
+        )
+    collector.receive(call.use(gradient, batch))

@@ -1,0 +1,80 @@
+"""Bound each example's gradient, and sum."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal, TypeAlias, get_args
+
+import torch
+from torch import Tensor
+
+from dpkfc.checks import require_choice, require_number
+from dpkfc.engine.numerics import precise_dtype, rounding_margin
+from dpkfc.engine.terms import Scrub, Term
+
+ClippingStyle: TypeAlias = Literal["flat", "automatic"]
+# Bu et al., "Automatic Clipping": keeps small gradients small.
+AUTOMATIC_STABILITY = 0.01
+
+
+@dataclass(frozen=True)
+class Clipping:
+    """Flat: g min(1, C / |g|). Automatic: g C / (|g| + 0.01). Either way the norm is at most C."""
+
+    norm: float
+    style: ClippingStyle = "flat"
+
+    def __post_init__(self) -> None:
+        require_number("clip", self.norm)
+        require_choice("clipping", self.style, get_args(ClippingStyle))
+
+    def weights(self, norms: Tensor) -> Tensor:
+        """Zero for an example whose norm is not finite."""
+        bounds = norms * (1 + rounding_margin(norms))
+        if self.style == "flat":
+            weights = (self.norm / bounds).clamp(max=1)
+        else:
+            weights = self.norm / (bounds + AUTOMATIC_STABILITY)
+        return torch.where(norms.isfinite(), weights, 0)
+
+
+@dataclass
+class ClippedSum:
+    """The sum of clipped gradients by parameter name, and each example's norm before clipping.
+
+    Neither is private yet. With a preconditioner, both are of the preconditioned gradients.
+    """
+
+    gradients: dict[str, Tensor]
+    norms: Tensor
+
+
+def clip_and_sum(
+    terms: dict[str, Term], clipping: Clipping, zeros: Tensor, totals: dict[str, Tensor]
+) -> Tensor:
+    """Add to `totals` and return the norms. Empties `terms`, so memory is freed as sums appear."""
+    norms = sum((term.squared_norms() for term in terms.values()), zeros).sqrt()
+    weights, scrub = clipping.weights(norms), _scrub_for(norms)
+    while terms:
+        name, term = terms.popitem()
+        part = term.weighted_sum(weights, scrub)
+        totals[name] = totals[name].add_(part) if name in totals else part
+    return norms
+
+
+def _scrub_for(norms: Tensor) -> Scrub:
+    # Looking is free on a CPU. On an accelerator it would stall the host, so always scrub there.
+    if norms.device.type == "cpu" and bool(norms.isfinite().all()):
+        return lambda values: values
+    return torch.nan_to_num
+
+
+def with_zeros(
+    totals: Mapping[str, Tensor], parameters: Iterable[tuple[str, Tensor]]
+) -> dict[str, Tensor]:
+    """A contiguous sum for every parameter, in order: those without a gradient get noise too."""
+    return {
+        name: totals[name].contiguous()
+        if name in totals
+        else p.new_zeros(p.shape, dtype=precise_dtype(p))
+        for name, p in parameters
+    }

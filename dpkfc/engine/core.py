@@ -1,0 +1,236 @@
+"""Engines: from a model and a batch to the sum of clipped, preconditioned gradients."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Generic, TypeVar
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+
+from dpkfc.engine import numerics
+from dpkfc.engine.batches import (
+    Batch,
+    LossFn,
+    count_examples,
+    device_of,
+    example_losses,
+    take,
+    to_device,
+    trainable_parameters,
+)
+from dpkfc.engine.capture import Capture, Collector
+from dpkfc.engine.check import awakened, check_gradients
+from dpkfc.engine.clipping import ClippedSum, Clipping, clip_and_sum, with_zeros
+from dpkfc.engine.examples import CHECK_EXAMPLES, signature, synthetic_like
+from dpkfc.engine.independence import check_independence, check_state_is_kept, refuse_known_layers
+from dpkfc.engine.slow import looped_gradients, vectorised_gradients
+from dpkfc.engine.terms import Dense, Term
+from dpkfc.engine.trace import Route, find_placements
+from dpkfc.engine.uses import Transform, Use
+from dpkfc.errors import SlowPathWarning, UnsupportedModelError, UsageError
+
+_Setup = TypeVar("_Setup")
+
+
+class Engine(ABC, Generic[_Setup]):
+    """Checks itself on the model before it sees a private batch.
+
+    It checks again whenever the shape of the inputs, the trainable parameters or the layers'
+    train and eval modes change. The check runs on `example` if that has the right shape, and
+    otherwise on synthetic examples.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss_fn: LossFn,
+        *,
+        example: tuple[Batch, Batch] | None = None,
+        autocast: torch.dtype | None = None,
+    ) -> None:
+        if not trainable_parameters(model):
+            raise UsageError("the model has no trainable parameter; unfreeze at least one")
+        if example is not None and count_examples(*example) < CHECK_EXAMPLES:
+            raise UsageError(f"example must hold at least {CHECK_EXAMPLES} different examples")
+        refuse_known_layers(model)
+        self.model, self.loss_fn, self.autocast = model, loss_fn, autocast
+        self._example = example
+        self._setups: dict[object, _Setup] = {}
+        if example is not None:
+            self._setup_for(*example)
+
+    def clipped_sum(
+        self,
+        batches: Iterable[tuple[Batch, Batch]],
+        clipping: Clipping,
+        transforms: Sequence[Transform] = (),
+    ) -> ClippedSum:
+        """The sum over several physical batches, of which there may be none."""
+        device = device_of(self.model)
+        totals: dict[str, Tensor] = {}
+        norms = [torch.zeros(0, device=device)]
+        for inputs, targets in batches:
+            if not count_examples(inputs, targets):
+                continue
+            batch = to_device(inputs, device), to_device(targets, device)
+            for count, terms in self._terms(self._setup_for(*batch), *batch, transforms):
+                with numerics.full_precision(device):
+                    zeros = torch.zeros(count, device=device)
+                    norms.append(clip_and_sum(terms, clipping, zeros, totals))
+        gradients = with_zeros(totals, trainable_parameters(self.model).items())
+        return ClippedSum(gradients, torch.cat(norms))
+
+    @abstractmethod
+    def _set_up(self, inputs: Batch, targets: Batch) -> _Setup:
+        """Prepare for inputs like these, and raise unless the gradients are autograd's."""
+
+    @abstractmethod
+    def _terms(
+        self, setup: _Setup, inputs: Batch, targets: Batch, transforms: Sequence[Transform]
+    ) -> Iterator[tuple[int, dict[str, Term]]]:
+        """The batch's gradients, in one part or several, each with its number of examples."""
+
+    def _setup_for(self, inputs: Batch, targets: Batch) -> _Setup:
+        shapes = signature(inputs), signature(targets)
+        modes = tuple(layer.training for layer in self.model.modules())
+        key = shapes, modes, tuple(trainable_parameters(self.model))
+        if key not in self._setups:
+            refuse_known_layers(self.model)
+            example = self._example
+            if example is None or tuple(map(signature, example)) != shapes:
+                example = synthetic_like(inputs, 0), synthetic_like(targets, 1)
+            self._setups[key] = self._checked_setup(*example)
+        return self._setups[key]
+
+    def _checked_setup(self, inputs: Batch, targets: Batch) -> _Setup:
+        device, autocast = device_of(self.model), self.autocast
+        inputs, targets = (
+            to_device(take(x, slice(CHECK_EXAMPLES)), device) for x in (inputs, targets)
+        )
+        self.autocast = None
+        try:
+            with torch.enable_grad(), numerics.full_precision(device), awakened(self.model):
+                check_state_is_kept(self.model, self.loss_fn, inputs, targets)
+                check_independence(self.model, self.loss_fn, inputs, targets)
+                return self._set_up(inputs, targets)
+        except (RuntimeError, IndexError, TypeError) as error:
+            error.add_note(
+                "This happened in dpkfc's self-check, on public or synthetic examples. If the "
+                "model needs particular values, pass a few as example=(inputs, targets)."
+            )
+            raise
+        finally:
+            self.autocast = autocast
+
+
+class OnePassEngine(Engine[Route]):
+    """Never computes an ordinary weight gradient, nor stores a large one for each example."""
+
+    _noticed: frozenset[str] = frozenset()
+
+    def _set_up(self, inputs: Batch, targets: Batch) -> Route:
+        model, parameters = self.model, trainable_parameters(self.model)
+        route = Route(find_placements(model, self.loss_fn, inputs, targets))
+        with numerics.seeded(0, device_of(model)):
+            strays = self._capture(route, inputs, targets, Collector(()))
+        if strays:
+            slow = {name: p for name, p in parameters.items() if name in strays}
+            route = replace(
+                route, slow=tuple(slow), vectorised=self._vectorises(slow, inputs, targets)
+            )
+            how = "by torch.func" if route.vectorised else "one example at a time"
+            self._notice(
+                route.slow, f"no fast rule covers them, so their gradients are taken {how}"
+            )
+
+        def compute() -> dict[str, Term]:
+            collector = Collector(())
+            self._capture(route, inputs, targets, collector)
+            return collector.finish()
+
+        check_gradients(model, self.loss_fn, inputs, targets, compute, skip=route.slow)
+        return route
+
+    def _terms(
+        self, setup: Route, inputs: Batch, targets: Batch, transforms: Sequence[Transform]
+    ) -> Iterator[tuple[int, dict[str, Term]]]:
+        count, parameters = count_examples(inputs), trainable_parameters(self.model)
+        collector = Collector(transforms)
+        for name in setup.slow:
+            collector.expect([name])
+        strays = self._capture(setup, inputs, targets, collector)
+        if not strays:
+            slow = {name: parameters[name] for name in setup.slow}
+            yield count, self._finish(collector, slow, setup.vectorised, inputs, targets)
+            return
+        if count > 1:  # a batch of one may lose its batch axis to squeeze(), and is no slower
+            self._notice(
+                strays,
+                "this batch used them in a way that the self-check did not see, so such batches "
+                "are run one example at a time",
+            )
+        for index in range(count):
+            row, collector = slice(index, index + 1), Collector(transforms)
+            for name in parameters:
+                collector.expect([name])
+            yield (
+                1,
+                self._finish(collector, parameters, False, take(inputs, row), take(targets, row)),
+            )
+
+    def _capture(
+        self, route: Route, inputs: Batch, targets: Batch, collector: Collector
+    ) -> list[str]:
+        """Run the one pass, and return the parameters whose gradient it missed."""
+        device = device_of(self.model)
+        fast = {n: p for n, p in trainable_parameters(self.model).items() if n not in route.slow}
+        if not fast:
+            return []
+        capture = Capture(self.model, fast, route, count_examples(inputs), collector)
+        with torch.enable_grad():
+            with numerics.autocast(device, self.autocast), capture.watching():
+                losses = example_losses(self.model, self.loss_fn, inputs, targets)
+            with numerics.full_precision(device):
+                try:
+                    capture.backward(losses)
+                except torch.utils.checkpoint.CheckpointError:
+                    raise UnsupportedModelError(
+                        "the model uses gradient checkpointing, which the engine cannot follow. "
+                        "Turn it off, and lower physical_batch_size to save memory."
+                    ) from None
+        return capture.strays
+
+    def _finish(
+        self,
+        collector: Collector,
+        slow: Mapping[str, Tensor],
+        vectorised: bool,
+        inputs: Batch,
+        targets: Batch,
+    ) -> dict[str, Term]:
+        device, gradients = device_of(self.model), {}
+        if slow:
+            compute = vectorised_gradients if vectorised else looped_gradients
+            with torch.enable_grad(), numerics.autocast(device, self.autocast):
+                gradients = compute(self.model, self.loss_fn, slow, inputs, targets)
+        with numerics.full_precision(device):
+            for name, gradient in gradients.items():
+                collector.receive(Use({name: Dense(gradient)}))
+            return collector.finish()
+
+    def _vectorises(self, slow: Mapping[str, Tensor], inputs: Batch, targets: Batch) -> bool:
+        try:
+            with numerics.seeded(0, device_of(self.model)):
+                vectorised_gradients(self.model, self.loss_fn, slow, inputs, targets)
+        except (RuntimeError, NotImplementedError):
+            return False
+        return True
+
+    def _notice(self, names: Sequence[str], reason: str) -> None:
+        if fresh := [name for name in dict.fromkeys(names) if name not in self._noticed]:
+            self._noticed |= set(fresh)
+            message = f"slow path for {', '.join(fresh)}: {reason}. The result is the same."
+            warnings.warn(message, SlowPathWarning, stacklevel=2)

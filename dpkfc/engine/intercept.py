@@ -1,0 +1,241 @@
+"""Watch a forward pass for the operations that use trainable parameters."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from dpkfc.engine.layout import BatchAxis, Block
+from dpkfc.engine.numerics import precise
+from dpkfc.engine.rules.table import (
+    LAYER_RULES,
+    REWRITES,
+    RULES,
+    Direct,
+    Part,
+    Product,
+    Spread,
+    View,
+)
+from dpkfc.engine.terms import EVERY, Dense, Outer, Term
+from dpkfc.engine.uses import Use
+
+# The n-th use of a parameter in a forward pass, or of a view that was taken at another site.
+Site: TypeAlias = tuple["str | Site", int]
+
+
+@dataclass
+class Call:
+    """One operation's use of some parameters. `use` takes the gradient of its output."""
+
+    site: Site
+    names: tuple[str, ...]
+    use: Callable[[Tensor, BatchAxis], Use]
+    reads: Tensor | None = None
+    block: Block | None = None
+    product: Product | None = None
+
+
+@dataclass
+class _Source:
+    """A parameter, or a view of one. Holding `tensor` keeps its id from being reused."""
+
+    tensor: Tensor
+    name: str
+    origin: str | Site
+    pull: Callable[[Tensor], Term]
+    is_parameter: bool = False
+
+
+class Interceptor(TorchFunctionMode):
+    """Turns operations into `Call`s by the rules. Subclasses decide what becomes of them.
+
+    A use that no rule covers, or that a subclass declines, runs as usual. It then remains a path
+    from the loss to the parameter in autograd's graph, which is how the engine finds it.
+    """
+
+    # Whether an embedding's output counts as a view of its table even once the call is accepted.
+    follows_every_view = False
+
+    def __init__(self, model: nn.Module, parameters: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self._model = model
+        self._sources = {
+            id(p): _Source(p, name, name, Dense, True) for name, p in parameters.items()
+        }
+        self._counts: Counter[str | Site] = Counter()
+
+    def accepts(self, call: Call) -> bool:
+        """Whether to take this use over from autograd."""
+        raise NotImplementedError
+
+    def handle(self, call: Call, output: Tensor) -> Tensor:
+        """Receives the output of an accepted call, and returns what the model goes on with."""
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for layer in self._model.modules() if LAYER_RULES else ():
+                if type(layer) in LAYER_RULES:
+                    stack.enter_context(self._watching_layer(layer))
+            stack.enter_context(self)
+            yield
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        relevant = (func in RULES or func in REWRITES) and torch.is_grad_enabled()
+        if not (relevant and any(id(x) in self._sources for x in (*args, *kwargs.values()))):
+            return func(*args, **kwargs)
+        if func in REWRITES:
+            with self:
+                result = REWRITES[func](*args, **kwargs)
+            return func(*args, **kwargs) if result is NotImplemented else result
+
+        parts = RULES[func](*args, **kwargs)
+        found = [pair for part in parts if (pair := self._call(part))]
+        accepted = [(call, operands) for call, operands in found if self.accepts(call)]
+        taken = {id(operand) for _, operands in accepted for operand in operands}
+        output = func(
+            *(x.detach() if id(x) in taken else x for x in args),
+            **{key: x.detach() if id(x) in taken else x for key, x in kwargs.items()},
+        )
+        for call, _ in accepted:
+            output = self.handle(call, output)
+        for part in parts:
+            if isinstance(part, View):
+                self._follow(part, output, attached=id(part.operand) not in taken)
+        return output
+
+    def _next_site(self, origin: str | Site) -> Site:
+        self._counts[origin] += 1
+        return origin, self._counts[origin]
+
+    def _name(self, operand: Tensor | None) -> str | None:
+        source = self._sources.get(id(operand))
+        return source.name if source and source.is_parameter else None
+
+    def _call(self, part: Part) -> tuple[Call, list[Any]] | None:
+        """The call that a part describes, and the operands that it would take from autograd."""
+        if isinstance(part, Product):
+            return self._product_call(part)
+        source = self._sources.get(id(part.operand))
+        if source is None or isinstance(part, View):
+            return None
+        if isinstance(part, Direct) and not source.is_parameter:
+            return None
+        use = partial(_single_use, part, source)
+        return Call(self._next_site(source.origin), (source.name,), use, part.reads), [part.operand]
+
+    def _product_call(self, part: Product) -> tuple[Call, list[Any]] | None:
+        weight, bias = self._name(part.weight), self._name(part.bias)
+        if weight is not None:
+            block = Block(weight, bias, part.form)
+            use = partial(_block_use, part, block)
+            call = Call(self._next_site(weight), block.names, use, part.input, block, part)
+            return call, [part.weight, part.bias] if bias else [part.weight]
+        if bias is not None:
+            use = partial(_bias_use, part.outputs, bias)  # does not keep the input alive
+            return Call(self._next_site(bias), (bias,), use), [part.bias]
+        return None
+
+    def _follow(self, view: View, output: Tensor, attached: bool) -> None:
+        source = self._sources.get(id(view.operand))
+        if source is None or id(output) in self._sources:
+            return
+        origin = self._next_site((source.origin, 0))
+        if not (attached or self.follows_every_view):
+            return
+
+        def pull(d: Tensor) -> Term:
+            pulled = view.pull(d)
+            if isinstance(pulled, Tensor):
+                return source.pull(pulled)
+            return pulled if source.is_parameter else source.pull(pulled.dense())
+
+        self._sources[id(output)] = _Source(output, source.name, origin, pull)
+
+    @contextlib.contextmanager
+    def _watching_layer(self, layer: nn.Module) -> Iterator[None]:
+        """Apply a user's rule, by standing in for the layer's `forward`."""
+        own = dict(layer.named_parameters(recurse=False))
+        names = {local: name for local, p in own.items() if (name := self._name(p))}
+        forward, overridden = layer.forward, "forward" in vars(layer)
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            def use(d: Tensor, batch: BatchAxis) -> Use:
+                gradients = LAYER_RULES[type(layer)](layer, d, *args, **kwargs)
+                return Use(
+                    {name: Dense(precise(gradients[local])) for local, name in names.items()}
+                )
+
+            if not (names and torch.is_grad_enabled()):
+                return forward(*args, **kwargs)
+            all_names = tuple(names.values())
+            call = Call(self._next_site(all_names[0]), all_names, use)
+            if not self.accepts(call):
+                return forward(*args, **kwargs)
+            stored: dict[str, Any] = layer._parameters
+            stored.update({local: own[local].detach() for local in names})
+            try:
+                return self.handle(call, forward(*args, **kwargs))
+            finally:
+                stored.update(own)
+
+        layer.forward = watched
+        try:
+            yield
+        finally:
+            if overridden:
+                layer.forward = forward
+            else:
+                del layer.forward
+
+
+def _single_use(part: Direct | Spread, source: _Source, d: Tensor, batch: BatchAxis) -> Use:
+    term = (
+        part.term(d, batch) if isinstance(part, Direct) else source.pull(part.gradients(d, batch))
+    )
+    return Use({source.name: term})
+
+
+def _block_use(part: Product, block: Block, d: Tensor, batch: BatchAxis) -> Use:
+    outer = Outer(part.outputs(d, batch), part.inputs(part.input, batch), part.form)
+    terms: dict[str, Term] = {block.weight: outer}
+    if block.bias is not None:
+        terms[block.bias] = _bias_term(outer.outputs[EVERY])
+    return Use(terms, block)
+
+
+def _bias_use(outputs: Callable[..., Any], name: str, d: Tensor, batch: BatchAxis) -> Use:
+    return Use({name: _bias_term(outputs(d, batch))})
+
+
+def _bias_term(d: Tensor) -> Dense:
+    return Dense((d if d.shape[2] == 1 else d.sum(2)).flatten(1))
+
+
+class _Tap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, anchor: Tensor, receive: Any) -> Tensor:
+        ctx.receivers = [receive]
+        return output.detach()  # not a view, so the model may go on to change it in place
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        ctx.receivers.pop()(gradient)  # popping frees the activations that it holds
+        return gradient, None, None
+
+
+def tap(output: Tensor, anchor: Tensor, receive: Callable[[Tensor], None]) -> Tensor:
+    """`output`, unchanged. A backward pass to the leaf `anchor` hands its gradient to `receive`."""
+    tapped: Tensor = _Tap.apply(output, anchor, receive)  # type: ignore[no-untyped-call]
+    return tapped

@@ -1,0 +1,71 @@
+"""Bare parameters that are broadcast over the batch: class tokens, position tables, gains."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpkfc.engine.layout import BatchAxis
+from dpkfc.engine.numerics import precise
+from dpkfc.engine.rules.table import Spread, View, rewrite, rule
+
+
+@rule(torch.add, Tensor.add, Tensor.__add__)
+def add(input: Any, other: Any, **options: Any) -> list[Spread]:
+    return [] if options else [_spread(x) for x in (input, other) if isinstance(x, Tensor)]
+
+
+@rewrite(Tensor.add_, Tensor.__iadd__)
+def add_in_place(input: Tensor, other: Any, **options: Any) -> Any:
+    return NotImplemented if options else input.copy_(input + other)
+
+
+@rule(torch.mul, Tensor.mul, Tensor.__mul__)
+def multiply(input: Any, other: Any, **options: Any) -> list[Spread]:
+    if options or not (isinstance(input, Tensor) and isinstance(other, Tensor)):
+        return []
+    return [_spread(input, times=other), _spread(other, times=input)]
+
+
+@rule(Tensor.expand, Tensor.expand_as)
+def expand(input: Tensor, *sizes: Any, **options: Any) -> list[Spread]:
+    return [_spread(input)]
+
+
+@rule(Tensor.repeat)
+def repeat(input: Tensor, *repeats: Any, **options: Any) -> list[Spread]:
+    counts = repeats[0] if repeats and not isinstance(repeats[0], int) else repeats
+    pairs = zip(reversed(input.shape), reversed(counts), strict=False)
+    return [_spread(input)] if counts and all(1 in pair for pair in pairs) else []
+
+
+@rule(
+    *(Tensor.view, Tensor.reshape, Tensor.flatten, Tensor.squeeze, Tensor.unsqueeze),
+    *(Tensor.contiguous, Tensor.to, Tensor.float, Tensor.type_as),
+)
+def reshape(input: Tensor, *arguments: Any, **options: Any) -> list[View]:
+    return [View(input, lambda d: d.reshape(len(d), *input.shape))]
+
+
+@rule(Tensor.__getitem__)
+def index(input: Tensor, key: Any) -> list[View]:
+    keys = key if isinstance(key, tuple) else (key,)
+    if not all(k is None or k is Ellipsis or type(k) in (int, slice) for k in keys):
+        return []
+
+    def pull(d: Tensor) -> Tensor:
+        whole = d.new_zeros(len(d), *input.shape)
+        whole[:, *keys] = d
+        return whole
+
+    return [View(input, pull)]
+
+
+def _spread(operand: Tensor, times: Tensor | None = None) -> Spread:
+    def gradients(d: Tensor, batch: BatchAxis) -> Tensor:
+        d = precise(d) if times is None else precise(d) * times.detach()
+        aligned = (1,) * (d.ndim - operand.ndim) + operand.shape
+        summed = batch.first(d).sum_to_size(batch.examples, *aligned)
+        return summed.reshape(batch.examples, *operand.shape)
+
+    return Spread(operand, gradients, reads=times)

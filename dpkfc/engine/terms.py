@@ -1,0 +1,242 @@
+"""One parameter's gradient for every example of a batch, held in a compact form.
+
+Axes are named B (examples), G (groups of a convolution, otherwise 1), T (positions), O (outputs)
+and I (inputs).
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
+
+import torch
+from torch import Tensor
+
+from dpkfc.engine.batches import even_slices
+from dpkfc.engine.layout import MatrixForm
+from dpkfc.engine.numerics import rounding_margin, row_squares, sum_per_example
+
+EVERY = slice(None)
+# Makes values finite, so that a weight of zero removes an example: 0 * NaN would not.
+Scrub: TypeAlias = Callable[[Tensor], Tensor]
+
+
+class Rows(Protocol):
+    """[B, G, T, width]: a tensor, or something that forms it for a few examples at a time."""
+
+    @property
+    def shape(self) -> torch.Size: ...
+    @property
+    def device(self) -> torch.device: ...
+    def __getitem__(self, examples: slice, /) -> Tensor: ...
+
+
+def chunks(examples: int, elements_each: int, device: torch.device) -> list[slice]:
+    """Slices whose workspace stays in a CPU's cache, or modest on an accelerator."""
+    budget = 2**20 if device.type == "cpu" else 2**25
+    return even_slices(examples, max(1, budget // elements_each))
+
+
+def row_chunks(*all_rows: Rows) -> list[slice]:
+    lazy = sum(rows.shape[1:].numel() for rows in all_rows if not isinstance(rows, Tensor))
+    return chunks(all_rows[0].shape[0], lazy, all_rows[0].device) if lazy else [EVERY]
+
+
+def join(parts: list[Tensor], dim: int = 0) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+
+class Term(ABC):
+    @abstractmethod
+    def dense(self, examples: slice = EVERY) -> Tensor:
+        """The gradients themselves, [examples, *parameter shape]."""
+
+    @abstractmethod
+    def squared_norms(self) -> Tensor:
+        """[B]. Rounding may overstate them, but does not understate them."""
+
+    @abstractmethod
+    def weighted_sum(self, weights: Tensor, scrub: Scrub) -> Tensor:
+        """sum_i weights_i g_i, as a new tensor of the parameter's shape."""
+
+    def scaled(self, gains: Tensor) -> "Term":
+        """Every example's gradient times `gains`, element by element."""
+        return Dense(self.dense() * gains)
+
+    def compact(self) -> "Term":
+        """The same gradients in whichever form is cheapest to hold and to measure."""
+        return self
+
+
+@dataclass
+class Dense(Term):
+    """Stored gradients: [B, *shape], or [B, G, O, I] if a `form` is given."""
+
+    values: Tensor
+    form: MatrixForm | None = None
+
+    def dense(self, examples: slice = EVERY) -> Tensor:
+        return self._shaped(self.values[examples])
+
+    def squared_norms(self) -> Tensor:
+        return row_squares(self.values.reshape(len(self.values), -1))
+
+    def weighted_sum(self, weights: Tensor, scrub: Scrub) -> Tensor:
+        flat = scrub(self.values.reshape(len(self.values), -1))
+        total = weights.to(flat.dtype) @ flat
+        return self._shaped(total.view(1, *self.values.shape[1:]))[0]
+
+    def _shaped(self, values: Tensor) -> Tensor:
+        return values if self.form is None else self.form.from_matrix(values)
+
+
+@dataclass
+class Outer(Term):
+    """g = sum_t d_t a_t', from output gradients d [B, G, T, O] and inputs a [B, G, T, I]."""
+
+    outputs: Rows
+    inputs: Rows
+    form: MatrixForm
+
+    @property
+    def positions(self) -> int:
+        return self.inputs.shape[2]
+
+    def matrices(self) -> Tensor:
+        """[B, G, O, I]."""
+        return join([_sum_of_products(d, a) for _, d, a in self._pieces()])
+
+    def dense(self, examples: slice = EVERY) -> Tensor:
+        return self.form.from_matrix(self.outputs[examples].mT @ self.inputs[examples])
+
+    def compact(self) -> Term:
+        # Gram matrices cost T^2 (O + I) an example and the gradient T O I; memory compares alike.
+        outputs, inputs = self.form.outputs, self.form.inputs
+        if self.positions * (outputs + inputs) > outputs * inputs:
+            return Dense(self.matrices(), self.form)
+        return self
+
+    def squared_norms(self) -> Tensor:
+        return join([_gram_norms(d, a) for _, d, a in self._pieces()])
+
+    def weighted_sum(self, weights: Tensor, scrub: Scrub) -> Tensor:
+        total = None
+        for examples, d, a in self._pieces():
+            d, a, scale = scrub(d), scrub(a), weights[examples].to(d.dtype).view(-1, 1, 1, 1)
+            d, a = (d * scale, a) if d.shape[-1] <= a.shape[-1] else (d, a * scale)
+            d, a = d.transpose(0, 1).flatten(1, 2), a.transpose(0, 1).flatten(1, 2)
+            part = torch.bmm(d.mT, a)
+            total = part if total is None else total.add_(part)
+        assert total is not None
+        return self.form.from_matrix(total[None])[0]
+
+    def scaled(self, gains: Tensor) -> Term:
+        compact = self.compact()
+        return (
+            Scaled(self, gains, self.inputs.shape[0]) if compact is self else compact.scaled(gains)
+        )
+
+    def _pieces(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        for examples in row_chunks(self.outputs, self.inputs):
+            yield examples, self.outputs[examples], self.inputs[examples]
+
+
+def _sum_of_products(d: Tensor, a: Tensor) -> Tensor:
+    # Patches of few channels are stored position last, and multiply several times faster so.
+    return d.mT @ a if a.stride(-1) == 1 else (a.mT @ d).mT
+
+
+def _gram_norms(d: Tensor, a: Tensor) -> Tensor:
+    """|sum_t d_t a_t'|^2 = sum_ts (d_t . d_s)(a_t . a_s)."""
+    if d.shape[2] == 1:
+        return sum_per_example(row_squares(d) * row_squares(a))
+    gram_d, gram_a, tiny = d @ d.mT, a @ a.mT, torch.finfo(d.dtype).tiny
+    # The addends can cancel, which leaves an error in proportion to (sum_t |d_t| |a_t|)^2.
+    sizes = (gram_d.diagonal(dim1=2, dim2=3) + tiny) * (gram_a.diagonal(dim1=2, dim2=3) + tiny)
+    margin = rounding_margin(d) * sizes.sqrt().sum(2).square().sum(1)
+    return sum_per_example(gram_d.mul_(gram_a)).abs() + margin
+
+
+@dataclass
+class Lookup(Term):
+    """Row `ids[i, t]` of a table of `size` rows receives `values[i, t]`: [B, T] and [B, T, D]."""
+
+    ids: Tensor
+    values: Tensor
+    size: int
+
+    def dense(self, examples: slice = EVERY) -> Tensor:
+        return _add_rows(self.values[examples], self.ids[examples], self.size)
+
+    def squared_norms(self) -> Tensor:
+        # Equal ids share their first place in sorted order, so T rows hold the whole gradient.
+        ids = self.ids.contiguous()
+        places = torch.searchsorted(ids.sort(dim=1).values, ids)
+        return row_squares(_add_rows(self.values, places, ids.shape[1])).sum(1)
+
+    def weighted_sum(self, weights: Tensor, scrub: Scrub) -> Tensor:
+        rows = (scrub(self.values) * weights.to(self.values.dtype).view(-1, 1, 1)).flatten(0, 1)
+        return rows.new_zeros(self.size, rows.shape[1]).index_add_(0, self.ids.flatten(), rows)
+
+    def scaled(self, gains: Tensor) -> Term:
+        return Lookup(self.ids, self.values * gains[self.ids], self.size)
+
+
+def _add_rows(values: Tensor, ids: Tensor, size: int) -> Tensor:
+    count, _, width = values.shape
+    offsets = size * torch.arange(count, device=ids.device)[:, None]
+    table = values.new_zeros(count * size, width)
+    return table.index_add_(0, (ids + offsets).flatten(), values.flatten(0, 1)).view(
+        count, size, -1
+    )
+
+
+@dataclass
+class Tied(Term):
+    """A table that serves as an embedding and as the weight of a linear head."""
+
+    lookup: Lookup
+    head: Outer
+
+    def dense(self, examples: slice = EVERY) -> Tensor:
+        return self.lookup.dense(examples) + self.head.dense(examples)
+
+    def squared_norms(self) -> Tensor:
+        # <g_head, g_lookup> = sum_ts d_t[id_s] (a_t . value_s)
+        d, a = self.head.outputs[EVERY][:, 0], self.head.inputs[EVERY][:, 0]
+        picked = d.gather(2, self.lookup.ids[:, None].expand(-1, d.shape[1], -1))
+        cross = sum_per_example(picked * (a @ self.lookup.values.mT))
+        apart = self.lookup.squared_norms() + self.head.compact().squared_norms()
+        return (apart + 2 * cross).abs() + rounding_margin(apart) * apart
+
+    def weighted_sum(self, weights: Tensor, scrub: Scrub) -> Tensor:
+        return self.head.weighted_sum(weights, scrub).add_(self.lookup.weighted_sum(weights, scrub))
+
+    def scaled(self, gains: Tensor) -> Term:
+        return Scaled(self, gains, len(self.lookup.ids))
+
+
+@dataclass
+class Scaled(Term):
+    """Another term times `gains`, element by element, where storing it would cost too much."""
+
+    term: Term
+    gains: Tensor
+    examples: int
+
+    def dense(self, examples: slice = EVERY) -> Tensor:
+        return self.term.dense(examples) * self.gains
+
+    def squared_norms(self) -> Tensor:
+        term = self.term
+        if isinstance(term, Outer) and term.positions == 1:
+            # sum_oi (gain_oi d_o a_i)^2
+            gains = term.form.to_matrix(self.gains[None])[0].square()
+            d, a = (rows[EVERY][:, :, 0].transpose(0, 1) for rows in (term.outputs, term.inputs))
+            tiny = torch.finfo(d.dtype).tiny
+            return (((d.square() + tiny) @ gains) * (a.square() + tiny)).sum((0, 2))
+        parts = chunks(self.examples, self.gains.numel(), self.gains.device)
+        return join([Dense(self.dense(part)).squared_norms() for part in parts])
+
+    def weighted_sum(self, weights: Tensor, scrub: Scrub) -> Tensor:
+        return self.term.weighted_sum(weights, scrub).mul_(self.gains)

@@ -1,0 +1,95 @@
+"""Learn where the examples lie at each site, by running the model at two batch sizes.
+
+A shape alone cannot tell: with as many positions as examples, time-first and batch-first look the
+same, and so do a table of positions and a batch of rows.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dpkfc.engine.batches import (
+    Batch,
+    LossFn,
+    device_of,
+    example_losses,
+    forward,
+    take,
+    trainable_parameters,
+)
+from dpkfc.engine.intercept import Call, Interceptor, Site
+from dpkfc.engine.layout import Block
+from dpkfc.engine.numerics import seeded
+
+
+class Placement(NamedTuple):
+    """Axis `axis` of an output with `ndim` axes holds `rows` rows for each example."""
+
+    ndim: int
+    axis: int
+    rows: int
+
+
+@dataclass(frozen=True)
+class Route:
+    """How a model's gradients are computed, for inputs of one shape."""
+
+    placements: dict[Site, Placement | None]  # None: the output does not grow with the batch
+    slow: tuple[str, ...] = ()  # parameters with a use that the rules do not cover
+    vectorised: bool = False  # whether torch.func can run the model for those
+
+
+class Tracer(Interceptor):
+    follows_every_view = True  # which lookups are shared by the batch is not known yet
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model, trainable_parameters(model))
+        self.shapes: dict[Site, torch.Size] = {}
+        self.blocks: dict[str, set[Block | None]] = {}
+
+    def accepts(self, call: Call) -> bool:
+        return True
+
+    def handle(self, call: Call, output: Tensor) -> Tensor:
+        self.shapes[call.site] = output.shape
+        for name in call.names:
+            self.blocks.setdefault(name, set()).add(call.block)
+        return output
+
+
+def find_placements(
+    model: nn.Module, loss_fn: LossFn, inputs: Batch, targets: Batch
+) -> dict[Site, Placement | None]:
+    """Needs three examples."""
+    shapes = []
+    for count in (2, 3):
+        tracer, rows = Tracer(model), slice(count)
+        with seeded(0, device_of(model)), tracer.watching():
+            example_losses(model, loss_fn, take(inputs, rows), take(targets, rows))
+        shapes.append(tracer.shapes)
+    two, three = shapes
+    return {site: _placement(shape, three[site]) for site, shape in two.items() if site in three}
+
+
+def _placement(two: torch.Size, three: torch.Size) -> Placement | None:
+    if len(two) != len(three):
+        return None
+    grown = [axis for axis in range(len(two)) if two[axis] != three[axis]]
+    if len(grown) != 1 or 3 * two[grown[0]] != 2 * three[grown[0]]:
+        return None
+    return Placement(len(two), grown[0], two[grown[0]] // 2)
+
+
+def find_blocks(model: nn.Module, inputs: Batch) -> list[Block]:
+    """The weights, with their biases, whose every use is the same kind of product."""
+    tracer = Tracer(model)
+    with torch.enable_grad(), tracer.watching():
+        forward(model, inputs)
+    candidates = dict.fromkeys(block for kinds in tracer.blocks.values() for block in kinds)
+    return [
+        block
+        for block in candidates
+        if block and all(tracer.blocks[name] == {block} for name in block.names)
+    ]

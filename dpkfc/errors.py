@@ -1,0 +1,17 @@
+"""Errors that a user can mend. The command line prints them without a traceback."""
+
+
+class UsageError(ValueError):
+    """Bad input. The message names the cause and the remedy."""
+
+
+class UnsupportedModelError(UsageError):
+    """The model cannot be trained privately as it stands."""
+
+
+class SlowPathWarning(UserWarning):
+    """Some gradients are computed correctly, but not in one pass."""
+
+
+class RunsFailedError(Exception):
+    """Some runs of a sweep did not finish."""
