@@ -1,0 +1,1 @@
+"""Probes -> second moments -> factors -> a transform applied before clipping."""

@@ -1,0 +1,76 @@
+"""AdaDPS: a diagonal preconditioner from probes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dpkfc.engine.batches import LossFn, forward, trainable_parameters
+from dpkfc.engine.numerics import precise
+from dpkfc.engine.slow import gradients_of
+from dpkfc.engine.terms import Term
+from dpkfc.engine.uses import Transform, Use, combine
+from dpkfc.precondition.base import Preconditioner, ProbeBatch, require_finite
+
+MINIBATCH = 64
+
+
+@dataclass(frozen=True)
+class Diagonal:
+    name: str
+    gains: Tensor
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name,)
+
+    def apply(self, uses: Sequence[Use]) -> dict[str, Term]:
+        return {name: term.scaled(self.gains) for name, term in combine(uses).items()}
+
+
+@dataclass(frozen=True)
+class AdaDps(Preconditioner):
+    """Scales each coordinate of each example's gradient by a gain.
+
+    A coordinate's second moment is the mean square of its gradient over minibatches of 64 probes.
+    Relative damping and rescaling work on each parameter tensor apart. With absolute damping and
+    no rescaling this is the published method of Li et al. (arXiv 2202.05963).
+    """
+
+    def transforms(self, state: Any) -> list[Transform]:
+        return [Diagonal(name, gains) for name, gains in state.items()]
+
+    def _estimate(self, model: nn.Module, loss_fn: LossFn, batches: Iterator[ProbeBatch]) -> Any:
+        parameters = trainable_parameters(model)
+        squares = {name: precise(torch.zeros_like(p)) for name, p in parameters.items()}
+        count = 0
+        for gradients in _minibatch_gradients(model, loss_fn, batches):
+            count += 1
+            for name, gradient in gradients.items():
+                squares[name].addcmul_(gradient, gradient)
+        for total in squares.values():
+            require_finite(total)
+        return {name: self.gains(total / count).to(total.dtype) for name, total in squares.items()}
+
+
+def _minibatch_gradients(
+    model: nn.Module, loss_fn: LossFn, batches: Iterator[ProbeBatch]
+) -> Iterator[dict[str, Tensor]]:
+    """Mean gradients of consecutive minibatches, however the probes were split into batches."""
+    parameters = trainable_parameters(model)
+    totals: dict[str, Tensor] = {}
+    held = 0
+    for batch in batches:
+        start = 0
+        while start < len(batch):
+            part = batch[start : start + MINIBATCH - held]
+            loss = part.losses(loss_fn, forward(model, part.inputs)).sum()
+            totals = {n: g + totals.get(n, 0) for n, g in gradients_of(loss, parameters).items()}
+            start, held = start + len(part), held + len(part)
+            if held == MINIBATCH:
+                yield {name: total / held for name, total in totals.items()}
+                totals, held = {}, 0
+    if held:
+        yield {name: total / held for name, total in totals.items()}

@@ -1,0 +1,141 @@
+"""What all preconditioners share: a probe source, a refresh period and a rule for gains."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from dpkfc.checks import require_choice, require_count, require_number
+from dpkfc.engine.batches import (
+    Batch,
+    LossFn,
+    count_examples,
+    device_of,
+    even_slices,
+    map_batch,
+    take,
+    to_device,
+)
+from dpkfc.engine.independence import evaluating
+from dpkfc.engine.numerics import full_precision, seeded
+from dpkfc.engine.uses import Transform
+from dpkfc.errors import UsageError
+from dpkfc.precondition.probes import ProbeSource
+
+
+@dataclass(frozen=True)
+class ProbeBatch:
+    inputs: Batch
+    targets: Batch | None
+    label_draws: Tensor  # uniform in [0, 1), one an example
+
+    def __len__(self) -> int:
+        return len(self.label_draws)
+
+    def __getitem__(self, rows: slice) -> "ProbeBatch":
+        targets = None if self.targets is None else take(self.targets, rows)
+        return ProbeBatch(take(self.inputs, rows), targets, self.label_draws[rows])
+
+    def losses(self, loss_fn: LossFn, outputs: Any) -> Tensor:
+        if self.targets is not None:
+            return loss_fn(outputs, self.targets)
+        logits = getattr(outputs, "logits", outputs)
+        if not (isinstance(logits, Tensor) and logits.ndim == 2 and logits.shape[1] > 1):
+            raise UsageError(
+                "random labels need outputs of shape (batch, classes). Give the probes targets, as "
+                "in PublicData(inputs, targets), or use Kfac with side='input', which needs none."
+            )
+        return loss_fn(outputs, (self.label_draws * logits.shape[1]).long())
+
+
+@dataclass(frozen=True)
+class Preconditioner(ABC):
+    """Sees the model's current weights and the probes, and nothing private.
+
+    A direction whose second moment is l gets the gain u = (l + damping)^-exponent.
+
+    Attributes:
+        source: where the probes come from.
+        probes: how many are drawn at each refresh.
+        refresh_epochs: the period between refreshes; None estimates once.
+        damping_mode: "relative" multiplies `damping` by the mean of l.
+        rescale: scale the gains so that sum(l u^2) = sum(l). Each layer then keeps the share of
+            the norm that it has under DP-SGD, and one clip norm suits every method.
+    """
+
+    source: ProbeSource
+    _: KW_ONLY
+    probes: int = 1024
+    refresh_epochs: float | None = 1.0
+    exponent: float = 0.5
+    damping: float = 0.3
+    damping_mode: Literal["relative", "absolute"] = "relative"
+    rescale: bool = True
+
+    def __post_init__(self) -> None:
+        if not hasattr(self.source, "draw"):
+            raise UsageError("source must be a probe source, such as PinkNoise or PublicData")
+        require_count("probes", self.probes)
+        require_number("exponent", self.exponent, zero_allowed=True)
+        require_number("damping", self.damping)
+        require_choice("damping_mode", self.damping_mode, ("relative", "absolute"))
+        if self.refresh_epochs is not None:
+            require_number("refresh_epochs", self.refresh_epochs)
+
+    def estimate(self, model: nn.Module, loss_fn: LossFn, seed: int, batch_limit: int) -> Any:
+        """The state that `transforms` needs: tensors in plain containers, to be saved or sent."""
+        device = device_of(model)
+        # The global generators serve sketches; the probes have one of their own.
+        with (
+            evaluating(model),
+            seeded(seed + 1, device),
+            full_precision(device),
+            torch.enable_grad(),
+        ):
+            return self._estimate(model, loss_fn, self._batches(model, seed, batch_limit))
+
+    @abstractmethod
+    def transforms(self, state: Any) -> list[Transform]: ...
+
+    @abstractmethod
+    def _estimate(
+        self, model: nn.Module, loss_fn: LossFn, batches: Iterator[ProbeBatch]
+    ) -> Any: ...
+
+    def gains(self, moments: Tensor) -> Tensor:
+        """u for each l, in float64. Moments that are all zero give the identity."""
+        moments = moments.double().clamp(min=0)
+        mean = moments.mean()
+        if not mean > 0:
+            return torch.ones_like(moments)
+        gains = (
+            moments + self.damping * (mean if self.damping_mode == "relative" else 1)
+        ) ** -self.exponent
+        return gains * (mean / (moments * gains.square()).mean()).sqrt() if self.rescale else gains
+
+    def _batches(self, model: nn.Module, seed: int, limit: int) -> Iterator[ProbeBatch]:
+        device = device_of(model)
+        dtype = next(p.dtype for p in model.parameters() if p.is_floating_point())
+        generator = torch.Generator().manual_seed(seed)
+
+        def prepare(batch: Batch) -> Batch:
+            batch = to_device(batch, device)
+            return map_batch(lambda x: x.to(dtype) if x.is_floating_point() else x, batch)
+
+        for inputs, targets in self.source.draw(self.probes, generator):
+            draws = torch.rand(count_examples(inputs), generator=generator).to(device)
+            drawn = ProbeBatch(
+                prepare(inputs), None if targets is None else prepare(targets), draws
+            )
+            yield from (drawn[rows] for rows in even_slices(len(drawn), limit))
+
+
+def require_finite(moment: Tensor) -> None:
+    if not moment.isfinite().all():
+        raise UsageError(
+            "the model's response to the probes is not finite. Lower lr if training has diverged, "
+            "or use probes that lie in the range of the model's inputs."
+        )

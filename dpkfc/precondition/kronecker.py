@@ -1,0 +1,71 @@
+"""g -> U_G g U_A for one block."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dpkfc.engine.layout import Block
+from dpkfc.engine.terms import EVERY, Dense, Outer, Term
+from dpkfc.engine.uses import Use, combine
+from dpkfc.precondition.factors import Factor
+
+
+@dataclass(frozen=True)
+class Kronecker:
+    """The groups of a convolution share the factors."""
+
+    block: Block
+    inputs: Factor
+    outputs: Factor | None = None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.block.names
+
+    def apply(self, uses: Sequence[Use]) -> dict[str, Term]:
+        terms = combine(uses)
+        weight = terms.get(self.block.weight)
+        if weight is not None:
+            weight = terms[self.block.weight] = weight.compact()
+        if isinstance(weight, Outer) and all(use.block == self.block for use in uses):
+            results = self._on_rows(weight)
+        else:
+            results = self._on_matrices(weight, terms.get(self.block.bias or ""))
+        return dict(zip(self.names, results, strict=False))
+
+    def _on_rows(self, term: Outer) -> list[Term]:
+        """U_G (sum_t d_t a_t') U_A = sum_t (U_G d_t)(U_A a_t)'."""
+        d, a = term.outputs[EVERY], term.inputs[EVERY]
+        if self.outputs is not None:
+            d, _ = _apply(self.outputs, d)
+        a, last = _apply(self.inputs, a, a.new_ones(a.shape[:-1]) if self.block.bias else None)
+        weight = Outer(d, a, term.form)
+        return [weight] if last is None else [weight, Dense((last[:, :, None] @ d).flatten(1))]
+
+    def _on_matrices(self, weight: Term | None, bias: Term | None) -> list[Term]:
+        form = self.block.form
+        column = None if bias is None else bias.dense().unflatten(1, (form.groups, -1))
+        if isinstance(weight, Dense) and weight.form == form:
+            matrices = weight.values
+        elif weight is not None:
+            matrices = form.to_matrix(weight.dense())
+        else:
+            assert column is not None
+            matrices = column.new_zeros(*column.shape, form.inputs)
+        if self.block.bias and column is None:
+            column = matrices.new_zeros(matrices.shape[:-1])
+        matrices, column = _apply(self.inputs, matrices, column)
+        if self.outputs is not None:
+            matrices = _apply(self.outputs, matrices.mT)[0].mT
+            column = None if column is None else _apply(self.outputs, column)[0]
+        result = Dense(matrices, form)
+        return [result] if column is None else [result, Dense(column.flatten(1))]
+
+
+def _apply(
+    factor: Factor, rows: Tensor, last: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    flat, tail = factor.apply(rows.flatten(0, -2), None if last is None else last.flatten())
+    return flat.view(rows.shape), None if tail is None else torch.reshape(tail, rows.shape[:-1])

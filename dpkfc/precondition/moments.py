@@ -1,0 +1,73 @@
+"""The second moment mean(x x') of a stream of rows, in memory that does not grow with them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dpkfc.precondition.base import require_finite
+
+
+@dataclass
+class Spectrum:
+    """`values` has every eigenvalue. Those past the columns of `vectors` are all the same."""
+
+    values: Tensor
+    vectors: Tensor
+
+
+class Moment:
+    """Exact up to a width of 2 rank + 1. Wider, it keeps the `rank` leading directions.
+
+    Those come from a Nystrom sketch A S with 2 rank random columns S, which is exact whenever the
+    rows span no more directions than that. The others share what is left of the trace.
+    """
+
+    def __init__(self, width: int, rank: int) -> None:
+        self.width, self.rank, self.is_exact = width, rank, width <= 2 * rank + 1
+        self._seed = int(torch.randint(2**31, ()))
+        self._count = 0
+        self._product: Tensor | None = None  # sum of x x', times S if sketched
+        self._sketch: Tensor | None = None
+        self._trace: Tensor | float = 0.0
+
+    def add(self, rows: Tensor) -> None:
+        """[n, width]."""
+        right = rows
+        if not self.is_exact:
+            if self._sketch is None:
+                generator = torch.Generator().manual_seed(self._seed)
+                self._sketch = torch.randn(self.width, 2 * self.rank, generator=generator).to(rows)
+            right = rows @ self._sketch
+            self._trace += torch.linalg.vector_norm(rows, dim=1).double().square().sum()
+        if self._product is None:
+            self._product = rows.new_zeros(self.width, right.shape[1])
+        self._product.addmm_(rows.T, right)
+        self._count += len(rows)
+
+    def spectrum(self) -> Spectrum | None:
+        """Uses the moment up. None if it saw no rows."""
+        product, sketch, self._product, self._sketch = self._product, self._sketch, None, None
+        if product is None or not self._count:
+            return None
+        require_finite(product.div_(self._count))
+        if sketch is None:
+            return Spectrum(*torch.linalg.eigh(product.double()))
+        # A ~ Y (S' Y)^+ Y' = F F', with Y = A S. F'F is small, and has the same eigenvalues.
+        values, vectors = _leading(sketch.T @ product, 2 * self.rank)
+        del sketch
+        root = product @ (vectors * values.rsqrt()).to(product.dtype)
+        del product
+        values, vectors = _leading(root.T @ root, self.rank)
+        directions = root @ (vectors * values.rsqrt()).to(root.dtype)
+        others = self.width - len(values)
+        rest = (self._trace / self._count - values.sum()).clamp(min=0) / others
+        return Spectrum(torch.cat([values, rest.expand(others)]), directions)
+
+
+def _leading(matrix: Tensor, limit: int) -> tuple[Tensor, Tensor]:
+    """Up to `limit` leading eigenpairs, without those that are lost in rounding."""
+    values, vectors = torch.linalg.eigh(matrix.double())
+    kept = min(limit, int((values > 8 * torch.finfo(matrix.dtype).eps * values[-1]).sum()))
+    start = len(values) - kept
+    return values[start:], vectors[:, start:]

@@ -1,0 +1,129 @@
+"""Epsilon of the Poisson-subsampled Gaussian mechanism, for adding or removing one example."""
+
+import contextlib
+import functools
+import logging
+import math
+import warnings
+from collections.abc import Iterator
+from typing import Literal, NamedTuple, TypeAlias
+
+from dpkfc.errors import UsageError
+
+Accountant: TypeAlias = Literal["pld", "rdp", "prv"]
+
+# Below this delta, or above this epsilon, rounding spoils the accountants that use an FFT.
+_LEAST_DELTA = 1e-11
+_MOST_EPSILON = 500
+_NOISE_RANGE = (0.01, 1e7)
+
+
+class Bound(NamedTuple):
+    """An upper bound on epsilon, and the accountant that proved it."""
+
+    epsilon: float
+    accountant: Accountant
+
+
+@functools.lru_cache(maxsize=1024)
+def epsilon_bound(
+    noise_multiplier: float, rate: float, steps: int, delta: float, accountant: Accountant = "pld"
+) -> Bound:
+    """Where the chosen accountant fails or is the looser one, the bound is RDP's, and says so."""
+    if steps == 0:
+        return Bound(0.0, accountant)
+    if noise_multiplier == 0:
+        return Bound(math.inf, accountant)
+    with _quiet():
+        rough = _rdp(noise_multiplier, rate, steps, delta)
+        if accountant == "rdp" or delta < _LEAST_DELTA or not 0 < rough < _MOST_EPSILON:
+            return Bound(rough, "rdp")
+        tight = (_pld if accountant == "pld" else _prv)(noise_multiplier, rate, steps, delta, rough)
+    return Bound(max(tight, 0.0), accountant) if tight <= rough else Bound(rough, "rdp")
+
+
+@functools.lru_cache(maxsize=256)
+def calibrate(
+    epsilon: float, rate: float, steps: int, delta: float, accountant: Accountant = "pld"
+) -> float:
+    """The noise multiplier that meets `epsilon`, rounded up to five significant digits."""
+    from scipy.optimize import brentq
+
+    def excess(log_noise: float) -> float:
+        spent = epsilon_bound(math.exp(log_noise), rate, steps, delta, accountant).epsilon
+        return math.log(max(spent, 1e-12) / epsilon)
+
+    least, most = map(math.log, _NOISE_RANGE)
+    # Start near the answer, by the central limit theorem: small multipliers are slow to account.
+    low = high = min(most, math.log(0.6 + 4 * rate * math.sqrt(steps) / epsilon))
+    while excess(high) > 0:
+        if high >= most:
+            raise UsageError(
+                f"the {accountant} accountant cannot certify epsilon={epsilon:g} at any noise "
+                "level. Raise epsilon or delta, or use privacy.accountant=pld."
+            )
+        low, high = high, high + 0.4
+    while excess(low) <= 0:
+        if low <= least:
+            return _NOISE_RANGE[0]
+        low, high = max(least, low - 0.4), low
+    noise = math.exp(brentq(excess, low, high, xtol=1e-6))
+    digits = 4 - math.floor(math.log10(noise))
+    noise, increment = round(math.ceil(noise * 10**digits) / 10**digits, digits), 10.0**-digits
+    while epsilon_bound(noise, rate, steps, delta, accountant).epsilon > epsilon:
+        noise, increment = round(noise + increment, digits), 2 * increment
+    return float(noise)
+
+
+def _event(noise: float, rate: float, steps: int) -> object:
+    import dp_accounting as dp
+
+    step = dp.GaussianDpEvent(noise)
+    return dp.SelfComposedDpEvent(
+        step if rate == 1 else dp.PoissonSampledDpEvent(rate, step), steps
+    )
+
+
+def _rdp(noise: float, rate: float, steps: int, delta: float) -> float:
+    from dp_accounting.rdp import RdpAccountant
+
+    return float(RdpAccountant().compose(_event(noise, rate, steps)).get_epsilon(delta))
+
+
+def _pld(noise: float, rate: float, steps: int, delta: float, rough: float) -> float:
+    from dp_accounting.pld import PLDAccountant
+
+    if rate == 1:  # full batches compose exactly into one Gaussian
+        noise, steps = noise / math.sqrt(steps), 1
+    # Any grid gives an upper bound. This one keeps the number of points, and so time and memory,
+    # bounded: it covers the composed privacy loss, and the range of one step's.
+    one_step = 1 / (2 * noise**2) + 10 / noise
+    interval = 2.0 ** math.floor(math.log2(max(rough / 10_000, one_step / 100_000)))
+    accountant = PLDAccountant(value_discretization_interval=interval)
+    return float(accountant.compose(_event(noise, rate, steps)).get_epsilon(delta))
+
+
+def _prv(noise: float, rate: float, steps: int, delta: float, rough: float) -> float:
+    from opacus.accountants import PRVAccountant
+
+    # The mesh is error / sqrt(steps ln(12 / delta_error) / 2). Keep it to a few million points.
+    points_at_unit_error = 2 * (2 * rough + 5) * math.sqrt(steps * math.log(12_000 / delta) / 2)
+    error = max(0.01 * min(1, rough), points_at_unit_error / 4e6)
+    accountant = PRVAccountant()
+    accountant.history = [(noise, rate, steps)]
+    try:
+        return float(accountant.get_epsilon(delta, eps_error=error))
+    except (ArithmeticError, RuntimeError, ValueError):
+        return math.inf
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The libraries warn of Renyi orders that they skip, which only loosens a bound."""
+    logger = logging.getLogger("absl")
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.disabled = disabled

@@ -1,0 +1,97 @@
+"""One frozen plan yields the sampler, the noise and the accountant: what runs is what is accounted."""
+
+import math
+import warnings
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import get_args
+
+from dpkfc.checks import require_choice, require_count, require_number
+from dpkfc.engine.clipping import Clipping
+from dpkfc.errors import UsageError
+from dpkfc.privacy.accounting import Accountant, Bound, calibrate, epsilon_bound
+from dpkfc.privacy.noise import GaussianNoise
+from dpkfc.privacy.sampling import PoissonSampler
+from dpkfc.privacy.streams import Streams
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How many batches are drawn, and at what rate. All of it is public."""
+
+    dataset_size: int
+    batch_size: int  # expected
+    steps: int
+
+    def __post_init__(self) -> None:
+        require_count("dataset_size", self.dataset_size)
+        require_count("batch_size", self.batch_size)
+        require_count("steps", self.steps)
+        if self.batch_size > self.dataset_size:
+            raise UsageError(
+                f"batch_size={self.batch_size} is larger than the data, which has "
+                f"{self.dataset_size} training examples. Set batch_size to at most that."
+            )
+
+    @classmethod
+    def for_epochs(cls, dataset_size: int, batch_size: int, epochs: float) -> "Schedule":
+        require_number("epochs", epochs)
+        one_step = cls(dataset_size, batch_size, 1)
+        steps = math.ceil(Fraction(str(epochs)) * int(dataset_size) / int(batch_size))
+        return replace(one_step, steps=steps)
+
+    @property
+    def rate(self) -> float:
+        return self.batch_size / self.dataset_size
+
+    def steps_in(self, epochs: float) -> int:
+        return max(1, round(epochs / self.rate))
+
+    def sampler(self, streams: Streams) -> PoissonSampler:
+        return PoissonSampler(self.dataset_size, self.rate, streams)
+
+
+@dataclass(frozen=True)
+class PrivacyPlan:
+    schedule: Schedule
+    clipping: Clipping
+    noise_multiplier: float
+    delta: float
+    accountant: Accountant
+
+    @classmethod
+    def create(
+        cls,
+        schedule: Schedule,
+        clipping: Clipping,
+        *,
+        epsilon: float | None,
+        noise_multiplier: float | None,
+        delta: float,
+        accountant: Accountant = "pld",
+    ) -> "PrivacyPlan":
+        require_choice("accountant", accountant, get_args(Accountant))
+        require_number("delta", delta)
+        if delta >= 1:
+            raise UsageError(f"delta must lie between 0 and 1, not {delta!r}; 1e-5 is usual")
+        if (epsilon is None) == (noise_multiplier is None):
+            raise UsageError("give either epsilon or noise_multiplier, and not both")
+        if delta > 1 / schedule.dataset_size:
+            warnings.warn(
+                f"delta={delta:g} is above 1/N = {1 / schedule.dataset_size:.2g}, which would allow "
+                "publishing some examples outright. Choose a smaller delta.",
+                stacklevel=3,
+            )
+        if epsilon is not None:
+            require_number("epsilon", epsilon)
+            noise_multiplier = calibrate(epsilon, schedule.rate, schedule.steps, delta, accountant)
+        assert noise_multiplier is not None
+        require_number("noise_multiplier", noise_multiplier, zero_allowed=True)
+        return cls(schedule, clipping, float(noise_multiplier), float(delta), accountant)
+
+    def noise(self, streams: Streams) -> GaussianNoise:
+        return GaussianNoise(self.noise_multiplier * self.clipping.norm, streams)
+
+    def spent(self, steps: int) -> Bound:
+        rate = self.schedule.rate
+        return epsilon_bound(self.noise_multiplier, rate, steps, self.delta, self.accountant)

@@ -1,0 +1,89 @@
+"""The privacy statement, `privacy.md`."""
+
+from dpkfc.privacy.plan import PrivacyPlan
+from dpkfc.privacy.rounding import format_epsilon
+
+_ACCOUNTANTS = {
+    "pld": "privacy loss distributions (dp-accounting), pessimistically rounded",
+    "rdp": "Renyi differential privacy (dp-accounting)",
+    "prv": "privacy random variables (Opacus), upper bound",
+}
+
+_NO_GUARANTEE = """# Privacy statement
+
+**This run has no privacy guarantee.** It added no noise, and its weights can reveal its training data.
+"""
+
+
+def statement(
+    plan: PrivacyPlan | None, *, secure: bool, probes: str | None, diagnostics: bool
+) -> str:
+    """For the whole plan, so that it holds for a run that stops at any point.
+
+    `probes` names the preconditioner's source, if there is one.
+    """
+    if plan is None or plan.noise_multiplier == 0:
+        return _NO_GUARANTEE
+    steps = plan.schedule.steps
+    schedule, bound = plan.schedule, plan.spent(steps)
+    epsilon, accountant = format_epsilon(bound.epsilon), _ACCOUNTANTS[bound.accountant]
+    if bound.accountant != plan.accountant:
+        accountant += f"; `{plan.accountant}` gave no tighter bound at these settings"
+    releases = [
+        f"| {steps} noisy sums of gradients, each example's clipped to norm {plan.clipping.norm:g} "
+        f"({plan.clipping.style}), with Gaussian noise of {plan.noise_multiplier:g} times that "
+        f"| epsilon {epsilon} |"
+    ]
+    if probes:
+        releases.append(
+            f"| The preconditioner, from {probes} and weights already released | none |"
+        )
+    not_covered = [
+        "Tuning. Choosing settings by their results on this data is not charged.",
+        "Other runs on the same data, those of a sweep and reruns included. Their costs add up.",
+        "Held-out rows, and every metric computed on them.",
+        "People who contribute several examples; they are protected only as a group.",
+        "The run id and the data fingerprint, which are hashes of the data, and timings and logs.",
+    ]
+    if diagnostics:
+        not_covered.append(
+            "The metrics under `nonprivate/`, read from training data without noise."
+        )
+    randomness = (
+        "Sampling and noise came from ChaCha20, keyed by the operating system. No key, noise or "
+        "batch order was stored. Steps lost to an interruption stay charged."
+        if secure
+        else "**Do not release these weights if the data is sensitive.** Sampling and noise follow "
+        "from the seed, so anyone who knows it can regenerate the noise, and the guarantee does not "
+        "hold against them. Train with `release=true` instead."
+    )
+    return "\n".join(
+        [
+            "# Privacy statement",
+            "",
+            f"The weights and checkpoints of this run are differentially private with "
+            f"**epsilon = {epsilon}, delta = {plan.delta:g}**.",
+            "",
+            randomness,
+            "",
+            "| | |",
+            "|---|---|",
+            "| Unit | one training example |",
+            "| Adjacency | add or remove one example |",
+            f"| Sampler | Poisson, at rate {schedule.batch_size} / {schedule.dataset_size}; sums "
+            f"are divided by {schedule.batch_size} whatever the batch holds |",
+            f"| Accountant | {accountant} |",
+            "| Taken as public | the number of examples, the shape of the inputs, the label set |",
+            "",
+            "## Releases",
+            "",
+            "| Release | Cost |",
+            "|---|---|",
+            *releases,
+            "",
+            "## Not covered",
+            "",
+            *(f"- {line}" for line in not_covered),
+            "",
+        ]
+    )

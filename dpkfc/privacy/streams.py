@@ -1,0 +1,35 @@
+"""Independent random streams, one for each purpose and step, all derived from one key."""
+
+import hashlib
+import hmac
+import secrets
+from dataclasses import dataclass, field
+
+from dpkfc.checks import require_count
+from dpkfc.privacy.keystream import Keystream
+
+
+@dataclass(frozen=True)
+class Streams:
+    """Streams hold no state, so a seeded run resumes exactly from its step number alone."""
+
+    key: bytes = field(repr=False)
+    secure: bool
+
+    @classmethod
+    def create(cls, seed: int | None) -> "Streams":
+        """Without a seed, the key comes from the operating system and is never stored."""
+        if seed is None:
+            return cls(secrets.token_bytes(32), secure=True)
+        require_count("seed", seed, least=0)
+        return cls(hashlib.sha256(f"dpkfc seed {int(seed)}".encode()).digest(), secure=False)
+
+    def keystream(self, purpose: str, step: int = 0) -> Keystream:
+        return Keystream(self._derive(f"keystream/{purpose}/{step}"))
+
+    def seed(self, purpose: str, step: int = 0) -> int:
+        """For torch's generators, which are not cryptographic. It reveals nothing of the key."""
+        return int.from_bytes(self._derive(f"seed/{purpose}/{step}")[:7], "little")
+
+    def _derive(self, label: str) -> bytes:
+        return hmac.digest(self.key, label.encode(), "sha256")

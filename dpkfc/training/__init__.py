@@ -1,0 +1,1 @@
+"""The private step, and the one loop that runs it."""

@@ -1,0 +1,120 @@
+"""The Python interface."""
+
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from dpkfc.checks import require_choice, require_count
+from dpkfc.engine.batches import Batch, LossFn, count_examples, even_slices, take
+from dpkfc.engine.clipping import ClippedSum, Clipping, ClippingStyle
+from dpkfc.engine.core import Engine, OnePassEngine
+from dpkfc.precondition.base import Preconditioner
+from dpkfc.privacy.accounting import Accountant
+from dpkfc.privacy.plan import PrivacyPlan, Schedule
+from dpkfc.privacy.streams import Streams
+from dpkfc.training.private import PrivateTraining
+from dpkfc.training.steps import PHYSICAL_BATCH_SIZE
+
+EngineName = Literal["one_pass", "opacus"]
+
+
+def make_private(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    loss_fn: LossFn,
+    *,
+    dataset_size: int,
+    batch_size: int,
+    epochs: float,
+    clip: float,
+    epsilon: float | None = None,
+    noise_multiplier: float | None = None,
+    delta: float = 1e-5,
+    preconditioner: Preconditioner | None = None,
+    seed: int | None = None,
+    physical_batch_size: int = PHYSICAL_BATCH_SIZE,
+    clipping: ClippingStyle = "flat",
+    accountant: Accountant = "pld",
+    autocast: torch.dtype | None = None,
+    example: tuple[Batch, Batch] | None = None,
+    engine: EngineName = "one_pass",
+) -> PrivateTraining:
+    """Plan a private run. The model stays your own object, with no hooks or wrappers on it.
+
+        private = dpkfc.make_private(model, optimizer, loss_fn, dataset_size=len(x), ...)
+        for batch in private.batches():
+            private.step(x[batch], y[batch])
+        private.epsilon()
+
+    Each step gives the optimizer (sum_i clip(P g_i) + N(0, (noise_multiplier clip)^2)) / batch_size,
+    where P is the preconditioner. If torch.distributed is initialised, all ranks train together.
+
+    Args:
+        loss_fn: `loss_fn(outputs, targets)` returns one loss an example.
+        dataset_size: the number of training examples, which is taken as public.
+        batch_size: the expected size of a Poisson batch, over all ranks.
+        epochs: the run has ceil(epochs * dataset_size / batch_size) steps.
+        clip: the bound on the norm of each example's preconditioned gradient.
+        epsilon: the budget for the whole run. Give this or `noise_multiplier`.
+        preconditioner: `Kfac(...)` or `AdaDps(...)`; None gives DP-SGD.
+        seed: makes the run reproducible, noise included, so it is for experiments only. Without
+            it, sampling and noise are cryptographically random.
+        physical_batch_size: the most examples in memory at once. It does not change the result.
+        autocast: such as `torch.bfloat16`, for the model. Norms, sums and noise stay in float32.
+        example: three or more public or synthetic `(inputs, targets)` for the engine's self-check.
+            Without them it makes its own at the first step, from the batch's shapes and types.
+        engine: "opacus" takes per-example gradients from Opacus, as a cross-check.
+    """
+    plan = PrivacyPlan.create(
+        Schedule.for_epochs(dataset_size, batch_size, epochs),
+        Clipping(clip, clipping),
+        epsilon=epsilon,
+        noise_multiplier=noise_multiplier,
+        delta=delta,
+        accountant=accountant,
+    )
+    checked = _engine_type(engine)(model, loss_fn, example=example, autocast=autocast)
+    return PrivateTraining(checked, optimizer, plan, preconditioner, seed, physical_batch_size)
+
+
+def clipped_sum(
+    model: nn.Module,
+    loss_fn: LossFn,
+    inputs: Batch,
+    targets: Batch,
+    *,
+    clip: float,
+    preconditioner: Preconditioner | None = None,
+    seed: int = 0,
+    physical_batch_size: int = PHYSICAL_BATCH_SIZE,
+    clipping: ClippingStyle = "flat",
+    autocast: torch.dtype | None = None,
+    example: tuple[Batch, Batch] | None = None,
+    engine: EngineName = "one_pass",
+) -> ClippedSum:
+    """The sum of clipped gradients and the per-example norms, without noise, so **not private**.
+
+    The arguments are those of `make_private`; `seed` chooses the probes. No `.grad` is touched.
+    """
+    require_count("physical_batch_size", physical_batch_size)
+    bound = Clipping(clip, clipping)
+    checked = _engine_type(engine)(model, loss_fn, example=example, autocast=autocast)
+    transforms = []
+    if preconditioner is not None:
+        probe_seed = Streams.create(seed).seed("probes")
+        estimate = preconditioner.estimate(model, loss_fn, probe_seed, physical_batch_size)
+        transforms = preconditioner.transforms(estimate)
+    parts = even_slices(count_examples(inputs, targets), physical_batch_size)
+    return checked.clipped_sum(
+        ((take(inputs, p), take(targets, p)) for p in parts), bound, transforms
+    )
+
+
+def _engine_type(name: EngineName) -> type[Engine[Any]]:
+    require_choice("engine", name, ("one_pass", "opacus"))
+    if name == "opacus":
+        from dpkfc.training.opacus_engine import OpacusEngine
+
+        return OpacusEngine
+    return OnePassEngine

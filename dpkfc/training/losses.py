@@ -1,0 +1,33 @@
+"""One loss an example, for labels and for next tokens."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+IGNORED = -100
+
+
+def logits_and_labels(outputs: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """[B, T, classes] and [B, T]. A label is one position; a text's targets are its own ids."""
+    logits = getattr(outputs, "logits", outputs)
+    if targets.ndim == 1:
+        return logits[:, None], targets[:, None]
+    return logits, functional.pad(targets[:, 1:], (0, 1), value=IGNORED)
+
+
+def cross_entropy(outputs: Any, targets: Tensor) -> Tensor:
+    """The mean over an example's own positions, so that padding changes nothing."""
+    logits, labels = logits_and_labels(outputs, targets)
+    losses = functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
+    return _mean_over_positions(losses.view(labels.shape), labels)
+
+
+def accuracy(outputs: Any, targets: Tensor) -> Tensor:
+    logits, labels = logits_and_labels(outputs, targets)
+    return _mean_over_positions((logits.argmax(2) == labels).to(torch.float32), labels)
+
+
+def _mean_over_positions(values: Tensor, labels: Tensor) -> Tensor:
+    return values.sum(1) / (labels != IGNORED).sum(1).clamp(min=1)

@@ -1,0 +1,68 @@
+"""Several processes as one, through torch.distributed. With one process, all of this is a no-op."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from dpkfc.errors import UsageError
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def current(cls) -> "Ranks":
+        if dist.is_available() and dist.is_initialized():
+            return cls(dist.get_rank(), dist.get_world_size())
+        return cls()
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def shard(self, indices: Tensor) -> Tensor:
+        return indices[self.rank :: self.size]
+
+    def add_up(self, tensors: Iterable[Tensor]) -> None:
+        """Replace each tensor by its sum over the ranks."""
+        if self.size > 1:
+            for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
+                work.wait()
+
+    def gather(self, value: _T) -> list[_T]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def from_leader(self, compute: Callable[[], _T], device: torch.device | None = None) -> _T:
+        """Run `compute` on rank 0 alone. All ranks get its result, or its UsageError."""
+        if self.size == 1:
+            return compute()
+        box: list[Any] = [None]
+        if self.leads:
+            try:
+                box[0] = tree_map_only(Tensor, Tensor.cpu, compute())
+            except UsageError as error:
+                box[0] = error
+        dist.broadcast_object_list(box, src=0)
+        if isinstance(box[0], UsageError):
+            raise box[0]
+        result: _T = tree_map_only(Tensor, lambda tensor: tensor.to(device), box[0])
+        return result
+
+    def copy_leader(self, model: nn.Module) -> None:
+        if self.size > 1:
+            for tensor in (*model.parameters(), *model.buffers()):
+                values = tensor.detach().contiguous()
+                dist.broadcast(values, src=0)
+                tensor.detach().copy_(values)

@@ -1,0 +1,162 @@
+"""What private and plain training share: each drawn batch permits exactly one step."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from dpkfc.checks import require_count
+from dpkfc.engine.batches import Batch, count_examples, device_of, even_slices, take
+from dpkfc.engine.numerics import seeded
+from dpkfc.errors import UsageError
+from dpkfc.privacy.plan import PrivacyPlan, Schedule
+from dpkfc.privacy.streams import Streams
+from dpkfc.training.ranks import Ranks
+
+Fetch: TypeAlias = Callable[[Tensor], tuple[Batch, Batch]]
+PHYSICAL_BATCH_SIZE = 320
+
+
+class Training(ABC):
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        schedule: Schedule,
+        seed: int | None,
+        physical_batch_size: int,
+    ) -> None:
+        require_count("physical_batch_size", physical_batch_size)
+        own = {id(p) for p in model.parameters()}
+        if any(id(p) not in own for group in optimizer.param_groups for p in group["params"]):
+            raise UsageError(
+                "the optimizer holds a parameter that is not the model's, and it would be neither "
+                "clipped nor noised. Make every trained parameter part of the model."
+            )
+        self.model, self.optimizer = model, optimizer
+        self._schedule, self._physical_batch_size = schedule, physical_batch_size
+        self._ranks = Ranks.current()
+        self._streams = self._ranks.from_leader(lambda: Streams.create(seed))
+        self._ranks.copy_leader(model)
+        self._sampler = schedule.sampler(self._streams)
+        self._steps_taken = 0
+        self._drawn: Tensor | None = None
+
+    @property
+    def schedule(self) -> Schedule:
+        return self._schedule
+
+    @property
+    def plan(self) -> PrivacyPlan | None:
+        return None
+
+    @property
+    def steps(self) -> int:
+        """The length of the run, for a learning-rate schedule."""
+        return self._schedule.steps
+
+    @property
+    def steps_taken(self) -> int:
+        return self._steps_taken
+
+    def batches(self) -> Iterator[Tensor]:
+        """The indices of each remaining Poisson batch, or this rank's share. Some may be empty."""
+        while self._steps_taken < self.steps:
+            if self._drawn is not None:
+                raise UsageError(
+                    "the last batch was drawn but not stepped on. Skipping batches, even empty "
+                    "ones, voids the guarantee: call step() once for each."
+                )
+            self._drawn = self._ranks.shard(self._sampler.draw(self._steps_taken))
+            yield self._drawn.clone()
+
+    def step(self, inputs: Batch, targets: Batch) -> None:
+        """Train on the batch just drawn."""
+        _require_size(len(self._require_draw()), inputs, targets)
+        self._step(lambda rows: (take(inputs, rows), take(targets, rows)))
+
+    def step_with(self, fetch: Fetch) -> None:
+        """Like `step`, but `fetch(indices) -> (inputs, targets)` loads one physical batch at a time."""
+        drawn = self._require_draw()
+
+        def load(rows: slice) -> tuple[Batch, Batch]:
+            inputs, targets = fetch(drawn[rows])
+            _require_size(rows.stop - rows.start, inputs, targets)
+            return inputs, targets
+
+        self._step(load)
+
+    def forfeit_until(self, step: int) -> None:
+        """Count steps as spent without taking them, because a lost process may have."""
+        self._steps_taken = max(self._steps_taken, step)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Save it with the model's and the optimizer's. It holds no key, noise or batch."""
+        return {"format_version": 1, "settings": self._settings(), "steps": self._steps_taken}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["settings"] != self._settings():
+            raise UsageError(
+                f"this state was saved under {state['settings']}, not {self._settings()}. "
+                "Resume with the same data size, batch size, epochs and budget."
+            )
+        if state["steps"] < self._steps_taken:
+            raise UsageError(
+                f"this state is from step {state['steps']}, but {self._steps_taken} are already "
+                "spent, and a budget cannot be wound back. Load it before the first step."
+            )
+        self._steps_taken, self._drawn = state["steps"], None
+
+    @abstractmethod
+    def epsilon(self) -> float:
+        """Spent so far; infinite if there is no guarantee."""
+
+    @abstractmethod
+    def _gradients(self, batches: Iterator[tuple[Batch, Batch]]) -> dict[str, Tensor]:
+        """What the optimizer gets, by parameter name."""
+
+    def _settings(self) -> dict[str, Any]:
+        return asdict(self._schedule)
+
+    def _require_draw(self) -> Tensor:
+        if self._steps_taken >= self.steps:
+            raise UsageError(f"all {self.steps} planned steps are taken, and the budget is spent")
+        if self._drawn is None:
+            raise UsageError(
+                "a step needs a fresh batch from batches(). The guarantee rests on that sampler, "
+                "so batches from a DataLoader cannot be used."
+            )
+        return self._drawn
+
+    def _step(self, load: Callable[[slice], tuple[Batch, Batch]]) -> None:
+        # If this step fails before it is charged, batches() draws the very same batch again.
+        count, self._drawn = len(self._require_draw()), None
+        parameters = dict(self.model.named_parameters())
+        for parameter in parameters.values():
+            parameter.grad = None
+        # Dropout masks go by place in the batch, so they have to be as secret as the noise.
+        seed = self._streams.seed(f"model/{self._ranks.rank}", self._steps_taken)
+        with seeded(seed, device_of(self.model)):
+            gradients = self._gradients(map(load, even_slices(count, self._physical_batch_size)))
+        self._steps_taken += 1
+        for name, gradient in gradients.items():
+            parameters[name].grad = _like(parameters[name], gradient)
+        self.optimizer.step()
+
+
+def _like(parameter: Tensor, gradient: Tensor) -> Tensor:
+    """Fused optimizers need a gradient in its parameter's type and memory format."""
+    if (gradient.dtype, gradient.stride()) == (parameter.dtype, parameter.stride()):
+        return gradient
+    return torch.empty_like(parameter).copy_(gradient)
+
+
+def _require_size(expected: int, inputs: Batch, targets: Batch) -> None:
+    if (count := count_examples(inputs, targets)) != expected:
+        raise UsageError(
+            f"got {count} examples for {expected} drawn indices. Pass exactly the rows that "
+            "batches() names."
+        )
