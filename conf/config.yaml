@@ -1,0 +1,65 @@
+# Later wins, and the command line wins over all. `--help` says what each key is.
+defaults:
+  - _self_
+  - dataset: digits
+  - model: cnn
+  - optimizer: sgd
+  - method: dp_kfac_pink
+  - privacy: gaussian
+  - launcher: local
+  - task: train
+  - experiment: null
+  - sweeps: null
+
+epsilon: 3.0
+delta: 1.0e-5
+noise_multiplier: null
+clip: 0.1
+clipping: flat
+release: false
+public: null
+
+seed: 0
+epochs: 5
+batch_size: 1024
+lr: 6.0
+lr_schedule: hold_then_linear
+trainable: all
+lora_rank: 8
+precision: float32
+engine: one_pass
+
+validation: 0.0
+split_seed: 0
+eval_epochs: 1.0
+diagnostics: false
+fast: false
+
+kfac:
+  side: input
+  exponent: 0.5
+  damping: 0.3
+  damping_mode: relative
+  diagonal_damping: null
+  rescale: true
+  probe_loss: sum
+  probes: 1024
+  refresh_epochs: 1.0
+  rank: 128
+  alpha: 1.0
+
+device: auto
+physical_batch_size: 320
+name: default
+output_root: outputs
+data_root: null
+checkpoint_seconds: 60.0
+rerun: false
+dry_run: false
+
+wandb:
+  mode: auto
+  project: dpkfc
+  entity: null
+  tags: []
+  share_held_out: false

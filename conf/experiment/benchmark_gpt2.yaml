@@ -1,0 +1,17 @@
+# @package _global_
+# the benchmark on DistilGPT-2, 64 tokens, batch 8
+defaults:
+  - override /dataset: random_tokens
+  - override /model: distilgpt2
+  - override /task: benchmark
+
+dataset:
+  vocabulary: 50257
+  next_token: true
+model:
+  pretrained: false
+task:
+  steps: 10
+batch_size: 8
+kfac:
+  probes: 256

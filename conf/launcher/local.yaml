@@ -1,0 +1,4 @@
+# @package _global_
+# run a sweep on this machine
+launcher:
+  name: local

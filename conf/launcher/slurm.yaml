@@ -1,0 +1,4 @@
+# @package _global_
+# submit a sweep as one SLURM job array
+launcher:
+  name: slurm

@@ -1,0 +1,6 @@
+# @package _global_
+# no clipping, no noise and no guarantee
+method:
+  name: nonprivate
+  private: false
+lr: ${nonprivate_lr}

@@ -1,0 +1,4 @@
+# @package _global_
+# the DP-KFC paper's two convolutions and 128 hidden units
+model:
+  name: cnn

@@ -1,0 +1,4 @@
+# @package _global_
+# DistilGPT-2, its head tied to its embedding (extra: nlp)
+model:
+  name: distilgpt2

@@ -1,0 +1,4 @@
+# @package _global_
+# logistic regression
+model:
+  name: logreg

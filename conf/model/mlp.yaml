@@ -1,0 +1,4 @@
+# @package _global_
+# a perceptron with 512 and 256 hidden units
+model:
+  name: mlp

@@ -1,0 +1,6 @@
+# @package _global_
+# Adam
+optimizer:
+  name: adam
+lr: 0.01
+nonprivate_lr: 0.003

@@ -1,0 +1,4 @@
+# @package _global_
+# publish the W&B dashboard that compares runs (extra: dashboard)
+task:
+  name: dashboard

@@ -1,0 +1,4 @@
+# @package _global_
+# the state of every run under a name
+task:
+  name: status

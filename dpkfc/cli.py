@@ -1,0 +1,58 @@
+"""The command line."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from omegaconf import OmegaConf
+
+from dpkfc import registry
+from dpkfc.config.compose import Composer
+from dpkfc.errors import UsageError
+from dpkfc.terminal import reporting_errors
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    with reporting_errors():
+        _run(sys.argv[1:] if arguments is None else arguments)
+
+
+def _run(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser("dpkfc", add_help=False, allow_abbrev=False)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("-h", "--help", action="store_true")
+    parser.add_argument("-m", "--multirun", action="store_true")
+    parser.add_argument("-cd", "--config-dir", action="append", default=[])
+    parser.add_argument("-c", "--cfg", choices=["job"])
+    flags = parser.parse_intermixed_args(arguments)
+
+    composer = Composer(flags.config_dir)
+    points = composer.grid(flags.overrides)
+    configs = [composer.config(point) for point in points]
+    first = configs[0]
+    if flags.help:
+        from dpkfc.config.help import help_text
+
+        print(help_text(composer, first))
+    elif flags.cfg:
+        print("---\n".join(OmegaConf.to_yaml(config.model_dump()) for config in configs), end="")
+    elif (
+        first.task.name in ("status", "report", "dashboard")
+        and len({(c.task.name, c.name) for c in configs}) == 1
+    ):
+        registry.tasks.build(first.task, first)  # these read a whole sweep, whatever its axes
+    elif not flags.multirun and len(configs) > 1:
+        raise UsageError(f"these values make a grid of {len(configs)} runs. Add -m to run it.")
+    elif flags.multirun and all(config.task.name == "train" for config in configs):
+        from dpkfc.sweep.launch import launch
+
+        launch(configs, composer.folders)
+    elif any(config.launcher.name != "local" for config in configs):
+        raise UsageError(
+            f"launcher={first.launcher.name} submits training sweeps only, and this command would "
+            "run on this machine. Add -m to submit it, or leave launcher out."
+        )
+    else:
+        for config in configs:
+            registry.launchers.options(config.launcher)
+            registry.tasks.build(config.task, config)

@@ -1,0 +1,183 @@
+"""The type and meaning of every key. The values are in conf/.
+
+A key with a default here is neutral at that default, and then stays out of the run id. Give every
+new key such a default, and never change one: stored runs are found by their ids.
+"""
+
+import difflib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar, get_args
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import ErrorDetails
+
+from dpkfc.errors import UsageError
+
+STRICT = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+def option(description: str, **limits: Any) -> Any:
+    """A line for `--help`, and limits such as gt=0."""
+    return Field(description=description, **limits)
+
+
+def _folder_name(name: str) -> str:
+    if not name.strip() or name.startswith(".") or not name.isprintable() or set(name) & set("/\\"):
+        raise ValueError("it names one folder, so use no slash and no leading dot")
+    if len(name.encode()) > 200:
+        raise ValueError("it names a folder, so keep it under 200 bytes")
+    return name
+
+
+def _absolute(path: str | None) -> str:
+    if not path:
+        cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+        path = os.environ.get("DPKFC_DATA") or f"{cache}/dpkfc"
+    return str(Path(path).expanduser().absolute())
+
+
+class Node(BaseModel):
+    model_config = STRICT
+
+
+class Part(Node):
+    """A registered builder's name. The other keys are its options, which the registry checks."""
+
+    model_config = ConfigDict(extra="allow")
+    name: str
+
+
+class Method(Node):
+    name: str
+    private: bool = option("whether to clip and add noise", default=True)
+    preconditioner: str | None = option("kfac, diagonal, or one of your own", default=None)
+    probes: str | None = option("pink, white, public, or a source of your own", default=None)
+
+
+class Privacy(Node):
+    name: Literal["gaussian"]
+    accountant: Literal["pld", "rdp", "prv"] = option("how epsilon is computed")
+
+
+class Kfac(Node):
+    side: Literal["input", "both"] = option("precondition layers' inputs, or their outputs too")
+    exponent: float = option("gains are (eigenvalue + damping)^-exponent", ge=0)
+    damping: float = option("added to each eigenvalue", gt=0)
+    damping_mode: Literal["relative", "absolute"] = option("relative: times the mean eigenvalue")
+    diagonal_damping: float | None = option("replaces damping for adadps", gt=0)
+    rescale: bool = option("keep each layer's share of the gradient norm")
+    probe_loss: Literal["sum", "mean"] = option("the loss that the output factor comes from")
+    probes: int = option("probes at each refresh", gt=0)
+    refresh_epochs: float | None = option("epochs between refreshes; null estimates once", gt=0)
+    rank: int = option("directions kept of a factor wider than 2 rank + 1", gt=0)
+    alpha: float = option("pink noise has amplitude f^-alpha", ge=0)
+
+
+class Wandb(Node):
+    mode: Literal["auto", "online", "offline", "disabled"] = option(
+        "auto: online if there is a key"
+    )
+    project: str = option("the W&B project")
+    entity: str | None = option("the W&B team or user")
+    tags: list[str] = option("further tags")
+    share_held_out: bool = option("send held-out metrics and the run id even with release=true")
+
+
+class Config(Node):
+    dataset: Part
+    model: Part
+    optimizer: Part
+    method: Method
+    privacy: Privacy
+    launcher: Part
+    task: Part
+    experiment: str | None = None
+
+    epsilon: float | None = option("the privacy budget", gt=0)
+    delta: float = option("the chance that the bound fails; keep it below 1/N", gt=0, lt=1)
+    noise_multiplier: float | None = option("noise over clip, in place of epsilon", ge=0)
+    clip: float = option("the bound on each example's gradient norm", gt=0)
+    clipping: Literal["flat", "automatic"] = option("automatic scales every gradient to about clip")
+    release: bool = option("cryptographic sampling and noise, for weights that you will share")
+    public: str | None = option("the public data set, for dp_kfac_public and adadps")
+
+    seed: int = option("seeds the weights and, unless release=true, the batches and noise", ge=0)
+    epochs: float = option("expected passes over the data", gt=0)
+    batch_size: int = option("the expected size of a Poisson batch", gt=0)
+    lr: float = option("the learning rate", gt=0)
+    lr_schedule: Literal["hold_then_linear", "constant"] = option(
+        "hold_then_linear falls to zero over the second half"
+    )
+    trainable: Literal["all", "head", "lora", "bias", "film"] = option("which parameters train")
+    lora_rank: int = option("the rank of the adapters, with trainable=lora", gt=0)
+    precision: Literal["float32", "bfloat16"] = option("of the model; norms and noise stay float32")
+    engine: Literal["one_pass", "opacus"] = option("opacus is a slower cross-check")
+
+    validation: float = option("the share of training rows held out for tuning", ge=0, lt=1)
+    split_seed: int = option("seeds the choice of held-out rows", ge=0)
+    eval_epochs: float = option("epochs between evaluations", gt=0)
+    diagnostics: bool = option("log unprotected training loss and norms under nonprivate/")
+    fast: bool = option("a few steps only, as a smoke test")
+    kfac: Kfac
+
+    device: str = option("auto, cpu, cuda or cuda:N")
+    physical_batch_size: int = option("the most examples in memory at once", gt=0)
+    name: Annotated[str, AfterValidator(_folder_name)] = option(
+        "groups runs in one folder and in W&B"
+    )
+    output_root: Annotated[str, AfterValidator(_absolute)] = option(
+        "where runs are kept", min_length=1
+    )
+    data_root: Annotated[str | None, AfterValidator(_absolute)] = option(
+        "where data sets are kept; null is $DPKFC_DATA, else the cache folder"
+    )
+    checkpoint_seconds: float = option("time between checkpoints", ge=0)
+    rerun: bool = option("set this run's folder aside and start anew")
+    dry_run: bool = option("validate and list the runs, and start none")
+    plugins: dict[str, str] = option(
+        "modules that register your own parts, as plugins.LABEL=MODULE", default={}
+    )
+    wandb: Wandb
+
+    @property
+    def sweep_folder(self) -> Path:
+        return Path(self.output_root, self.name)
+
+
+def validate(schema: type[_Model], values: Mapping[str, Any], prefix: str = "") -> _Model:
+    try:
+        return schema.model_validate(dict(values))
+    except ValidationError as error:
+        problems = [_explain(schema, problem, prefix) for problem in error.errors()]
+        raise UsageError("\n".join(dict.fromkeys(problems))) from None
+
+
+def suggestion(word: str, choices: list[str]) -> str:
+    close = difflib.get_close_matches(word, choices, n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def keys_of(schema: type[BaseModel], prefix: str = "") -> dict[str, Any]:
+    """The field of every leaf, by dotted key."""
+    keys = {}
+    for name, field in schema.model_fields.items():
+        kind = field.annotation
+        if not get_args(kind) and isinstance(kind, type) and issubclass(kind, BaseModel):
+            keys |= keys_of(kind, f"{prefix}{name}.")
+        else:
+            keys[prefix + name] = field
+    return keys
+
+
+def _explain(schema: type[BaseModel], problem: ErrorDetails, prefix: str) -> str:
+    key = prefix + ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        hint = suggestion(key, list(keys_of(schema, prefix)))
+        return f"unknown key {key}.{hint} --help lists every key."
+    if problem["type"] == "missing":
+        return f"{key} has no value. Set {key}=..."
+    reason = problem["msg"].removeprefix("Value error, ").replace("Input should be", "it must be")
+    return f"{key}={problem['input']} is not valid: {reason}."

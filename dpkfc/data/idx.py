@@ -1,0 +1,113 @@
+"""MNIST and Fashion-MNIST, from their publishers' IDX files."""
+
+import gzip
+import hashlib
+import math
+import struct
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from dpkfc.data.download import download
+from dpkfc.data.types import Data, DataRequest, Pixels, Split
+from dpkfc.errors import UsageError
+from dpkfc.registry import datasets
+
+_CLASSES = 10
+_READ_ERRORS = (OSError, EOFError, zlib.error)
+
+
+@dataclass(frozen=True)
+class Publisher:
+    mirrors: Sequence[str]
+    sha256: Mapping[str, str]  # of the unpacked bytes, since mirrors recompress
+
+
+MNIST = Publisher(
+    ["https://ossci-datasets.s3.amazonaws.com/mnist/", "http://yann.lecun.com/exdb/mnist/"],
+    {
+        "t10k-images-idx3-ubyte": "0fa7898d509279e482958e8ce81c8e77db3f2f8254e26661ceb7762c4d494ce7",
+        "t10k-labels-idx1-ubyte": "ff7bcfd416de33731a308c3f266cc351222c34898ecbeaf847f06e48f7ec33f2",
+        "train-images-idx3-ubyte": "ba891046e6505d7aadcbbe25680a0738ad16aec93bde7f9b65e87a2fc25776db",
+        "train-labels-idx1-ubyte": "65a50cbbf4e906d70832878ad85ccda5333a97f0f4c3dd2ef09a8a9eef7101c5",
+    },
+)
+FASHION_MNIST = Publisher(
+    ["http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/"],
+    {
+        "t10k-images-idx3-ubyte": "5b4141f0afbad91edebe8549f8fcffe087ea10ca49f1dbef5c9a5cd8815ce37b",
+        "t10k-labels-idx1-ubyte": "0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34",
+        "train-images-idx3-ubyte": "c59f468a2f672dc815687fe0f83887768d799fd8a3f3276145d20f83aa44d888",
+        "train-labels-idx1-ubyte": "bad3541b69d912435c50bb6ba87bec294ff4f6a2e1246121d8633921760443d9",
+    },
+)
+
+
+@datasets.register("mnist")
+def mnist(request: DataRequest) -> Data:
+    """The constants are the customary, published ones."""
+    return load(request.folder, MNIST, Pixels(mean=0.1307, deviation=0.3081))
+
+
+@datasets.register("fashion_mnist")
+def fashion_mnist(request: DataRequest) -> Data:
+    return load(request.folder, FASHION_MNIST, Pixels())
+
+
+def load(folder: Path, publisher: Publisher, pixels: Pixels) -> Data:
+    def split(prefix: str) -> Split:
+        images = _read(_find(folder, f"{prefix}-images-idx3-ubyte", publisher), dims=3)
+        labels = _read(path := _find(folder, f"{prefix}-labels-idx1-ubyte", publisher), dims=1)
+        if len(images) != len(labels):
+            raise _damaged(path, f"it has {len(labels)} labels for {len(images)} images")
+        if labels.max() >= _CLASSES:
+            raise _damaged(path, f"it has labels above {_CLASSES - 1}")
+        return Split(images[:, None], labels.long())
+
+    return Data(split("train"), split("t10k"), _CLASSES, pixels)
+
+
+def _find(folder: Path, name: str, publisher: Publisher) -> Path:
+    # Some unpacking tools name the file as its gzip header does, with a dot before "idx".
+    for spelling in (f"{name}.gz", name, name.replace("-idx", ".idx")):
+        if (folder / spelling).is_file():
+            return folder / spelling
+
+    def is_intact(content: bytes) -> bool:
+        try:
+            return hashlib.sha256(_unpack(content)).hexdigest() == publisher.sha256[name]
+        except _READ_ERRORS:
+            return False
+
+    download(folder / f"{name}.gz", [f"{url}{name}.gz" for url in publisher.mirrors], is_intact)
+    return folder / f"{name}.gz"
+
+
+def _unpack(content: bytes) -> bytes:
+    """By content, not by name: browsers unpack downloads and keep the .gz."""
+    return gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+
+
+def _read(path: Path, dims: int) -> Tensor:
+    try:
+        content = _unpack(path.read_bytes())
+    except _READ_ERRORS as error:
+        raise _damaged(path, str(error)) from None
+    header = 4 + 4 * dims
+    if len(content) <= header or content[:4] != bytes([0, 0, 8, dims]):
+        raise _damaged(path, f"it is no IDX file of {dims}-dimensional bytes")
+    shape = struct.unpack(f">{dims}I", content[4:header])
+    if len(content) != header + math.prod(shape):
+        raise _damaged(path, f"its length does not match its shape {shape}")
+    return torch.frombuffer(bytearray(content), dtype=torch.uint8, offset=header).view(shape)
+
+
+def _damaged(path: Path, reason: str) -> UsageError:
+    return UsageError(
+        f"{path} cannot be read: {reason}. Delete it to download it again, or set data_root to a "
+        "good copy."
+    )

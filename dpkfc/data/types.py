@@ -1,0 +1,120 @@
+"""What a data set builder receives and returns."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpkfc.engine.batches import Batch, count_examples, map_batch, send, take, tensors_of, to_device
+from dpkfc.privacy.sampling import PoissonSampler
+from dpkfc.privacy.streams import Streams
+
+
+@dataclass(frozen=True)
+class DataRequest:
+    folder: Path  # <data_root>/<data set>
+    split_seed: int
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """Maps stored values in [0, top] to the model's input. The constants must be public."""
+
+    top: float = 255
+    mean: float = 0.5
+    deviation: float = 0.5
+
+    def __call__(self, images: Tensor) -> Tensor:
+        return (images / self.top).sub_(self.mean).div_(self.deviation)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """The ids of a tokenizer. With `next_token`, targets are the ids, and -100 where no loss is."""
+
+    vocabulary: int
+    first: int | None = None
+    last: int | None = None
+    padding: int = 0
+    next_token: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    inputs: Batch
+    targets: Tensor
+
+    def __len__(self) -> int:
+        return count_examples(self.inputs, self.targets)
+
+    def hold_out(self, share: float, seed: int, purpose: str) -> tuple["Split", "Split"]:
+        """(kept, held out), by an independent coin for each row."""
+        streams = Streams.create(Streams.create(seed).seed(purpose))
+        held = torch.zeros(len(self), dtype=torch.bool)
+        held[PoissonSampler(len(self), share, streams).draw(0)] = True
+        return self._rows(~held), self._rows(held)
+
+    def resident(self, device: torch.device) -> "Split":
+        """On a GPU if it takes under a third of the free memory; otherwise sent batch by batch."""
+        size = sum(tensor.nbytes for tensor in tensors_of(self.inputs, self.targets))
+        if device.type != "cuda" or 3 * size > torch.cuda.mem_get_info(device)[0]:
+            return self
+        return Split(map_batch(lambda x: x.to(device), self.inputs), self.targets.to(device))
+
+    def _rows(self, rows: Tensor) -> "Split":
+        return Split(take(self.inputs, rows), self.targets[rows])
+
+
+@dataclass(frozen=True, eq=False)
+class Data:
+    """Labels are integers in [0, classes). `classes` and the inputs' shape count as public."""
+
+    train: Split
+    test: Split
+    classes: int
+    pixels: Pixels | None = None  # for images, stored as [N, channels, height, width]
+    tokens: Tokens | None = None  # for text, stored as input_ids and attention_mask
+    validation: Split | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one example."""
+        return tuple(tensors_of(self.train.inputs)[0].shape[1:])
+
+    @property
+    def splits(self) -> dict[str, Split]:
+        named = {"train": self.train, "validation": self.validation, "test": self.test}
+        return {name: split for name, split in named.items() if split is not None}
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for split in self.splits.values():
+            for tensor in tensors_of(split.inputs, split.targets):
+                digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+                digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+    def resident(self, device: torch.device) -> "Data":
+        moved: dict[str, Any] = {
+            name: split.resident(device) for name, split in self.splits.items()
+        }
+        return replace(self, **moved)
+
+    def fetcher(
+        self, split: Split, device: torch.device
+    ) -> Callable[[Tensor], tuple[Batch, Batch]]:
+        """indices -> (inputs, targets), ready for the model."""
+
+        def fetch(indices: Tensor) -> tuple[Batch, Batch]:
+            rows = send(indices, split.targets.device)
+            inputs = to_device(take(split.inputs, rows), device)
+            prepared = map_batch(self.pixels, inputs) if self.pixels else inputs
+            return prepared, send(split.targets[rows], device)
+
+        return fetch

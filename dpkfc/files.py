@@ -1,0 +1,72 @@
+"""Writes that either happen whole or not at all."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from dpkfc.errors import UsageError
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a full disk or a missing permission into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(
+            f"cannot write {path}: {error.strerror or error}. Free some space or set output_root to "
+            "a folder that you can write, then run the same command again. Earlier files are intact."
+        ) from error
+
+
+def write_atomically(path: Path, content: bytes, keep_previous_as: Path | None = None) -> None:
+    """Durable once it returns. The caller must be the path's only writer."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        if keep_previous_as and path.exists():
+            path.replace(keep_previous_as)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    if os.name == "posix":
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def write_text(path: Path, text: str) -> None:
+    with writing(path):
+        write_atomically(path, text.encode())
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
+
+
+def read_versioned(path: Path, newest_version: int) -> dict[str, Any]:
+    """A JSON object of ours, with its `format_version` checked."""
+    try:
+        value = json.loads(path.read_bytes())
+        version = int(value["format_version"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"{path} cannot be read ({type(error).__name__}: {error}).") from None
+    require_known_version(path, version, newest_version)
+    return dict(value)
+
+
+class NewerFormatError(UsageError):
+    """Such a file is not damaged, and must not be replaced."""
+
+
+def require_known_version(path: Path, version: int, newest_version: int) -> None:
+    if version > newest_version:
+        raise NewerFormatError(f"{path} has format version {version}. Upgrade dpkfc to read it.")

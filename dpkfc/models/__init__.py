@@ -1,0 +1,1 @@
+"""Models: registered builders that take `Data` and return a module in training mode."""

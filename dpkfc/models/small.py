@@ -1,0 +1,52 @@
+"""The small networks of the DP literature."""
+
+import itertools
+from typing import Annotated
+
+import torch
+from pydantic import PositiveInt
+from torch import nn
+
+from dpkfc.data import Data
+from dpkfc.models.shapes import feature_count, image_shape
+from dpkfc.registry import models, option
+
+
+@models.register("logreg")
+def logreg(data: Data) -> nn.Module:
+    return nn.Sequential(nn.Flatten(), nn.Linear(feature_count(data, "logreg"), data.classes))
+
+
+@models.register("mlp")
+def mlp(
+    data: Data,
+    *,
+    hidden: Annotated[list[PositiveInt], option("the hidden layers' widths")] = [512, 256],  # noqa: B006
+) -> nn.Module:
+    widths = [feature_count(data, "mlp"), *hidden]
+    layers = [part for pair in itertools.pairwise(widths) for part in (nn.Linear(*pair), nn.ReLU())]
+    return nn.Sequential(nn.Flatten(), *layers, nn.Linear(widths[-1], data.classes))
+
+
+@models.register("cnn")
+def cnn(data: Data) -> nn.Module:
+    channels, height, width = image_shape(data, "cnn", least_side=4)
+    return nn.Sequential(
+        *(nn.Conv2d(channels, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(32 * (height // 4) * (width // 4), 128), nn.ReLU()),
+        nn.Linear(128, data.classes),
+    )
+
+
+@models.register("tanh_cnn")
+def tanh_cnn(data: Data) -> nn.Module:
+    """Tramer and Boneh, arXiv 2011.11660."""
+    shape = image_shape(data, "tanh_cnn", least_side=16)
+    features = nn.Sequential(
+        *(nn.Conv2d(shape[0], 16, 8, stride=2, padding=2), nn.Tanh(), nn.MaxPool2d(2, stride=1)),
+        *(nn.Conv2d(16, 32, 4, stride=2), nn.Tanh(), nn.MaxPool2d(2, stride=1)),
+        nn.Flatten(),
+    )
+    width = features(torch.zeros(1, *shape)).shape[1]
+    return nn.Sequential(*features, nn.Linear(width, 32), nn.Tanh(), nn.Linear(32, data.classes))

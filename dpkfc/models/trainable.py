@@ -1,0 +1,89 @@
+"""Choose which parameters of a model train."""
+
+import copy
+from collections import Counter
+from typing import Any, Literal, TypeAlias, get_args
+
+from torch import nn
+
+from dpkfc.checks import require_choice, require_count
+from dpkfc.errors import UsageError
+from dpkfc.extras import require
+
+Trainable: TypeAlias = Literal["all", "head", "lora", "bias", "film"]
+
+
+def set_trainable(model: nn.Module, trainable: Trainable, *, lora_rank: int = 8) -> None:
+    """Freeze and unfreeze in place. Call it before making the optimizer.
+
+    "head" is the classifier, "bias" every bias, "film" the scales and shifts of the normalisation
+    layers, and "lora" adapters that peft adds to the linear layers (to the convolutions, if there
+    are none). The last three train the head too, unless it is tied to an embedding.
+    """
+    require_choice("trainable", trainable, get_args(Trainable))
+    if trainable == "all":
+        model.requires_grad_(True)
+        return
+    head = _head(model)
+    counts = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+    in_head = [p for layer in head for p in layer.parameters()]
+    if trainable == "head":
+        chosen = in_head
+    elif trainable == "bias":
+        chosen = [p for name, p in model.named_parameters() if name.endswith("bias")]
+    elif trainable == "film":
+        norms = [layer for layer in model.modules() if "Norm" in type(layer).__name__]
+        chosen = [p for layer in norms for p in layer.parameters(recurse=False)]
+    else:
+        chosen = _add_adapters(model, head, lora_rank)
+    if not chosen:
+        raise UsageError(
+            f"trainable={trainable} finds nothing to train in this model. Use trainable=all."
+        )
+    model.requires_grad_(False)
+    for parameter in chosen + [p for p in in_head if counts[id(p)] == 1]:
+        parameter.requires_grad_(True)
+
+
+def without_adapters(model: nn.Module) -> nn.Module:
+    """The plain model, with any LoRA adapters merged into its weights. `model` is not changed."""
+    if not hasattr(model, "peft_config"):
+        return model
+    model = copy.deepcopy(model)
+    adapter_type = require("peft.tuners.lora", "lora").LoraLayer
+    adapters: list[tuple[str, Any]] = [
+        pair for pair in model.named_modules() if isinstance(pair[1], adapter_type)
+    ]
+    for name, adapter in adapters:
+        adapter.merge()
+        model.set_submodule(name, adapter.get_base_layer())
+    return model
+
+
+def _head(model: Any) -> list[nn.Module]:
+    if hasattr(model, "get_classifier"):  # timm
+        return [model.get_classifier()]
+    if getattr(model, "base_model", model) is not model:  # transformers
+        return [layer for layer in model.children() if layer is not model.base_model]
+    return [layer for layer in model.modules() if isinstance(layer, nn.Linear)][-1:]
+
+
+def _add_adapters(model: nn.Module, head: list[nn.Module], rank: int) -> list[nn.Parameter]:
+    require_count("lora_rank", rank)
+    peft = require("peft", "lora")
+    in_head = {layer for part in head for layer in part.modules()}
+    body = {name: layer for name, layer in model.named_modules() if layer not in in_head}
+    # The exact type leaves out MultiheadAttention's projection, whose forward is never called.
+    transposed = [name for name, layer in body.items() if type(layer).__name__ == "Conv1D"]
+    targets = transposed + [name for name, layer in body.items() if type(layer) is nn.Linear]
+    targets = targets or [
+        n for n, layer in body.items() if type(layer) is nn.Conv2d and layer.groups == 1
+    ]
+    if not targets:
+        return []
+    pattern = "|".join(name.replace(".", r"\.") for name in targets)  # a list would match suffixes
+    config = peft.LoraConfig(
+        r=rank, lora_alpha=2 * rank, target_modules=pattern, fan_in_fan_out=bool(transposed)
+    )
+    peft.inject_adapter_in_model(config, model)
+    return [p for name, p in model.named_parameters() if "lora_" in name]

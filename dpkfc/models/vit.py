@@ -1,0 +1,60 @@
+"""A small vision transformer."""
+
+from typing import Annotated
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from dpkfc.data import Data
+from dpkfc.models.shapes import image_shape
+from dpkfc.registry import models, option
+
+_WIDTH, _HEADS, _BLOCKS = 64, 4, 2
+
+
+class Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(_WIDTH)
+        self.qkv, self.projection = nn.Linear(_WIDTH, 3 * _WIDTH), nn.Linear(_WIDTH, _WIDTH)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(_WIDTH),
+            nn.Linear(_WIDTH, 4 * _WIDTH),
+            nn.GELU(),
+            nn.Linear(4 * _WIDTH, _WIDTH),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(self.norm(x)).unflatten(2, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
+        mixed = functional.scaled_dot_product_attention(q, k, v)
+        x = x + self.projection(mixed.transpose(1, 2).flatten(2))
+        return x + self.mlp(x)  # type: ignore[no-any-return]
+
+
+class TinyVit(nn.Module):
+    def __init__(self, channels: int, patch: int, patches: int, classes: int) -> None:
+        super().__init__()
+        self.embed = nn.Conv2d(channels, _WIDTH, patch, stride=patch)
+        self.class_token = nn.Parameter(0.02 * torch.randn(1, 1, _WIDTH))
+        self.positions = nn.Parameter(0.02 * torch.randn(1, patches + 1, _WIDTH))
+        self.blocks = nn.Sequential(*(Block() for _ in range(_BLOCKS)))
+        self.head = nn.Sequential(nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, classes))
+
+    def forward(self, images: Tensor) -> Tensor:
+        patches = self.embed(images).flatten(2).transpose(1, 2)
+        x = torch.cat([self.class_token.expand(len(images), -1, -1), patches], dim=1)
+        return self.head(self.blocks(x + self.positions)[:, 0])  # type: ignore[no-any-return]
+
+
+@models.register("tiny_vit")
+def tiny_vit(
+    data: Data,
+    *,
+    patch: Annotated[
+        int | None, option("a patch's side; null is a quarter of the image's", gt=0)
+    ] = None,
+) -> nn.Module:
+    channels, height, width = image_shape(data, "tiny_vit", least_side=patch or 4)
+    patch = patch or min(height, width) // 4
+    return TinyVit(channels, patch, (height // patch) * (width // patch), data.classes)

@@ -1,0 +1,1 @@
+"""From a config to live objects: data, model, optimizer, preconditioner and training."""

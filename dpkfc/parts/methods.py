@@ -1,0 +1,60 @@
+"""The parts that a method's YAML file names: a probe source and a preconditioner."""
+
+from dataclasses import asdict
+
+from dpkfc.config.schema import Config
+from dpkfc.data import Data
+from dpkfc.data.public import PublicProbes
+from dpkfc.errors import UsageError
+from dpkfc.parts.data import load_public
+from dpkfc.precondition.adadps import AdaDps
+from dpkfc.precondition.base import Preconditioner
+from dpkfc.precondition.kfac import Kfac
+from dpkfc.precondition.probes import PinkNoise, ProbeSource, RandomTokens, WhiteNoise
+from dpkfc.registry import preconditioners, probes
+
+_SHARED = {"probes", "refresh_epochs", "exponent", "damping", "damping_mode", "rescale"}
+
+
+@probes.register("pink")
+def pink(config: Config, data: Data) -> ProbeSource:
+    return _random_tokens(data) or PinkNoise(data.shape, config.kfac.alpha)
+
+
+@probes.register("white")
+def white(config: Config, data: Data) -> ProbeSource:
+    return _random_tokens(data) or WhiteNoise(data.shape)
+
+
+@probes.register("public")
+def public(config: Config, data: Data) -> ProbeSource:
+    return PublicProbes(load_public(config), data)
+
+
+@preconditioners.register("kfac")
+def kfac(config: Config, source: ProbeSource) -> Preconditioner:
+    return Kfac(source, **config.kfac.model_dump(include=_SHARED | {"side", "probe_loss", "rank"}))
+
+
+@preconditioners.register("diagonal")
+def diagonal(config: Config, source: ProbeSource) -> Preconditioner:
+    damping = {"damping": config.kfac.diagonal_damping or config.kfac.damping}
+    return AdaDps(source, **config.kfac.model_dump(include=_SHARED) | damping)
+
+
+def build_preconditioner(config: Config, data: Data) -> Preconditioner | None:
+    method = config.method
+    if method.preconditioner is None and method.probes is None:
+        return None
+    if not (method.private and method.preconditioner and method.probes):
+        raise UsageError(
+            "method.preconditioner and method.probes go together, and need method.private=true"
+        )
+    built: Preconditioner = preconditioners[method.preconditioner](
+        config, probes[method.probes](config, data)
+    )
+    return built
+
+
+def _random_tokens(data: Data) -> RandomTokens | None:
+    return data.tokens and RandomTokens(length=data.shape[0], **asdict(data.tokens))

@@ -1,0 +1,122 @@
+"""Checkpoints as safetensors, with their structure as JSON in the header. Nothing is pickled."""
+
+import hashlib
+import json
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from dpkfc.errors import UsageError
+from dpkfc.files import NewerFormatError, require_known_version, write_atomically, writing
+
+VERSION = 1
+LATEST, PREVIOUS, WEIGHTS = (
+    "checkpoint.safetensors",
+    "checkpoint.previous.safetensors",
+    "model.safetensors",
+)
+
+
+def save_checkpoint(folder: Path, state: Any) -> None:
+    tensors: dict[str, Tensor] = {}
+    tree = json.dumps(_encode(state, tensors))
+    header = {"format_version": str(VERSION), "tree": tree, "sha256": _digest(tree, tensors)}
+    with writing(folder / LATEST):
+        write_atomically(
+            folder / LATEST, safetensors.torch.save(tensors, header), folder / PREVIOUS
+        )
+
+
+def load_checkpoint(folder: Path) -> Any:
+    """The newest intact checkpoint, or None if none was ever written."""
+    damaged = []
+    for path in (folder / LATEST, folder / PREVIOUS):
+        if not path.exists():
+            continue
+        try:
+            state = _read(path)
+        except NewerFormatError:
+            raise
+        except (safetensors.SafetensorError, OSError, ValueError, KeyError, TypeError):
+            damaged.append(path)
+            continue
+        for bad in damaged:
+            warnings.warn(
+                f"{bad} is truncated or damaged; resuming from the one before it", stacklevel=2
+            )
+            with writing(bad):
+                bad.replace(bad.with_suffix(".damaged"))  # or it would displace the good one
+        return state
+    if damaged:
+        raise UsageError(
+            f"{damaged[0]} is truncated or damaged, and there is no intact earlier checkpoint. "
+            "Restore it from a backup, or add rerun=true to set this run aside and start anew."
+        )
+    return None
+
+
+def drop_previous(folder: Path) -> None:
+    (folder / PREVIOUS).unlink(missing_ok=True)
+
+
+def save_weights(folder: Path, model: nn.Module) -> None:
+    """Tied weights are written under each name, so that `load_state_dict` takes the file as is."""
+    tensors = {name: _copy(tensor) for name, tensor in model.state_dict().items()}
+    with writing(folder / WEIGHTS):
+        write_atomically(folder / WEIGHTS, safetensors.torch.save(tensors, {"format": "pt"}))
+
+
+def _read(path: Path) -> Any:
+    with safetensors.safe_open(path, "pt") as file:
+        header = file.metadata()
+        require_known_version(path, int(header["format_version"]), VERSION)
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    if header["sha256"] != _digest(header["tree"], tensors):
+        raise ValueError("wrong checksum")
+    return _decode(json.loads(header["tree"]), tensors)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+
+
+def _digest(tree: str, tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256(tree.encode())
+    for name in sorted(tensors):
+        digest.update(tensors[name].view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _encode(value: Any, tensors: dict[str, Tensor]) -> Any:
+    if isinstance(value, Tensor):
+        tensors[name := str(len(tensors))] = _copy(value)
+        # Memory order decides which kernels run, and so the last bits of a resumed run.
+        order = sorted(range(value.ndim), key=lambda axis: -value.stride(axis))
+        return {"tensor": name, "order": order}
+    if isinstance(value, Mapping):
+        return {"dict": [[key, _encode(item, tensors)] for key, item in value.items()]}
+    if isinstance(value, list | tuple):
+        return {
+            "list" if isinstance(value, list) else "tuple": [_encode(x, tensors) for x in value]
+        }
+    return value
+
+
+def _decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+    match value:
+        case {"tensor": name, "order": order}:
+            stored = tensors[name]
+            return torch.empty_permuted(stored.shape, order, dtype=stored.dtype).copy_(stored)
+        case {"dict": pairs}:
+            return {key: _decode(item, tensors) for key, item in pairs}
+        case {"list": items}:
+            return [_decode(item, tensors) for item in items]
+        case {"tuple": items}:
+            return tuple(_decode(item, tensors) for item in items)
+    return value

@@ -1,0 +1,133 @@
+"""The run folder. Its files are the record of a run, and only the lock's holder writes them."""
+
+import contextlib
+import json
+import math
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from dpkfc.errors import UsageError
+from dpkfc.files import read_versioned, write_json, write_text, writing
+
+RESULT_VERSION = 1
+LEDGER_VERSION = 1
+SUPERSEDED = "_superseded"
+_LOCKS = ".locks"
+
+
+class RunBusyError(UsageError):
+    """Another process holds the run."""
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).strftime("%Y%m%d-%H%M%S-%f")
+
+
+def require_writable(folder: Path) -> None:
+    """Checks the nearest folder that exists, so that a refused command leaves nothing behind."""
+    with writing(folder):
+        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        tempfile.TemporaryFile(dir=existing).close()
+
+
+def finite(values: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has no infinity or NaN."""
+    return {
+        k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()
+    }
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The operating system frees the lock however the process ends."""
+        with writing(self.path):
+            self._lock_path.parent.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self._lock_path)
+            try:
+                lock.acquire(timeout=3)  # outlasts another process's is_busy()
+            except Timeout:
+                raise RunBusyError(
+                    f"{self.path} is being written by another process. Wait for it, or choose "
+                    "another name or seed."
+                ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def is_busy(self) -> bool:
+        import fcntl
+
+        try:
+            with self._lock_path.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            pass
+        return False
+
+    def create(self) -> None:
+        with writing(self.path):
+            self.path.mkdir(exist_ok=True)
+
+    def set_aside(self) -> Path | None:
+        if not self.path.exists():
+            return None
+        target = self.path.parent / SUPERSEDED / f"{self.path.name}-{timestamp()}"
+        with writing(target):
+            target.parent.mkdir(exist_ok=True)
+            return self.path.rename(target)
+
+    def result(self) -> dict[str, Any] | None:
+        path = self.path / "result.json"
+        return read_versioned(path, RESULT_VERSION) if path.exists() else None
+
+    def write_result(self, result: Mapping[str, Any]) -> None:
+        write_json(self.path / "result.json", {"format_version": RESULT_VERSION} | finite(result))
+
+    def metrics(self) -> list[dict[str, Any]]:
+        path = self.path / "metrics.jsonl"
+        if not path.exists():
+            return []
+        try:
+            return [
+                json.loads(line)
+                for line in path.read_text("utf-8-sig").splitlines()
+                if line.strip()
+            ]
+        except (OSError, ValueError) as error:
+            raise UsageError(f"{path} cannot be read ({error}).") from None
+
+    def write_metrics(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        write_text(
+            self.path / "metrics.jsonl", "".join(json.dumps(finite(row)) + "\n" for row in rows)
+        )
+
+    def log(self, text: str) -> None:
+        path = self.path / "run.log"
+        with writing(path), path.open("a", encoding="utf-8") as file:
+            file.write(f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S} {text}\n")
+
+    def charged_steps(self) -> int | None:
+        """The ledger of a release run, or None if there is none."""
+        path = self.path / "ledger.json"
+        return int(read_versioned(path, LEDGER_VERSION)["steps"]) if path.exists() else None
+
+    def charge(self, steps: int) -> None:
+        write_json(self.path / "ledger.json", {"format_version": LEDGER_VERSION, "steps": steps})
+
+    @property
+    def _lock_path(self) -> Path:
+        """Outside the folder, so that it still holds while the folder is set aside."""
+        return self.path.parent / _LOCKS / self.path.name

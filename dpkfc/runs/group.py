@@ -1,0 +1,58 @@
+"""Join the other processes of a run that torchrun or srun started."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from dpkfc.errors import UsageError
+
+
+class Seat(NamedTuple):
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+
+
+def seat() -> Seat:
+    # SLURM_NTASKS is also set in a batch script that starts no task; the step's count is not.
+    for names in (
+        ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
+        ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
+    ):
+        if all(name in os.environ for name in names):
+            return Seat(*(int(os.environ[name]) for name in names))
+    return Seat()
+
+
+@contextlib.contextmanager
+def process_group(device: torch.device) -> Iterator[None]:
+    rank, size, _ = seat()
+    if size == 1 or dist.is_initialized():
+        yield
+        return
+    if "RANK" not in os.environ:
+        os.environ.setdefault("MASTER_ADDR", _first_slurm_node())
+        job, step = int(os.environ["SLURM_JOB_ID"]), int(os.environ.get("SLURM_STEP_ID", "0"))
+        os.environ.setdefault("MASTER_PORT", str(20_000 + (job + 997 * step) % 12_000))
+    elif not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+        raise UsageError(
+            "RANK and WORLD_SIZE are set without MASTER_ADDR and MASTER_PORT; use torchrun"
+        )
+    # Flags travel as CPU tensors, so that agreeing on them never stalls a GPU.
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, rank=rank, world_size=size)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def _first_slurm_node() -> str:
+    from submitit.slurm.slurm import _parse_node_list
+
+    nodes = _parse_node_list(os.environ["SLURM_STEP_NODELIST"])
+    return "127.0.0.1" if len(nodes) == 1 else nodes[0]

@@ -1,0 +1,67 @@
+"""What `result.json` says."""
+
+import math
+from importlib import metadata
+from typing import Any
+
+from dpkfc.config.identity import settings
+from dpkfc.config.schema import Config
+from dpkfc.training.steps import Training
+
+
+def initial_result(config: Config, run_id: str, data_fingerprint: str) -> dict[str, Any]:
+    """Every key, as far as the config alone can fill it."""
+    private = config.method.private
+    return {
+        "status": "running",
+        "run_id": run_id,
+        "name": config.name,
+        "experiment": config.experiment,
+        "dataset": config.dataset.name,
+        "model": config.model.name,
+        "method": config.method.name,
+        "seed": config.seed,
+        "epsilon_target": config.epsilon if private else None,
+        "epsilon": None,
+        "delta": config.delta if private else None,
+        "accountant": None,
+        "noise_multiplier": None,
+        "sampling_rate": None,
+        "steps": 0,
+        "steps_planned": None,
+        "secure_noise": config.release,
+        "test_accuracy": None,
+        "test_loss": None,
+        "validation_accuracy": None,
+        "validation_loss": None,
+        "seconds": 0.0,
+        "error": None,
+        "settings": settings(config),
+        "data_fingerprint": data_fingerprint,
+        "dpkfc_version": _version(),
+    }
+
+
+def spending(training: Training) -> dict[str, Any]:
+    schedule, plan = training.schedule, training.plan
+    spent = {
+        "steps": training.steps_taken,
+        "steps_planned": schedule.steps,
+        "sampling_rate": schedule.rate,
+    }
+    if plan is None:
+        return spent
+    epsilon, accountant = plan.spent(training.steps_taken)
+    guaranteed = plan.noise_multiplier > 0 and math.isfinite(epsilon)
+    return spent | {
+        "epsilon": epsilon if guaranteed else None,
+        "accountant": accountant if guaranteed else None,
+        "noise_multiplier": plan.noise_multiplier,
+    }
+
+
+def _version() -> str | None:
+    try:
+        return metadata.version("dpkfc")
+    except metadata.PackageNotFoundError:  # a checkout that was never installed
+        return None

@@ -1,0 +1,126 @@
+"""Everything that a run writes or shows. With several processes, only the first has a recorder."""
+
+import contextlib
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from omegaconf import OmegaConf
+from torch import nn
+
+from dpkfc.config.schema import Config
+from dpkfc.errors import UsageError
+from dpkfc.files import write_text
+from dpkfc.models.trainable import without_adapters
+from dpkfc.privacy.statement import statement
+from dpkfc.runs import checkpoint
+from dpkfc.runs.folder import RunFolder
+from dpkfc.runs.progress import Display, describe_metrics, summary
+from dpkfc.runs.record import spending
+from dpkfc.runs.tracker import Tracker
+from dpkfc.training.steps import Training
+
+
+class Recorder:
+    """Its maker must hold the folder's lock."""
+
+    def __init__(self, config: Config, folder: RunFolder, result: Mapping[str, Any]) -> None:
+        self._config, self._folder, self.result = config, folder, dict(result)
+        self._tracker: Tracker | None = None
+        self._display: Display | None = None
+
+    def saved_state(self) -> tuple[Any, int]:
+        """The checkpoint, if any, and the steps that the ledger has charged."""
+        state, charged = checkpoint.load_checkpoint(self._folder.path), self._folder.charged_steps()
+        if self._config.release and state is not None and charged is None:
+            raise UsageError(
+                f"{self._folder.path} has lost its ledger.json, so what it spent is unknown. Restore "
+                "the file, or add rerun=true and count the old run's whole budget as spent."
+            )
+        return state, charged or 0
+
+    def begin(self, training: Training, metrics: Sequence[Mapping[str, Any]]) -> None:
+        config, folder = self._config, self._folder
+        folder.create()
+        probes = config.method.probes and f"`{config.method.probes}` probes"
+        if config.method.probes == "public":
+            probes = f"the public set `{config.public}`"
+        text = statement(
+            training.plan, secure=config.release, probes=probes, diagnostics=config.diagnostics
+        )
+        write_text(folder.path / "privacy.md", text)
+        write_text(folder.path / "config.yaml", OmegaConf.to_yaml(config.model_dump()))
+        folder.write_metrics(metrics)
+        self.update(training)
+        verb = f"resuming at step {training.steps_taken}" if training.steps_taken else "training"
+        line = f"{verb}: {folder.path.name}, {training.steps} steps on {next(training.model.parameters()).device}"
+        print(line, flush=True)
+        folder.log(line)
+        self._tracker = Tracker(config, folder.path)
+        self._display = Display(training.steps, training.steps_taken)
+
+    def before_step(self, step: int) -> None:
+        if self._config.release:  # on disk before the step has any result that could be
+            self._folder.charge(step + 1)
+        if self._display:
+            self._display.advance(step + 1)
+
+    def update(self, training: Training, **values: Any) -> None:
+        self.result |= spending(training) | values
+        self._folder.write_result(self.result)
+
+    def add_metrics(self, metrics: Sequence[Mapping[str, Any]]) -> None:
+        """The last row is the new one."""
+        row = metrics[-1]
+        self.result |= {
+            key: value for key, value in row.items() if key.startswith(("test_", "validation_"))
+        }
+        self._folder.write_metrics(metrics)
+        self._folder.log(f"step {row['step']}  {describe_metrics(row)}")
+        assert self._display
+        assert self._tracker
+        self._display.show(row)
+        self._tracker.log(row)
+
+    def save(self, state: Any) -> None:
+        checkpoint.save_checkpoint(self._folder.path, state)
+
+    def complete(self, model: nn.Module) -> None:
+        checkpoint.save_weights(self._folder.path, without_adapters(model))
+        self._folder.write_result(self.result | {"status": "complete"})
+        self.result["status"] = "complete"
+        checkpoint.drop_previous(self._folder.path)
+        tracked = self._close()
+        print(f"\n{summary(self.result)}\n{'folder':<20} {self._folder.path}")
+        if tracked:
+            print(f"{'W&B':<20} {tracked}")
+
+    def abandon(self, error: BaseException) -> None:
+        """An interrupted run stays "running", and resumes. One that never began leaves nothing."""
+        if (
+            self._folder.path.exists()
+            and self.result["steps_planned"]
+            and self.result["status"] != "complete"
+        ):
+            if isinstance(error, Exception):
+                self.result["status"] = "failed"
+                record_failure(self._folder, self.result, error)
+            else:
+                with contextlib.suppress(UsageError):
+                    self._folder.log("interrupted")
+        self._close()
+
+    def _close(self) -> str | None:
+        if self._display:
+            self._display.close()
+        return self._tracker.finish(self.result) if self._tracker else None
+
+
+def record_failure(folder: RunFolder, result: Mapping[str, Any], error: Exception) -> None:
+    """As far as the disk allows: a full one must not hide the error that it caused."""
+    message = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
+    with contextlib.suppress(UsageError):
+        folder.create()
+        folder.write_result({**result, "status": "failed", "error": message})
+    with contextlib.suppress(UsageError):
+        folder.log("".join(traceback.format_exception(error)))

@@ -1,0 +1,145 @@
+"""One stretch of a run, from its start or its checkpoint: when to evaluate, save and stop."""
+
+import time
+import warnings
+from typing import Any
+
+import torch
+
+from dpkfc.config.schema import Config
+from dpkfc.data import Data
+from dpkfc.engine.batches import device_of
+from dpkfc.errors import UsageError
+from dpkfc.parts.assemble import autocast_of
+from dpkfc.runs.record import spending
+from dpkfc.runs.recorder import Recorder
+from dpkfc.runs.signals import Interrupted
+from dpkfc.training.evaluation import evaluate
+from dpkfc.training.loop import train
+from dpkfc.training.private import PrivateTraining
+from dpkfc.training.ranks import Ranks
+from dpkfc.training.steps import Training
+
+_FAST_ROWS = 512
+_DIAGNOSTIC_ROWS = 256
+
+
+class Session:
+    def __init__(
+        self,
+        config: Config,
+        data: Data,
+        training: Training,
+        recorder: Recorder | None,
+        signals: set[int],
+    ) -> None:
+        self._config, self._data, self._training = config, data, training
+        self._recorder, self._signals, self._ranks = recorder, signals, Ranks.current()
+        self._device = device_of(training.model)
+        self._metrics: list[dict[str, Any]] = []
+        self._started = self._saved_at = time.monotonic()
+
+    def run(self) -> None:
+        config, training, recorder = self._config, self._training, self._recorder
+        self._restore()
+        if recorder:
+            recorder.begin(training, self._metrics)
+        fetch = self._data.fetcher(self._data.train, self._device)
+        train(training, fetch, config.lr, config.lr_schedule, self)
+        self._evaluate()
+        self._save()
+        if recorder:
+            recorder.complete(training.model)
+
+    def before_step(self) -> None:
+        if self._recorder:
+            self._recorder.before_step(self._training.steps_taken)
+
+    def after_step(self) -> None:
+        training = self._training
+        if training.steps_taken == training.steps:
+            return
+        if training.steps_taken % training.schedule.steps_in(self._config.eval_epochs) == 0:
+            self._evaluate()
+        stopping = torch.tensor(len(self._signals))
+        self._ranks.add_up([stopping])
+        if stopping or time.monotonic() - self._saved_at >= self._config.checkpoint_seconds:
+            self._save()
+        if stopping:
+            raise Interrupted(set().union(*self._ranks.gather(self._signals)))
+
+    def _restore(self) -> None:
+        training, recorder = self._training, self._recorder
+        state, charged = self._ranks.from_leader(
+            lambda: recorder.saved_state() if recorder else (None, 0)
+        )
+        if state is not None:
+            training.load_state_dict(state["training"])
+            try:
+                training.model.load_state_dict(state["model"])
+                training.optimizer.load_state_dict(state["optimizer"])
+            except (RuntimeError, ValueError):
+                raise UsageError(
+                    "the checkpoint does not fit the model, whose code must have changed. Change it "
+                    "back, or add rerun=true to set this run aside and start anew."
+                ) from None
+            # The closing evaluation is taken again.
+            self._metrics = [row for row in state["metrics"] if row["step"] < training.steps]
+            self._started -= state["seconds"]
+        if (lost := charged - training.steps_taken) > 0:
+            warnings.warn(
+                f"{lost} steps were lost to an interruption, and stay charged", stacklevel=2
+            )
+            training.forfeit_until(charged)
+
+    def _save(self) -> None:
+        training, self._saved_at = self._training, time.monotonic()
+        if self._recorder:
+            seconds = self._saved_at - self._started
+            self._recorder.save(
+                {
+                    "model": training.model.state_dict(),
+                    "optimizer": training.optimizer.state_dict(),
+                    "training": training.state_dict(),
+                    "metrics": self._metrics,
+                    "seconds": seconds,
+                }
+            )
+            self._recorder.update(training, seconds=seconds)
+
+    def _evaluate(self) -> None:
+        config, training = self._config, self._training
+        row = {
+            "step": training.steps_taken,
+            "epoch": training.steps_taken * training.schedule.rate,
+            "epsilon_spent": spending(training).get("epsilon"),
+            "lr": training.optimizer.param_groups[0]["lr"],
+        }
+        for name, split in self._data.splits.items():
+            if name != "train" or config.diagnostics:
+                fetch, prefix = (
+                    self._data.fetcher(split, self._device),
+                    "nonprivate/" * (name == "train"),
+                )
+                count = min(len(split), _FAST_ROWS) if config.fast else len(split)
+                scores = evaluate(
+                    training.model, fetch, count, config.physical_batch_size, autocast_of(config)
+                )
+                row |= {f"{prefix}{name}_{score}": value for score, value in scores.items()}
+        self._metrics.append(row | self._norm_diagnostics())
+        if self._recorder:
+            self._recorder.add_metrics(self._metrics)
+            self._recorder.update(training, seconds=time.monotonic() - self._started)
+
+    def _norm_diagnostics(self) -> dict[str, float]:
+        config, training, rows = self._config, self._training, len(self._data.train)
+        if not (config.diagnostics and isinstance(training, PrivateTraining)):
+            return {}
+        spread = torch.linspace(0, rows - 1, min(rows, _DIAGNOSTIC_ROWS)).long()
+        fetch = self._data.fetcher(self._data.train, self._device)
+        parts = spread.split(config.physical_batch_size)
+        norms = torch.cat([training.unprotected_norms(*fetch(part)) for part in parts])
+        return {
+            "nonprivate/median_norm": float(norms.median()),
+            "nonprivate/clipped_share": float((norms > config.clip).float().mean()),
+        }

@@ -1,0 +1,134 @@
+"""Weights & Biases mirrors the run folder. Nothing that goes wrong there fails a run."""
+
+import contextlib
+import os
+import secrets
+import shlex
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from dpkfc.config.identity import label, settings
+from dpkfc.config.schema import Config
+from dpkfc.files import write_text
+
+# By default the client also records argv, the console, paths, git, the host, packages and SLURM_*.
+_NO_EXTRAS: dict[str, Any] = {
+    "console": "off",
+    "disable_git": True,
+    "save_code": False,
+    "host": "redacted",
+    "x_disable_meta": True,
+    "x_disable_stats": True,
+    "x_disable_machine_info": True,
+    "x_save_requirements": False,
+}
+_SUMMARY = ("status", "epsilon_spent", "noise_multiplier", "steps", "seconds")
+_HELD_OUT = ("test_", "validation_")
+
+
+class Tracker:
+    def __init__(self, config: Config, folder: Path) -> None:
+        self._config, self._folder = config, folder
+        self._withholds = config.release and not config.wandb.share_held_out
+        self._run: Any = None
+        self._offline_folder: Path | None = None
+        for mode in self._modes():
+            with self._guard("start" if mode == "offline" else "connect, and will record offline"):
+                self._start(mode)
+                break
+
+    def log(self, row: Mapping[str, Any]) -> None:
+        if self._run is not None:
+            with self._guard("log"):
+                self._run.log(self._shareable(row), step=row["step"], commit=True)
+
+    def finish(self, result: Mapping[str, Any]) -> str | None:
+        """Returns where to find the run."""
+        run, self._run = self._run, None
+        if run is None:
+            return None
+        values = {**result, "epsilon_spent": result["epsilon"]}
+        kept = {k: v for k, v in values.items() if k in _SUMMARY or k.startswith(_HELD_OUT)}
+        with self._guard("log"):
+            run.summary.update(self._shareable(kept))
+        with self._guard("finish"):
+            url = None if self._offline_folder else run.url
+            run.finish(exit_code=0 if result["status"] == "complete" else 1)
+            # A resumed run has one folder for each start.
+            return (
+                url
+                or f"offline; upload with: wandb sync {shlex.quote(str(self._offline_folder))}/offline-run-*"
+            )
+        return None
+
+    def _modes(self) -> list[str]:
+        mode: str = self._config.wandb.mode
+        if mode == "auto":
+            mode = {"dryrun": "offline"}.get(
+                chosen := os.environ.get("WANDB_MODE", ""), chosen or "auto"
+            )
+        if mode in ("disabled", "offline"):
+            return [] if mode == "disabled" else [mode]
+        with self._guard("look for a key"):
+            if _wandb().login(prompt=False, verify=False):
+                return ["online", "offline"]
+            if mode != "auto":
+                warnings.warn(
+                    "W&B has no key, and will record offline. Run `wandb login`.", stacklevel=2
+                )
+        return ["offline"]
+
+    def _start(self, mode: str) -> None:
+        wandb, config = _wandb(), self._config
+        values = {key.replace(".", "_"): value for key, value in settings(config).items()}
+        tags = [config.method.name, config.dataset.name, config.experiment, *config.wandb.tags]
+        self._run = wandb.init(
+            mode=mode,
+            dir=self._folder,
+            id=self._stable_id(),
+            resume="allow" if mode == "online" else None,
+            reinit="create_new",
+            project=config.wandb.project,
+            entity=config.wandb.entity,
+            group=config.name,
+            name=label(config) if self._withholds else self._folder.name,
+            tags=[tag[:64] for tag in dict.fromkeys(tags) if tag],
+            config={"epsilon": None} | values,
+            settings=wandb.Settings(silent=True, init_timeout=30, **_NO_EXTRAS),
+        )
+        self._run.define_metric("epsilon_spent")
+        self._offline_folder = self._folder / "wandb" if mode == "offline" else None
+
+    def _stable_id(self) -> str:
+        """Random, because the run id is a hash of the data, and a rerun needs an id of its own."""
+        path = self._folder / "wandb_id"
+        if not path.exists():
+            write_text(path, secrets.token_hex(8))
+        return path.read_text().strip()
+
+    def _shareable(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            key: value
+            for key, value in values.items()
+            if value is not None and not (self._withholds and key.startswith(_HELD_OUT))
+        }
+
+    @contextlib.contextmanager
+    def _guard(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            warnings.warn(
+                f"W&B could not {action} ({error}). The run folder has the full record.",
+                stacklevel=3,
+            )
+
+
+def _wandb() -> Any:
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    os.environ.setdefault("WANDB_SILENT", "true")
+    import wandb
+
+    return wandb

@@ -1,0 +1,106 @@
+"""launcher=local: one process a run, a bounded number at once.
+
+submitit's local executor starts every job at the same time, so this does without it.
+"""
+
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from typing import Annotated
+
+import torch
+
+from dpkfc.registry import launchers, option
+from dpkfc.runs.folder import RunFolder
+from dpkfc.runs.signals import deferring_signals
+from dpkfc.sweep.submission import Job, Submission
+from dpkfc.sweep.survey import inspect
+
+
+@dataclass(frozen=True)
+class LocalLauncher:
+    jobs: int | None
+
+    def run(self, submission: Submission) -> bool:
+        """Returns once every job has ended."""
+        gpus, waiting = _visible_gpus(), list(submission.jobs)
+        slots = min(self.jobs or max(1, len(gpus)), len(waiting))
+        environments = [
+            os.environ | submission.environment | share for share in shares(slots, _cores(), gpus)
+        ]
+        running: dict[int, tuple[Job, subprocess.Popen[bytes]]] = {}
+        ended = 0
+        print(
+            f"running {slots} at a time; their output is in {submission.folder / 'logs'}",
+            flush=True,
+        )
+        with deferring_signals() as signals:
+            try:
+                while (waiting or running) and not signals:
+                    for slot in set(range(slots)) - running.keys():
+                        if waiting:
+                            job = waiting.pop(0)
+                            running[slot] = job, _start(submission, job, environments[slot])
+                    time.sleep(0.1)
+                    for slot in [
+                        slot for slot, (_, process) in running.items() if process.poll() is not None
+                    ]:
+                        ended += 1
+                        print(
+                            f"[{ended}/{len(submission.jobs)}] {_outcome(submission, running.pop(slot)[0])}",
+                            flush=True,
+                        )
+            finally:
+                for _, process in running.values():
+                    process.terminate()  # it saves, then exits
+                for _, process in running.values():
+                    process.wait()
+        if signals:
+            raise KeyboardInterrupt
+        return True
+
+
+@launchers.register("local")
+def local(
+    *, jobs: Annotated[int | None, option("runs at once; null is one a GPU, or one", gt=0)] = None
+) -> LocalLauncher:
+    return LocalLauncher(jobs)
+
+
+def shares(slots: int, cores: int, gpus: list[str]) -> list[dict[str, str]]:
+    """Each slot's part of the machine. All get as many threads, since that count affects rounding."""
+    threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(max(1, cores // slots)))
+    return [
+        threads | ({"CUDA_VISIBLE_DEVICES": gpus[slot % len(gpus)]} if gpus else {})
+        for slot in range(slots)
+    ]
+
+
+def _cores() -> int:
+    return torch.get_num_threads()  # follows OMP_NUM_THREADS, else the cores that we may use
+
+
+def _visible_gpus() -> list[str]:
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return named.split(",")[:count] if named else [str(index) for index in range(count)]
+
+
+def _start(
+    submission: Submission, job: Job, environment: dict[str, str]
+) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-m", "dpkfc.sweep.worker", str(job.file)]
+    with (submission.folder / "logs" / f"{job.run_id}.log").open("ab") as log:
+        return subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment
+        )
+
+
+def _outcome(submission: Submission, job: Job) -> str:
+    run = inspect(RunFolder(submission.folder.parents[1] / job.run_id), {})
+    accuracy = run.result["test_accuracy"] if run.result and run.state == "finished" else None
+    return f"{run.state}: {job.run_id}" + (
+        "" if accuracy is None else f", test accuracy {accuracy:.2%}"
+    )

@@ -1,0 +1,53 @@
+"""Run one frozen job: `python -m dpkfc.sweep.worker JOB.json`."""
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import Any
+
+from dpkfc.config.compose import import_plugins
+from dpkfc.config.schema import Config, validate
+from dpkfc.errors import UsageError
+from dpkfc.files import read_versioned
+from dpkfc.parts.data import fingerprint
+from dpkfc.runs.folder import RunBusyError, RunFolder
+from dpkfc.runs.group import seat
+from dpkfc.runs.recorder import record_failure
+from dpkfc.sweep.submission import JOB_VERSION, outside_code
+from dpkfc.tasks.train import stored_result, train
+from dpkfc.terminal import reporting_errors
+
+
+def work(job_file: Path) -> None:
+    job = read_versioned(job_file, JOB_VERSION)
+    config = validate(Config, job["config"])
+    sys.path += [path for path in job["import_paths"] if path not in sys.path]
+    try:
+        import_plugins(config)
+        _refuse_changes(config, job)
+        train(config)
+    except RunBusyError:
+        raise
+    except Exception as error:
+        # SLURM reports a job that raised as completed, so the run folder has to say it.
+        folder = RunFolder(config.sweep_folder / job["run_id"])
+        if seat().rank == 0:
+            with contextlib.suppress(UsageError), folder.locked():
+                result = stored_result(folder) or job["initial_result"]
+                if result["status"] != "complete":
+                    record_failure(folder, result, error)
+        raise
+
+
+def _refuse_changes(config: Config, job: dict[str, Any]) -> None:
+    now = outside_code(config)
+    changed = [name for name, version in job["outside_code"].items() if now.get(name) != version]
+    if not changed and fingerprint(config) != job["initial_result"]["data_fingerprint"]:
+        changed = ["the data"]
+    if changed:
+        raise UsageError(f"{changed[0]} changed after this job was submitted. Submit it again.")
+
+
+if __name__ == "__main__":
+    with reporting_errors():
+        work(Path(sys.argv[1]))

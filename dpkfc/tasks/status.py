@@ -1,0 +1,34 @@
+"""task=status."""
+
+from collections import Counter
+
+from dpkfc.config.schema import Config
+from dpkfc.privacy.rounding import format_epsilon
+from dpkfc.registry import tasks
+from dpkfc.sweep.survey import RunState, survey
+from dpkfc.terminal import print_table
+
+
+@tasks.register("status")
+def status(config: Config) -> None:
+    runs = survey(config.sweep_folder)
+    print_table(("state", "run", "steps", "epsilon", "test accuracy"), map(_row, runs))
+    for run in runs:
+        if run.state not in ("finished", "running", "pending"):
+            print(f"\n{run.run_id} ({run.state}): {run.reason}")
+    counts = Counter(run.state for run in runs)
+    print(
+        f"\n{len(runs)} runs: " + ", ".join(f"{count} {state}" for state, count in counts.items())
+    )
+
+
+def _row(run: RunState) -> list[str]:
+    result = run.result or {}
+    planned, epsilon, accuracy = map(result.get, ("steps_planned", "epsilon", "test_accuracy"))
+    return [
+        run.state,
+        run.run_id,
+        f"{result['steps']}/{planned}" if planned else "",
+        "" if epsilon is None else format_epsilon(epsilon),
+        "" if accuracy is None else f"{accuracy:.2%}",
+    ]

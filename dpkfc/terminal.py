@@ -1,0 +1,44 @@
+"""What the user sees. Names and messages are printed as text, never read as markup."""
+
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from dpkfc.errors import RunsFailedError, UsageError
+
+
+def warn(message: object) -> None:
+    print(f"warning: {message}", file=sys.stderr, flush=True)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Plain columns: nothing is cut or wrapped, so ids and paths can be copied."""
+    cells = [[str(cell) for cell in row] for row in (header, *rows) if row]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+@contextlib.contextmanager
+def reporting_errors() -> Iterator[None]:
+    """Exit with a line, not a traceback, for whatever the user can mend."""
+
+    def show(message: Any, *details: Any, **more: Any) -> None:
+        warn(message)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        try:
+            yield
+        except BrokenPipeError:  # the reader, such as `head`, has seen enough
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise SystemExit(141) from None
+        except (UsageError, RunsFailedError) as error:
+            print(f"error: {error}", file=sys.stderr, flush=True)
+            raise SystemExit(2 if isinstance(error, UsageError) else 1) from None
+        except KeyboardInterrupt:
+            print("interrupted; the same command resumes", file=sys.stderr, flush=True)
+            raise SystemExit(130) from None
