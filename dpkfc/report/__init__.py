@@ -1,0 +1,1 @@
+"""Compare the runs under a name, from their files alone and without torch."""

@@ -1,0 +1,151 @@
+"""Group runs. A panel is one data set and model, and a cell's runs differ in their seed alone."""
+
+import math
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+from dpkfc.privacy.rounding import format_epsilon
+from dpkfc.report.runs import METRICS, Run
+from dpkfc.report.settings import (
+    ACCOUNTING,
+    BUDGET,
+    PROBLEM,
+    Settings,
+    differing,
+    frozen,
+    labelled,
+    only,
+    shown,
+    without,
+)
+
+BASELINE = "dp_sgd"
+_Item = TypeVar("_Item")
+_Key = TypeVar("_Key", bound=Hashable)
+
+
+def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def mean_and_deviation(values: Sequence[float]) -> tuple[float, float]:
+    """The sample deviation, which one value does not have."""
+    mean, count = statistics.fmean(values), len(values)
+    squares = math.fsum((value - mean) ** 2 for value in values)
+    return mean, math.sqrt(squares / (count - 1)) if count > 1 else math.nan
+
+
+@dataclass(frozen=True)
+class Cell:
+    label: str  # the method, and whatever sets this variant of it apart
+    settings: Settings
+    runs: dict[int, Run]  # by seed
+
+    @cached_property
+    def epsilon(self) -> float:
+        """The target, or what was spent if there is none. Infinite without a guarantee."""
+        spent = [run.result["epsilon"] for run in self.runs.values()]
+        return math.inf if None in spent else float(max(self.settings.get("epsilon") or 0, *spent))
+
+    @property
+    def budget(self) -> str:
+        text = format_epsilon(self.epsilon) if math.isfinite(self.epsilon) else "no guarantee"
+        noise = self.settings.get("noise_multiplier")
+        return text if noise is None else f"{text} (noise {noise})"
+
+    def percent(self, metric: str) -> dict[int, float]:
+        """By seed."""
+        values = {seed: run.result.get(metric) for seed, run in self.runs.items()}
+        return {seed: 100 * value for seed, value in values.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    cells: list[Cell]  # by epsilon, with the baseline first
+
+    @property
+    def metrics(self) -> list[str]:
+        return [metric for metric in METRICS if any(cell.percent(metric) for cell in self.cells)]
+
+
+def repeats(runs: Iterable[Run]) -> list[list[Run]]:
+    """Runs that are one experiment under several ids, the newest first."""
+    same = grouped(runs, lambda run: (frozen(run.settings), run.result["data_fingerprint"]))
+    return [
+        sorted(group, key=lambda run: (run.written_at, run.run_id), reverse=True)
+        for group in same.values()
+    ]
+
+
+def panels(runs: Iterable[Run]) -> list[Panel]:
+    """Of finished runs, without repeats."""
+    problems = [
+        (only(alike[0].settings, PROBLEM), _by_data(alike))
+        for alike in grouped(runs, lambda run: frozen(only(run.settings, PROBLEM))).values()
+    ]
+    found = []
+    for namesakes in grouped(problems, lambda p: (p[0]["dataset"], p[0]["model"])).values():
+        keys = differing([problem for problem, _ in namesakes])
+        for problem, by_data in namesakes:
+            named = sorted({*keys, "fast"}) if problem.get("fast") else keys
+            for data, members in by_data.items():
+                title = labelled(
+                    f"{problem['dataset']}, {problem['model']}",
+                    problem | {"data": data[:8]},
+                    [*named, "data"] if len(by_data) > 1 else named,
+                )
+                found.append(Panel(title, _cells(members)))
+    return sorted(found, key=lambda panel: _natural(panel.title))
+
+
+def _by_data(runs: list[Run]) -> dict[str, list[Run]]:
+    """Split by fingerprint.
+
+    With public probes it covers the public set too, and so equals no other method's. Such runs
+    join the others as long as nothing shows that any data changed.
+    """
+
+    def public(run: Run) -> str | None:
+        uses = run.settings.get("method.probes") == "public"
+        return shown(run.settings, "public") if uses else None
+
+    seen = {
+        source: {run.result["data_fingerprint"] for run in group}
+        for source, group in grouped(runs, public).items()
+    }
+    if all(len(fingerprints) == 1 for fingerprints in seen.values()):
+        return {"": runs}
+    return grouped(runs, lambda run: str(run.result["data_fingerprint"]))
+
+
+def _cells(runs: list[Run]) -> list[Cell]:
+    groups = list(grouped(runs, lambda run: frozen(without(run.settings, ["seed"]))).values())
+    # Epsilons that are accounted differently must say so, even across methods.
+    accounting = differing([keys for g in groups if (keys := only(g[0].settings, ACCOUNTING))])
+    cells = []
+    for method, variants in grouped(groups, lambda g: str(g[0].settings["method"])).items():
+        keys = differing([without(g[0].settings, ["seed", *BUDGET]) for g in variants])
+        for group in variants:
+            settings = without(group[0].settings, ["seed"])
+            label = labelled(method, settings, sorted({*keys, *(settings.keys() & accounting)}))
+            cells.append(Cell(label, settings, {run.seed: run for run in group}))
+    return sorted(cells, key=lambda cell: (cell.epsilon, cell.budget, method_order(cell)))
+
+
+def method_order(cell: Cell) -> tuple[bool, list[Any]]:
+    return cell.settings["method"] != BASELINE, _natural(cell.label)
+
+
+def _natural(text: str) -> list[Any]:
+    """So that lr=2 comes before lr=10."""
+    parts = re.split(r"([0-9]+(?:\.[0-9]+)?(?:e-[0-9]+)?)", text)
+    return [float(part) if index % 2 else part for index, part in enumerate(parts)]

@@ -1,0 +1,67 @@
+"""Decide which runs count, and flag whatever is missing."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from dpkfc.report.cells import Panel, panels, repeats
+from dpkfc.report.runs import Run
+
+CAVEAT = (
+    "Test and validation metrics are computed without noise, and are not protected. Each epsilon "
+    "is that of one run: a sweep's runs on the same data add up in privacy cost, and picking the "
+    "best of them is not covered."
+)
+
+
+@dataclass(frozen=True)
+class Flag:
+    kind: str
+    subject: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    runs: list[Run]
+    counted: set[str]  # the ids of the runs that are in a cell
+    panels: list[Panel]
+    flags: list[Flag]
+
+    @property
+    def tally(self) -> str:
+        states = Counter(run.state for run in self.runs).most_common()
+        total = f"{len(self.runs)} run{'s' * (len(self.runs) != 1)}"
+        return f"{total}: " + ", ".join(f"{count} {state}" for state, count in states)
+
+
+def compare(runs: list[Run]) -> Comparison:
+    flags = [
+        Flag(run.state, run.run_id, run.reason or "it has not finished yet")
+        for run in runs
+        if run.state != "finished"
+    ]
+    counted = []
+    for newest, *older in repeats(run for run in runs if run.state == "finished"):
+        counted.append(newest)
+        reason = f"not counted, as {newest.run_id} has the same settings and seed and is newer"
+        flags += [Flag("repeat", run.run_id, reason) for run in older]
+        if newest.curve_problem:
+            reason = f"{newest.curve_problem}; its final result still counts"
+            flags.append(Flag("no curve", newest.run_id, reason))
+    found = panels(counted)
+    flags += [flag for panel in found for flag in _uneven_seeds(panel)]
+    return Comparison(runs, {run.run_id for run in counted}, found, flags)
+
+
+def _uneven_seeds(panel: Panel) -> Iterator[Flag]:
+    seeds = {seed for cell in panel.cells for seed in cell.runs}
+    for cell in panel.cells:
+        if lacking := sorted(seeds - cell.runs.keys()):
+            listed = ", ".join(map(str, lacking[:20]))
+            more = f" and {len(lacking) - 20} more" if len(lacking) > 20 else ""
+            yield Flag(
+                "uneven seeds",
+                f"{panel.title}: {cell.label}, epsilon {cell.budget}",
+                f"it lacks seed{'s' * (len(lacking) > 1)} {listed}{more}, which other cells have",
+            )

@@ -1,0 +1,81 @@
+"""Differences from the baseline, paired by seed."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from dpkfc.report.cells import BASELINE, Cell, Panel, grouped, mean_and_deviation
+from dpkfc.report.settings import (
+    ACCOUNTING,
+    BUDGET,
+    PROBLEM,
+    Settings,
+    differing,
+    frozen,
+    only,
+    shown,
+    without,
+)
+
+
+@dataclass(frozen=True)
+class Pairing:
+    cell: Cell
+    baseline: Cell | None
+    why_not: str = ""
+
+    def gains(self, metric: str) -> list[float]:
+        """In percentage points, for each seed that both sides have."""
+        ours = self.cell.percent(metric)
+        theirs = self.baseline.percent(metric) if self.baseline else {}
+        return [ours[seed] - theirs[seed] for seed in sorted(ours.keys() & theirs.keys())]
+
+    @property
+    def also_differs(self) -> list[str]:
+        """The baseline's settings that the method does not share: a gain may be theirs."""
+        if self.baseline is None:
+            return []
+        sides = [
+            without(c.settings, ["method", "kfac", "public"]) for c in (self.cell, self.baseline)
+        ]
+        return differing(sides)
+
+
+def interval(gains: Sequence[float]) -> tuple[float, float]:
+    """Student's two-sided 95% interval for the mean of two or more."""
+    from scipy.special import stdtrit
+
+    mean, deviation = mean_and_deviation(gains)
+    half = float(stdtrit(len(gains) - 1, 0.975)) * deviation / math.sqrt(len(gains))
+    return mean - half, mean + half
+
+
+def pairings(panel: Panel, planned: Iterable[Settings]) -> Iterator[Pairing]:
+    """`planned` has unfinished runs too, or another variant would stand in for one that failed."""
+    variants = grouped((s for s in planned if s.get("method") == BASELINE), _target)
+    deciding = {
+        target: differing([without(s, ["seed", "results_version"]) for s in group])
+        for target, group in variants.items()
+    }
+
+    def match(cell: Cell) -> tuple[str, ...]:
+        keys = [*deciding.get(target := _target(cell.settings), []), "results_version"]
+        # One noise_multiplier spends different epsilons on different schedules.
+        return target, cell.budget, *(shown(cell.settings, key) for key in keys)
+
+    baselines = {match(cell): cell for cell in panel.cells if cell.settings["method"] == BASELINE}
+    targets = {key[:2] for key in baselines}
+    for cell in panel.cells:
+        if cell.settings["method"] == BASELINE or not only(cell.settings, BUDGET):
+            continue
+        if (key := match(cell)) in baselines:
+            yield Pairing(cell, baselines[key])
+        elif key[:2] in targets:
+            keys = ", ".join(deciding[key[0]] or ["results_version"])
+            yield Pairing(cell, None, f"no finished {BASELINE} with the same {keys}")
+        else:
+            yield Pairing(cell, None, f"no finished {BASELINE} with this privacy target")
+
+
+def _target(settings: Settings) -> str:
+    return frozen(only(settings, [*PROBLEM, *BUDGET, *ACCOUNTING]))

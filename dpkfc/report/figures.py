@@ -1,0 +1,218 @@
+"""Accuracy against epsilon, and learning curves. Only a cell's own runs are ever averaged."""
+
+import io
+import math
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from dpkfc.privacy.rounding import format_epsilon
+from dpkfc.report.cells import Cell, Panel, grouped, mean_and_deviation, method_order
+from dpkfc.report.escape import plain
+
+MOST_LINES = 10
+MOST_FACETS = 12
+_MARKERS = "osD^vPX<>p"
+_STYLE: dict[Any, Any] = {
+    **sns.axes_style("ticks", {"axes.grid": True, "grid.color": "0.92"}),
+    **sns.plotting_context("paper"),
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+    "text.parse_math": False,  # a name may hold $
+    "text.usetex": False,
+}
+_Point = tuple[float, float, float]  # x, mean, deviation
+_Looks = dict[str, dict[str, Any]]  # by label
+
+
+@dataclass(frozen=True)
+class Picture:
+    kind: str
+    caption: str
+    pdf: bytes
+    png: bytes
+
+
+def pictures(panel: Panel, all_panels: Sequence[Panel]) -> list[Picture]:
+    cells, omitted = _legible(panel)
+    # A method keeps its colour from panel to panel, while there are colours enough.
+    everywhere = [cell for other in all_panels for cell in other.cells]
+    looks = _looks(everywhere if len(_labels(everywhere)) <= MOST_LINES else cells)
+    found = []
+    with mpl.rc_context(_STYLE):
+        for metric in panel.metrics:
+            split = metric.partition("_")[0]
+            for kind, draw in (("accuracy", accuracy_figure), ("curves", curves_figure)):
+                if drawn := draw(cells, metric, looks):
+                    figure, caption = drawn
+                    _finish(figure, panel.title, _labels(cells))
+                    caption += f" Bands are one sample deviation over seeds.{omitted}"
+                    found.append(Picture(f"{split}-{kind}", caption, *_render(figure)))
+    return found
+
+
+def accuracy_figure(cells: list[Cell], metric: str, looks: _Looks) -> tuple[Figure, str] | None:
+    cells = [cell for cell in cells if cell.percent(metric)]
+    epsilons = sorted({cell.epsilon for cell in cells} - {math.inf})
+    if not epsilons:
+        return None
+    figure = Figure((4.8, 3.2), layout="constrained")
+    axes = figure.subplots()
+    for (label, private), line in grouped(cells, lambda c: (c.label, c.epsilon < math.inf)).items():
+        points = [(c.epsilon, *mean_and_deviation([*c.percent(metric).values()])) for c in line]
+        if private:
+            _line(axes, points, label, **looks[label])
+            x, mean, deviation = np.array(points).T
+            # A band has no width at a lone point.
+            axes.vlines(x, mean - deviation, mean + deviation, looks[label]["color"], linewidth=0.7)
+        else:
+            _, level, spread = points[0]
+            axes.axhline(level, **_unprotected(line[0], looks))
+            if math.isfinite(spread):
+                axes.axhspan(level - spread, level + spread, color="0.5", alpha=0.12, linewidth=0)
+    if epsilons[0] > 0 and epsilons[-1] >= 8 * epsilons[0]:
+        axes.set_xscale("log")
+        axes.minorticks_off()
+    ticks = _apart(axes, epsilons)
+    axes.set_xticks(ticks, [format_epsilon(tick) for tick in ticks])
+    axes.set(xlabel="Privacy budget ε", ylabel=f"{_words(metric)} (%)")
+    return figure, f"{_words(metric)} against epsilon."
+
+
+def curves_figure(cells: list[Cell], metric: str, looks: _Looks) -> tuple[Figure, str] | None:
+    curves = [(cell, points) for cell in cells if (points := list(_curve(cell, metric)))]
+    if not curves:
+        return None
+    facets = grouped(curves, lambda curve: curve[0].budget if curve[0].epsilon < math.inf else "")
+    unprotected = facets.pop("", [])
+    budgets, caption = list(facets) or [""], f"{_words(metric)} during training."
+    if len(budgets) > MOST_FACETS:
+        caption += f" It shows {MOST_FACETS} of the {len(budgets)} budgets."
+        budgets = [budgets[round(i)] for i in np.linspace(0, len(budgets) - 1, MOST_FACETS)]
+    rows = math.ceil(len(budgets) / 4)
+    columns = math.ceil(len(budgets) / rows)
+    figure = Figure((max(4.8, 0.8 + 1.7 * columns), 1.2 + 1.7 * rows), layout="constrained")
+    for index, budget in enumerate(budgets):
+        first = figure.axes[0] if index else None
+        axes = figure.add_subplot(rows, columns, index + 1, sharex=first, sharey=first)
+        for cell, points in facets.get(budget, []):
+            _line(axes, points, cell.label, color=looks[cell.label]["color"])
+        for cell, points in unprotected:
+            _line(axes, points, **_unprotected(cell, looks))
+        lowest, leftmost = index + columns >= len(budgets), index % columns == 0
+        axes.tick_params(labelbottom=lowest, labelleft=leftmost)
+        axes.set(
+            title=f"ε = {budget}" if budget else "",
+            xlabel="Epoch" if lowest else "",
+            ylabel=f"{_words(metric)} (%)" if leftmost else "",
+        )
+    return figure, caption
+
+
+def _curve(cell: Cell, metric: str) -> Iterator[_Point]:
+    """At the steps that all seeds have, as eval_epochs may differ between them."""
+    curves = [run.curve for run in cell.runs.values() if run.curve]
+    for step in sorted(curves[0] if curves else ()):
+        values: list[Any] = [getattr(curve.get(step), metric, None) for curve in curves]
+        if None not in values:
+            yield curves[0][step].epoch, *mean_and_deviation([100 * value for value in values])
+
+
+def _line(axes: Axes, points: list[_Point], label: str, **look: Any) -> None:
+    x, mean, deviation = np.array(points).T
+    if len(points) == 1:
+        look.setdefault("marker", "o")
+    axes.plot(x, mean, label=label, markersize=5, markeredgewidth=0, **look)
+    axes.fill_between(x, mean - deviation, mean + deviation, color=look["color"], alpha=0.16, lw=0)
+
+
+def _unprotected(cell: Cell, looks: _Looks) -> dict[str, Any]:
+    noiseless = cell.settings.get("noise_multiplier") is not None
+    alone = cell.label == cell.settings["method"] and not noiseless
+    colour = "0.25" if alone else looks[cell.label]["color"]
+    return {"label": f"{cell.label}, no guarantee", "color": colour, "linestyle": "--", "lw": 1.1}
+
+
+def _legible(panel: Panel) -> tuple[list[Cell], str]:
+    """A search has more variants than a figure can show, so each method sends its best."""
+    lines = grouped(panel.cells, lambda cell: cell.label)
+    if len(lines) <= MOST_LINES:
+        return panel.cells, ""
+    metric = panel.metrics[-1]
+
+    def score(label: str) -> float:
+        values = [value for cell in lines[label] for value in cell.percent(metric).values()]
+        return sum(values) / max(1, len(values))
+
+    best_first = sorted(lines, key=score, reverse=True)
+    methods = grouped(best_first, lambda label: str(lines[label][0].settings["method"]))
+    rank = {label: index for labels in methods.values() for index, label in enumerate(labels)}
+    kept = sorted(best_first, key=rank.__getitem__)[:MOST_LINES]
+    note = (
+        f" It shows {MOST_LINES} of the {len(lines)} variants: each method's best by mean "
+        f"{_words(metric).lower()}. The tables have all."
+    )
+    return [cell for cell in panel.cells if cell.label in kept], note
+
+
+def _labels(cells: list[Cell]) -> list[str]:
+    ordered = sorted(cells, key=lambda cell: (cell.epsilon == math.inf, method_order(cell)))
+    return list(dict.fromkeys(cell.label for cell in ordered))
+
+
+def _looks(cells: list[Cell]) -> _Looks:
+    parts = zip(_labels(cells), sns.color_palette("colorblind"), _MARKERS, strict=False)
+    return {label: {"color": colour, "marker": marker} for label, colour, marker in parts}
+
+
+def _apart(axes: Axes, epsilons: list[float]) -> list[float]:
+    """Those whose labels do not collide."""
+    places = axes.xaxis.get_transform().transform(np.array(epsilons))
+    kept = [0]
+    for index in range(1, len(epsilons)):
+        letters = len(format_epsilon(epsilons[index]) + format_epsilon(epsilons[kept[-1]]))
+        if places[index] - places[kept[-1]] > 0.012 * (letters + 2) * np.ptp(places):
+            kept.append(index)
+    return [epsilons[index] for index in kept]
+
+
+def _finish(figure: Figure, title: str, labels: list[str]) -> None:
+    """Add the title, and a legend below that makes the figure taller and the axes no smaller."""
+    width, height = figure.get_size_inches()
+    letters = int(13 * width)
+    lines = {str(line.get_label()): line for axes in figure.axes for line in axes.lines}
+    order = {label: index for index, label in enumerate(labels)}
+    names = sorted(lines, key=lambda name: order.get(name, len(order)))
+    texts = [textwrap.fill(plain(name), letters - 7) for name in names]
+    columns = max(1, min(letters // (max(map(len, texts)) + 2), len(texts)))
+    columns = math.ceil(len(texts) / math.ceil(len(texts) / columns))
+    handles = [lines[name] for name in names]
+    legend = figure.legend(
+        handles, ["."] * len(texts), loc="outside lower center", ncols=columns, frameon=False
+    )
+    # Set afterwards, as some versions drop a label that starts with an underscore.
+    for entry, text in zip(legend.get_texts(), texts, strict=True):
+        entry.set_text(text)
+    figure.suptitle(textwrap.fill(plain(title), letters - 7), fontsize=10)
+    rows = math.ceil(sum(text.count("\n") + 1 for text in texts) / columns)
+    figure.set_size_inches(width, height + 0.18 * rows)
+
+
+def _render(figure: Figure) -> tuple[bytes, bytes]:
+    pdf, png = io.BytesIO(), io.BytesIO()
+    figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+    figure.set_layout_engine("none")  # laying out is most of the cost, and is done
+    figure.savefig(png, format="png", dpi=200)
+    return pdf.getvalue(), png.getvalue()
+
+
+def _words(metric: str) -> str:
+    return metric.replace("_", " ").capitalize()

@@ -1,0 +1,48 @@
+"""The tables in Markdown and LaTeX."""
+
+from collections.abc import Iterable, Sequence
+
+from dpkfc.report.comparison import CAVEAT, Comparison
+from dpkfc.report.escape import latex, markdown
+from dpkfc.report.tables import Table, flag_table
+
+
+def markdown_report(name: str, comparison: Comparison, tables: Sequence[Sequence[Table]]) -> str:
+    blocks = [f"# {markdown(name)}", f"{comparison.tally}.", CAVEAT]
+    for group in [*tables, *([[flag_table(comparison)]] if comparison.flags else [])]:
+        blocks.append(f"## {markdown(group[0].title)}")
+        for table in group:
+            blocks += [markdown(table.caption), _markdown_table(table)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def latex_tables(comparison: Comparison, tables: Iterable[Table]) -> str:
+    flagged = f" Flags in report.md: {len(comparison.flags)}." if comparison.flags else ""
+    head = f"% Needs \\usepackage{{booktabs}}. {comparison.tally}.{flagged}"
+    return "\n\n".join([head, *map(_latex_table, tables)]) + "\n"
+
+
+def _markdown_table(table: Table) -> str:
+    rule = [{"l": ":--", "r": "--:"}[side] for side in table.alignment]
+    header, *rows = ([*map(markdown, row)] for row in (table.header, *table.rows))
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
+
+
+def _latex_table(table: Table) -> str:
+    # Notes wrap, so that they do not push the table off the page.
+    last = r"p{0.22\linewidth}" if table.header[-1] == "note" else table.alignment[-1]
+    header = [r"$\varepsilon$", *map(latex, table.header[1:])]
+    lines = [
+        r"\begin{table}",
+        r"\centering\small",
+        rf"\caption{{{latex(f'{table.title}. {table.caption}')}}}",
+        rf"\begin{{tabular}}{{{table.alignment[:-1]}{last}}}",
+        r"\toprule",
+        " & ".join(header) + r" \\",
+        r"\midrule",
+    ]
+    for index, row in enumerate(table.rows):
+        if table.starts_group(index):
+            lines.append(r"\addlinespace")
+        lines.append(" & ".join(map(latex, row)) + r" \\")
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", r"\end{table}"])

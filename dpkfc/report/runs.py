@@ -1,0 +1,96 @@
+"""Read the runs, and check the values that the comparison rests on."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from dpkfc.errors import UsageError
+from dpkfc.sweep.survey import RunState, State, survey
+
+METRICS = ("test_accuracy", "validation_accuracy")
+_Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class _Checked(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+
+class _Settings(_Checked):
+    dataset: str
+    model: str
+    method: str
+    seed: int
+    epsilon: Annotated[float, Field(gt=0)] | None = None
+    noise_multiplier: float | None = None
+
+
+class _Result(_Checked):
+    settings: _Settings
+    data_fingerprint: str
+    results_version: int = 1
+    steps: int
+    epsilon: Annotated[float, Field(ge=0)] | None
+    test_accuracy: _Share
+    validation_accuracy: _Share | None = None
+
+
+class Evaluation(_Checked):
+    step: int
+    epoch: float
+    test_accuracy: _Share
+    validation_accuracy: _Share | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    run_id: str
+    state: State
+    reason: str
+    settings: dict[str, Any]
+    result: dict[str, Any]
+    written_at: float = 0.0
+    curve: dict[int, Evaluation] = field(default_factory=dict)  # by step
+    curve_problem: str = ""
+
+    @property
+    def seed(self) -> int:
+        return int(self.settings["seed"])
+
+
+def load_runs(sweep_folder: Path) -> list[Run]:
+    return [_load(found) for found in survey(sweep_folder)]
+
+
+def _load(found: RunState) -> Run:
+    settings = found.settings if isinstance(found.settings, dict) else {}
+    run = Run(found.run_id, found.state, found.reason, settings, found.result or {})
+    if run.state != "finished":
+        return run
+    try:
+        version = _Result.model_validate(run.result).results_version
+    except ValidationError as error:
+        reason = f"its result.json has {_fault(error)}; rerun=true trains it anew"
+        return replace(run, state="damaged", reason=reason, result={})
+    run = replace(
+        run,
+        settings=settings | {"results_version": version},
+        written_at=(found.folder.path / "result.json").stat().st_mtime,
+    )
+    try:
+        curve = {row.step: row for row in map(Evaluation.model_validate, found.folder.metrics())}
+    except UsageError as error:
+        # The page may be shared, so it holds no path of this machine.
+        problem = str(error).replace(f"{found.folder.path}/", "").removesuffix(".")
+        return replace(run, curve_problem=f"its {problem}")
+    except ValidationError as error:
+        return replace(run, curve_problem=f"its metrics.jsonl has {_fault(error)}")
+    if (last := run.result["steps"]) not in curve:
+        return replace(run, curve_problem=f"its metrics.jsonl lacks the last step, {last}")
+    return replace(run, curve=curve)
+
+
+def _fault(error: ValidationError) -> str:
+    first = error.errors()[0]
+    return f"a bad {'.'.join(map(str, first['loc'])) or 'row'} ({first['msg'].lower()})"

@@ -1,0 +1,111 @@
+"""What the tables say, as plain text that each format then escapes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dpkfc.report.cells import BASELINE, Panel, mean_and_deviation
+from dpkfc.report.comparison import Comparison
+from dpkfc.report.differences import Pairing, interval, pairings
+from dpkfc.report.settings import ACCOUNTING, differing, labelled, only, shown
+
+MINUS = "\N{MINUS SIGN}"
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    caption: str
+    header: list[str]
+    alignment: str  # l or r for each column
+    rows: list[list[str]]
+
+    def starts_group(self, index: int) -> bool:
+        return index > 0 and self.rows[index][0] != self.rows[index - 1][0]
+
+
+def panel_tables(panel: Panel, comparison: Comparison) -> list[Table]:
+    paired = list(pairings(panel, (run.settings for run in comparison.runs)))
+    return [summary_table(panel), *([_difference_table(panel, paired)] if paired else [])]
+
+
+def summary_table(panel: Panel) -> Table:
+    metrics = panel.metrics
+    rows = [
+        [cell.budget, cell.label, str(len(cell.runs))]
+        + [_spread(list(cell.percent(metric).values())) for metric in metrics]
+        for cell in panel.cells
+    ]
+    return Table(
+        panel.title,
+        f"Accuracy as mean ± sample deviation over n seeds{_accounting(panel)}.",
+        ["epsilon", "method", "n", *(f"{metric.replace('_', ' ')} (%)" for metric in metrics)],
+        "llr" + "r" * len(metrics),
+        rows,
+    )
+
+
+def flag_table(comparison: Comparison) -> Table:
+    return Table(
+        "Missing and flagged",
+        "Only finished runs are in the tables and figures.",
+        ["flag", "run or cell", "reason"],
+        "lll",
+        sorted([flag.kind, flag.subject, flag.reason] for flag in comparison.flags),
+    )
+
+
+def _difference_table(panel: Panel, paired: list[Pairing]) -> Table:
+    metrics = panel.metrics
+    header = ["epsilon", "method", "pairs", *(f"{m.partition('_')[0]} gain" for m in metrics)]
+    rows = [
+        [pair.cell.budget, pair.cell.label, str(len(pair.gains(metrics[0])))]
+        + [_gain(pair.gains(metric)) for metric in metrics]
+        for pair in paired
+    ]
+    alignment = "llr" + "r" * len(metrics)
+    if any(notes := [_note(pair) for pair in paired]):
+        header, alignment = [*header, "note"], alignment + "l"
+        rows = [[*row, note] for row, note in zip(rows, notes, strict=True)]
+    caption = (
+        f"Accuracy minus that of {BASELINE} in percentage points, paired by seed, with 95% t "
+        "intervals that are not adjusted for the number of comparisons."
+    )
+    return Table(panel.title, caption, header, alignment, rows)
+
+
+def _note(pair: Pairing) -> str:
+    if pair.baseline is None:
+        return pair.why_not
+    notes = []
+    if keys := pair.also_differs:
+        notes.append(labelled(f"against {BASELINE}", pair.baseline.settings, keys))
+    if (count := len(pair.gains("test_accuracy"))) < 2:
+        notes.append("one pair, so no interval" if count else f"no seed shared with {BASELINE}")
+    return "; ".join(notes)
+
+
+def _accounting(panel: Panel) -> str:
+    """Whatever all cells share. The rest is in their labels."""
+    private = [only(cell.settings, ACCOUNTING) for cell in panel.cells if cell.epsilon < math.inf]
+    return "".join(
+        f"; {key.rpartition('.')[2]} {shown(private[0], key)}"
+        for key in ("delta", "privacy.accountant")
+        if private and key in private[0] and key not in differing(private)
+    )
+
+
+def _spread(values: Sequence[float]) -> str:
+    if not values:
+        return ""
+    mean, deviation = mean_and_deviation(values)
+    return f"{mean:.2f} ± {deviation:.2f}" if len(values) > 1 else f"{mean:.2f}"
+
+
+def _gain(gains: Sequence[float]) -> str:
+    if not gains:
+        return ""
+    text = f"{mean_and_deviation(gains)[0]:+z.2f}"
+    if len(gains) > 1:
+        text += " [{:+.2f}, {:+.2f}]".format(*interval(gains))
+    return text.replace("-", MINUS)

@@ -1,0 +1,35 @@
+"""task=report."""
+
+from dpkfc.config.schema import Config
+from dpkfc.registry import tasks
+from dpkfc.report.comparison import Comparison, compare
+from dpkfc.report.escape import plain
+from dpkfc.report.runs import load_runs
+from dpkfc.report.tables import summary_table
+from dpkfc.terminal import print_table
+
+_MOST_FLAGS = 10
+
+
+@tasks.register("report")
+def report(config: Config) -> None:
+    comparison = compare(load_runs(config.sweep_folder))
+    paths = []
+    if not config.dry_run:
+        from dpkfc.report.files import write_report  # pandas and seaborn are slow to import
+
+        paths = write_report(comparison, config.sweep_folder)
+    _show(comparison)
+    print("", *paths or ["dry_run=true, so nothing was written"], sep="\n")
+
+
+def _show(comparison: Comparison) -> None:
+    for table in map(summary_table, comparison.panels):
+        print(plain(table.title))
+        print_table(table.header, ([*map(plain, row)] for row in table.rows))
+        print()
+    print(comparison.tally)
+    for flag in comparison.flags[:_MOST_FLAGS]:
+        print(" ", plain(f"{flag.subject} ({flag.kind}): {flag.reason}"))
+    if (more := len(comparison.flags) - _MOST_FLAGS) > 0:
+        print(f"  and {more} more in the report")
