@@ -41,7 +41,7 @@ def matrix_of(factor):
     if isinstance(factor, DenseFactor):
         return factor.matrix.double()
     vectors = factor.vectors.double()
-    return factor.scale * (torch.eye(len(vectors)) + vectors * factor.offsets @ vectors.T)
+    return factor.scale * torch.eye(len(vectors)).double() + vectors * factor.offsets @ vectors.T
 
 
 def precondition(gradients, transform):

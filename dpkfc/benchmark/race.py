@@ -1,5 +1,6 @@
 """Run the contenders in turn, a step each, so that all meet the same state of the machine."""
 
+import itertools
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,9 +16,9 @@ from dpkfc.config.schema import Config
 from dpkfc.data import Data
 from dpkfc.parts.assemble import build_model
 
-_TRIAL_STEPS = 5
-_MEMORY_STEPS = 3
+_FIRST_STEPS = 2  # untimed
 _REFRESHES = 3
+_Entry = tuple[str, str]  # a contender, and a memory format
 
 
 @dataclass
@@ -39,10 +40,10 @@ def race(
     memory: bool,
     memory_format: str,
 ) -> list[Measurement]:
-    def start(name: str, form: str, steps: int) -> Contender:
+    def start(config: Config, name: str, form: str) -> Contender:
         model = build_model(config, data, device, channels_last=form == "channels_last")
         contender = CONTENDERS[name](config, data, model)
-        for _ in range(steps):
+        for _ in range(_FIRST_STEPS):
             contender.step()
         return contender
 
@@ -52,48 +53,39 @@ def race(
         formats = ["contiguous"] + ["channels_last"] * any(isinstance(x, nn.Conv2d) for x in layers)
 
     results, running = {name: Measurement(name) for name in names}, {}
-    for name, result in results.items():
-        candidates = {}
-        for form in formats:
-            try:
-                candidates[form] = start(name, form, 2)
-            except Exception as error:
-                if not name.startswith("opacus"):
-                    raise
-                result.error = f"{type(error).__name__}: {str(error).splitlines()[0]}"
-        if candidates:
-            trials = _interleave(candidates, _TRIAL_STEPS if len(formats) > 1 else 1, device)
-            result.memory_format, result.error = min(trials, key=trials.__getitem__), None
-            running[name] = candidates[result.memory_format]
+    for name, form in itertools.product(names, formats):
+        try:
+            running[name, form] = start(config, name, form)
+        except Exception as error:
+            if not name.startswith("opacus"):
+                raise
+            results[name].error = f"{type(error).__name__}: {str(error).splitlines()[0]}"
 
-    for name, seconds in _interleave(running, steps, device).items():
-        result, contender = results[name], running.pop(name)
+    times = _interleave(running, steps, device)
+    for name in {name for name, _ in times}:
+        seconds, form = min((times[name, form], form) for form in formats if (name, form) in times)
+        contender, share = running[name, form], 0.0
         if contender.refresh:
             refresh = median(seconds_of(contender.refresh, device) for _ in range(_REFRESHES))
-            result.refresh_seconds = refresh * contender.refreshes_a_step
-        result.seconds = seconds + result.refresh_seconds
+            share = refresh * contender.refreshes_a_step
+        results[name] = Measurement(name, form, seconds + share, share)
+    running.clear()
 
+    # With a refresh before every step, a few steps meet the peak of a whole run.
+    kfac = config.kfac.model_copy(update={"refresh_epochs": 1e-12})
+    refreshing = config.model_copy(update={"kfac": kfac})
     for name, result in results.items():
         if memory and not result.error:
-            work = partial(
-                _steps_and_refresh, partial(start, name, result.memory_format, _MEMORY_STEPS)
-            )
+            work = partial(start, refreshing, name, result.memory_format)
             result.peak_bytes = peak_bytes_of(work, device)
     return list(results.values())
 
 
-def _steps_and_refresh(start: "partial[Contender]") -> None:
-    """The first refresh comes before the optimizer has any state, so a later one is added."""
-    contender = start()
-    if contender.refresh:
-        contender.refresh()
-
-
 def _interleave(
-    contenders: dict[str, Contender], steps: int, device: torch.device
-) -> dict[str, float]:
+    contenders: dict[_Entry, Contender], steps: int, device: torch.device
+) -> dict[_Entry, float]:
     """Median seconds a step. The order is shuffled, since each leaves the caches to the next."""
-    times: dict[str, list[float]] = {name: [] for name in contenders}
+    times: dict[_Entry, list[float]] = {name: [] for name in contenders}
     order = random.Random(0)
     for _ in range(steps):
         for name in order.sample(list(contenders), len(contenders)):

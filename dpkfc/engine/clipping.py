@@ -54,9 +54,8 @@ def clip_and_sum(
     """Add to `totals` and return the norms. Empties `terms`, so memory is freed as sums appear."""
     norms = sum((term.squared_norms() for term in terms.values()), zeros).sqrt()
     weights, scrub = clipping.weights(norms), _scrub_for(norms)
-    while terms:
-        name, term = terms.popitem()
-        part = term.weighted_sum(weights, scrub)
+    for name in list(terms):
+        part = terms.pop(name).weighted_sum(weights, scrub)
         totals[name] = totals[name].add_(part) if name in totals else part
     return norms
 

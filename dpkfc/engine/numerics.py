@@ -38,6 +38,11 @@ def sum_per_example(values: Tensor) -> Tensor:
     return values.flatten(1).sum(1) if values.ndim > 1 else values
 
 
+def runs_on_onednn(tensor: Tensor) -> bool:
+    """Whether convolutions of this tensor go to oneDNN, which is fast on every make of CPU."""
+    return tensor.is_cpu and tensor.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+
+
 def autocast(
     device: torch.device, dtype: torch.dtype | None
 ) -> contextlib.AbstractContextManager[object]:

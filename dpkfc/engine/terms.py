@@ -7,7 +7,7 @@ and I (inputs).
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -21,14 +21,21 @@ EVERY = slice(None)
 Scrub: TypeAlias = Callable[[Tensor], Tensor]
 
 
-class Rows(Protocol):
-    """[B, G, T, width]: a tensor, or something that forms it for a few examples at a time."""
+class LazyRows(ABC):
+    """Rows that are formed a few examples at a time."""
 
-    @property
-    def shape(self) -> torch.Size: ...
-    @property
-    def device(self) -> torch.device: ...
-    def __getitem__(self, examples: slice, /) -> Tensor: ...
+    shape: torch.Size
+    device: torch.device
+
+    @abstractmethod
+    def __getitem__(self, examples: slice) -> Tensor: ...
+
+    @abstractmethod
+    def products_with(self, outputs: Tensor) -> Tensor | None:
+        """outputs' rows, [B, G, O, I], if there is a faster way to it than through the rows."""
+
+
+Rows: TypeAlias = Tensor | LazyRows  # [B, G, T, width]
 
 
 def chunks(examples: int, elements_each: int, device: torch.device) -> list[slice]:
@@ -104,6 +111,10 @@ class Outer(Term):
 
     def matrices(self) -> Tensor:
         """[B, G, O, I]."""
+        if isinstance(self.inputs, LazyRows) and isinstance(self.outputs, Tensor):
+            direct = self.inputs.products_with(self.outputs)
+            if direct is not None:
+                return direct
         return join([_sum_of_products(d, a) for _, d, a in self._pieces()])
 
     def dense(self, examples: slice = EVERY) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from dpkfc import registry
+from dpkfc.allocator import keep_freed_memory
 from dpkfc.config.schema import Config
 from dpkfc.data import Data
 from dpkfc.engine.batches import Batch, example_losses, trainable_parameters
@@ -36,6 +37,7 @@ def choose_device(config: Config, local_rank: int = 0) -> torch.device:
     check_device_name(config)
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if config.device == "cpu" or (config.device == "auto" and not count):
+        keep_freed_memory()
         return CPU
     index = int(config.device.partition(":")[2] or local_rank % max(count, 1))
     if index >= count:

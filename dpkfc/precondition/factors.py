@@ -9,7 +9,9 @@ from typing import TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from dpkfc.engine.numerics import runs_on_onednn
 from dpkfc.precondition.moments import Spectrum
 
 
@@ -20,14 +22,14 @@ class DenseFactor:
     def apply(self, rows: Tensor, last: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """[rows, last] U, split the same way: [n, width] and [n]."""
         if last is None:
-            return rows @ self.matrix, None
+            return _times(rows, self.matrix), None
         body, edge, corner = self.matrix[:-1, :-1], self.matrix[-1, :-1], self.matrix[-1, -1]
-        return (rows @ body).addr_(last, edge), torch.addmv(last * corner, rows, edge)
+        return _times(rows, body).addr_(last, edge), torch.addmv(last * corner, rows, edge)
 
 
 @dataclass(frozen=True)
 class LowRankFactor:
-    """U = scale (I + V diag(offsets) V')."""
+    """U = scale I + V diag(offsets) V'."""
 
     scale: float
     vectors: Tensor
@@ -35,12 +37,20 @@ class LowRankFactor:
 
     def apply(self, rows: Tensor, last: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         body, edge = self.vectors[: rows.shape[1]], self.vectors[-1]
-        along = rows @ body if last is None else (rows @ body).addr_(last, edge)
-        along *= self.offsets
-        scales = {"beta": self.scale, "alpha": self.scale}
+        along = _times(rows, body)
         if last is not None:
-            last = torch.addmv(last, along, edge, **scales)  # type: ignore[call-overload]
-        return torch.addmm(rows, along, body.T, **scales), last  # type: ignore[call-overload]
+            along.addr_(last, edge)
+        along *= self.offsets
+        result = _times(along, body.T).add_(rows, alpha=self.scale)
+        return result, None if last is None else torch.addmv(last, along, edge, beta=self.scale)
+
+
+def _times(rows: Tensor, matrix: Tensor) -> Tensor:
+    """rows @ matrix. As a 1 x 1 convolution it is twice as fast where MKL is slow, as on AMD."""
+    if rows.numel() * matrix.shape[1] < 2**22 or not runs_on_onednn(rows):
+        return rows @ matrix
+    pixels = rows.contiguous().view(1, 1, *rows.shape).movedim(3, 1)
+    return functional.conv2d(pixels, matrix.T[:, :, None, None]).movedim(1, 3).flatten(0, 2)
 
 
 Factor: TypeAlias = DenseFactor | LowRankFactor
@@ -51,7 +61,7 @@ def make_factor(spectrum: Spectrum, gains: Tensor, dtype: torch.dtype) -> Factor
     width, rank = vectors.shape
     if rank == width:
         return DenseFactor(((vectors * gains) @ vectors.T).to(dtype))
-    offsets = gains[:rank] / gains[-1] - 1
+    offsets = gains[:rank] - gains[-1]
     return LowRankFactor(float(gains[-1]), vectors.to(dtype), offsets.to(dtype))
 
 

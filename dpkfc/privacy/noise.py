@@ -23,13 +23,14 @@ class GaussianNoise:
             return
         device = sums[0].device
         draw = self._source(step, device)
-        block = 2**17 if device.type == "cpu" else 2**24
+        block = 2**18 if device.type == "cpu" else 2**24
         needed = sum(total.numel() for total in sums)
         noise = torch.empty(0)
         for total in sums:
             flat = total.view(-1)
             while len(flat):
                 if not len(noise):
+                    del noise  # before the next is allocated
                     noise = draw(min(block, needed))
                 count = min(len(flat), len(noise))
                 # With float64 noise torch adds in float64 and rounds once.
@@ -52,10 +53,12 @@ def standard_normal(
     """Box-Muller. The tails reach 6.6 deviations in float32, and 9.4 in float64."""
     integer = torch.int32 if dtype == torch.float32 else torch.int64
     span = 2.0 ** (8 * integer.itemsize - 1)
-    values = keystream.integers(count + count % 2, integer, device).to(dtype)
-    radius, angle = values.chunk(2)
-    radius.abs_().add_(0.5).div_(span).log_().mul_(-2).sqrt_()
+    bits = keystream.integers(count + count % 2, integer, device)
+    # All in place, which keeps the block in cache. radius^2 = -2 ln u, with u = |bits| / span.
+    radius, angle = (half.view(dtype).copy_(half) for half in bits.chunk(2))
+    least = radius.new_full((), (0.5 / span) ** 2)
+    torch.addcmul(least, radius, radius, value=span**-2, out=radius).log_().neg_().sqrt_()
     cosine = angle.mul_(math.pi / span).cos()
     angle.sin_().mul_(radius)
     radius.mul_(cosine)
-    return values[:count]
+    return bits.view(dtype)[:count]

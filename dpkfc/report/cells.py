@@ -130,7 +130,7 @@ def _by_data(runs: list[Run]) -> dict[str, list[Run]]:
 def _cells(runs: list[Run]) -> list[Cell]:
     groups = list(grouped(runs, lambda run: frozen(without(run.settings, ["seed"]))).values())
     # Epsilons that are accounted differently must say so, even across methods.
-    accounting = differing([keys for g in groups if (keys := only(g[0].settings, ACCOUNTING))])
+    accounting = differing([own for g in groups if (own := only(g[0].settings, ACCOUNTING))])
     cells = []
     for method, variants in grouped(groups, lambda g: str(g[0].settings["method"])).items():
         keys = differing([without(g[0].settings, ["seed", *BUDGET]) for g in variants])

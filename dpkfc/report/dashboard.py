@@ -57,7 +57,7 @@ def workspace(group: str, entity: str, project: str) -> Any:
         ],
         settings=views.WorkspaceSettings(max_runs=_MOST_RUNS),
         runset_settings=views.RunsetSettings(
-            filters=_require("wandb_workspaces.expr").And(views.Metric("Group") == group),
+            filters=f"Metric('Group') == '{_escaped(group)}'",
             groupby=[views.Config(key) for key in _GROUP_BY],
             pinned_columns=["summary:test_accuracy", "summary:epsilon_spent", "summary:status"],
         ),
@@ -89,6 +89,11 @@ def publish(group: str, options: Wandb) -> str:
             f"W&B did not take the dashboard ({error}). Check the connection, your key, "
             f"wandb.entity, and that the project {options.project} has runs."
         ) from error
+
+
+def _escaped(text: str) -> str:
+    """The library rewrites = < > even inside quotes, and then parses the filter as Python."""
+    return "".join(f"\\U{ord(sign):08x}" for sign in text)
 
 
 def _require(module: str) -> Any:

@@ -18,7 +18,7 @@ def markdown_report(name: str, comparison: Comparison, tables: Sequence[Sequence
 
 def latex_tables(comparison: Comparison, tables: Iterable[Table]) -> str:
     flagged = f" Flags in report.md: {len(comparison.flags)}." if comparison.flags else ""
-    head = f"% Needs \\usepackage{{booktabs}}. {comparison.tally}.{flagged}"
+    head = f"% Needs \\usepackage{{booktabs,graphicx}}. {comparison.tally}.{flagged}"
     return "\n\n".join([head, *map(_latex_table, tables)]) + "\n"
 
 
@@ -30,12 +30,13 @@ def _markdown_table(table: Table) -> str:
 
 def _latex_table(table: Table) -> str:
     # Notes wrap, so that they do not push the table off the page.
-    last = r"p{0.22\linewidth}" if table.header[-1] == "note" else table.alignment[-1]
+    last = r"p{0.3\linewidth}" if table.header[-1] == "note" else table.alignment[-1]
     header = [r"$\varepsilon$", *map(latex, table.header[1:])]
     lines = [
         r"\begin{table}",
         r"\centering\small",
         rf"\caption{{{latex(f'{table.title}. {table.caption}')}}}",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{% shrinks only if too wide",
         rf"\begin{{tabular}}{{{table.alignment[:-1]}{last}}}",
         r"\toprule",
         " & ".join(header) + r" \\",
@@ -45,4 +46,4 @@ def _latex_table(table: Table) -> str:
         if table.starts_group(index):
             lines.append(r"\addlinespace")
         lines.append(" & ".join(map(latex, row)) + r" \\")
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", r"\end{table}"])
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}", r"\end{table}"])

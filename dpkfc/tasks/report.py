@@ -20,7 +20,7 @@ def report(config: Config) -> None:
 
         paths = write_report(comparison, config.sweep_folder)
     _show(comparison)
-    print("", *paths or ["dry_run=true, so nothing was written"], sep="\n")
+    print("\n" + ("\n".join(map(str, paths)) or "dry_run=true, so nothing was written"))
 
 
 def _show(comparison: Comparison) -> None:

@@ -54,6 +54,8 @@ def convolutions(draw, transposed):
 @given(data=st.data(), preconditioner=st.sampled_from(list(PRECONDITIONERS)))
 def test_every_geometry(transposed, data, preconditioner):
     layer, images = data.draw(convolutions(transposed))
+    dtype = data.draw(st.sampled_from([torch.float64, torch.float32]))  # they take different paths
+    layer, images = layer.to(dtype), images.to(dtype)
     assert_matches_with(preconditioner, layer, squared_error, images, random_targets(layer, images))
 
 

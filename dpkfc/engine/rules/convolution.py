@@ -3,69 +3,20 @@
 Padding modes other than zeros reach this file as an input that is already padded.
 """
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from dpkfc.engine.layout import BatchAxis, MatrixForm
 from dpkfc.engine.numerics import precise
+from dpkfc.engine.patches import Patches, Window
 from dpkfc.engine.rules.table import Direct, Part, Product, rule
 from dpkfc.engine.terms import Dense
 
 Sizes: TypeAlias = int | Sequence[int]
-
-
-@dataclass(frozen=True)
-class Window:
-    kernel: Sequence[int]
-    stride: Sequence[int]
-    dilation: Sequence[int]
-    padding: Sequence[tuple[int, int]]  # before and after, an axis
-    places: Sequence[int]  # where the window is applied, an axis
-    groups: int
-
-
-class Patches:
-    """The patches of images as rows [B, G, T, kernel x channels], formed only when indexed."""
-
-    def __init__(self, window: Window, images: Tensor, batch: BatchAxis) -> None:
-        self.window, self.device = window, images.device
-        self.images = batch.first(images.detach())  # [B, images an example, channels, *space]
-        count, frames, channels = self.images.shape[:3]
-        width = math.prod(window.kernel) * channels // window.groups
-        self.shape = torch.Size((count, window.groups, frames * math.prod(window.places), width))
-
-    def __getitem__(self, examples: slice) -> Tensor:
-        window = self.window
-        images = precise(self.images[examples]).movedim(2, -1)
-        padding = [amount for pair in reversed(window.padding) for amount in pair]
-        if any(padding):
-            images = functional.pad(images, [0, 0, *padding])
-        count, frames, *_, channels = images.shape
-        channels //= window.groups
-        example, frame, *space, channel = images.stride()
-        # Each axis of the strided view, as (size, stride).
-        leading = [(count, example), (window.groups, channels * channel)]
-        places = [(frames, frame), *_axes(window.places, window.stride, space)]
-        patch = [*_axes(window.kernel, window.dilation, space), (channels, channel)]
-        # The copy is fast along a long run of memory: the channels or, if they are few, a line.
-        positions_last = channels < 4
-        axes = leading + (patch + places if positions_last else places + patch)
-        view = images.as_strided([size for size, _ in axes], [stride for _, stride in axes])
-        _, groups, positions, width = self.shape
-        if positions_last:
-            return view.reshape(count, groups, width, positions).mT
-        return view.reshape(count, groups, positions, width)
-
-
-def _axes(sizes: Sequence[int], steps: Sequence[int], space: list[int]) -> list[tuple[int, int]]:
-    return [(size, step * unit) for size, step, unit in zip(sizes, steps, space, strict=True)]
 
 
 @rule(torch.conv1d, torch.conv2d, torch.conv3d)
