@@ -1,0 +1,18 @@
+"""Keep freed memory in the process."""
+
+import ctypes
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def keep_freed_memory() -> None:
+    """glibc hands a step's tensors back to the kernel, and the next step faults them in again.
+
+    That costs about a fifth of a small network's step on a CPU. Only the command line calls this:
+    a library should not tune its host's allocator.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that it accepts

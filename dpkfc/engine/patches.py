@@ -1,0 +1,80 @@
+"""The patches that a convolution sees, as rows."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dpkfc.engine.layout import BatchAxis
+from dpkfc.engine.numerics import precise, runs_on_onednn
+from dpkfc.engine.terms import LazyRows
+
+
+@dataclass(frozen=True)
+class Window:
+    kernel: Sequence[int]
+    stride: Sequence[int]
+    dilation: Sequence[int]
+    padding: Sequence[tuple[int, int]]  # before and after, an axis
+    places: Sequence[int]  # where the window is applied, an axis
+    groups: int
+
+
+class Patches(LazyRows):
+    """Rows [B, G, T, kernel x channels]. They take many times the memory of their images."""
+
+    def __init__(self, window: Window, images: Tensor, batch: BatchAxis) -> None:
+        self._window = window
+        self._images = batch.first(images.detach()).movedim(2, -1)  # [B, frames, *space, channels]
+        self._channels = images.shape[1] // window.groups
+        positions = self._images.shape[1] * math.prod(window.places)
+        width = math.prod(window.kernel) * self._channels
+        self.shape = torch.Size((batch.examples, window.groups, positions, width))
+        self.device = images.device
+
+    def __getitem__(self, examples: slice) -> Tensor:
+        window, channels = self._window, self._channels
+        images = _pad(precise(self._images[examples]), window.padding)
+        count, frames = images.shape[:2]
+        example, frame, *space, channel = images.stride()
+        # Each axis of the strided view, as (size, stride).
+        leading = [(count, example), (window.groups, channels * channel)]
+        places = [(frames, frame), *_axes(window.places, window.stride, space)]
+        patch = [*_axes(window.kernel, window.dilation, space), (channels, channel)]
+        # The copy is fast along a long run of memory: the channels or, if they are few, a line.
+        positions_last = channels < 4
+        axes = leading + (patch + places if positions_last else places + patch)
+        view = images.as_strided([size for size, _ in axes], [stride for _, stride in axes])
+        _, groups, positions, width = self.shape
+        if positions_last:
+            return view.reshape(count, groups, width, positions).mT
+        return view.reshape(count, groups, positions, width)
+
+    def products_with(self, outputs: Tensor) -> Tensor | None:
+        """With each example a group of one convolution, its weight gradient is theirs."""
+        if self._channels < 8 or not runs_on_onednn(outputs):
+            return None
+        window, (count, groups, _, width) = self._window, outputs.shape
+        images = _pad(precise(self._images), [(0, b - a) for a, b in window.padding])
+        images = images.movedim(0, -2).flatten(-2).movedim(-1, 1)
+        d = outputs.permute(2, 0, 1, 3).reshape(len(images), *window.places, -1).movedim(-1, 1)
+        weight = d.new_empty(d.shape[1], *window.kernel, self._channels).movedim(-1, 1)
+        padding = [before for before, _ in window.padding]
+        geometry = (window.stride, padding, window.dilation, False, [0] * len(padding))
+        _, gradient, _ = torch.ops.aten.convolution_backward(
+            d, images, weight, None, *geometry, count * groups, [False, True, False]
+        )
+        matrices: Tensor = gradient.movedim(1, -1).reshape(count, groups, width, -1)
+        return matrices
+
+
+def _pad(images: Tensor, padding: Sequence[tuple[int, int]]) -> Tensor:
+    amounts = [amount for pair in reversed(padding) for amount in pair]
+    return functional.pad(images, [0, 0, *amounts]) if any(amounts) else images
+
+
+def _axes(sizes: Sequence[int], steps: Sequence[int], space: list[int]) -> list[tuple[int, int]]:
+    return [(size, step * unit) for size, step, unit in zip(sizes, steps, space, strict=True)]
