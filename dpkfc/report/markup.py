@@ -36,7 +36,7 @@ def _latex_table(table: Table) -> str:
         r"\begin{table}",
         r"\centering\small",
         rf"\caption{{{latex(f'{table.title}. {table.caption}')}}}",
-        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{% shrinks only if too wide",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{% only if too wide",
         rf"\begin{{tabular}}{{{table.alignment[:-1]}{last}}}",
         r"\toprule",
         " & ".join(header) + r" \\",

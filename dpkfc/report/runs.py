@@ -65,7 +65,8 @@ def load_runs(sweep_folder: Path) -> list[Run]:
 
 def _load(found: RunState) -> Run:
     settings = found.settings if isinstance(found.settings, dict) else {}
-    run = Run(found.run_id, found.state, found.reason, settings, found.result or {})
+    reason = _without_path(found.reason, found)
+    run = Run(found.run_id, found.state, reason, settings, found.result or {})
     if run.state != "finished":
         return run
     try:
@@ -81,14 +82,17 @@ def _load(found: RunState) -> Run:
     try:
         curve = {row.step: row for row in map(Evaluation.model_validate, found.folder.metrics())}
     except UsageError as error:
-        # The page may be shared, so it holds no path of this machine.
-        problem = str(error).replace(f"{found.folder.path}/", "").removesuffix(".")
-        return replace(run, curve_problem=f"its {problem}")
+        return replace(run, curve_problem=_without_path(str(error), found).removesuffix("."))
     except ValidationError as error:
         return replace(run, curve_problem=f"its metrics.jsonl has {_fault(error)}")
     if (last := run.result["steps"]) not in curve:
         return replace(run, curve_problem=f"its metrics.jsonl lacks the last step, {last}")
     return replace(run, curve=curve)
+
+
+def _without_path(message: str, found: RunState) -> str:
+    """The page may be shared, and the run is named beside the message anyway."""
+    return message.replace(f"{found.folder.path}/", "its ")
 
 
 def _fault(error: ValidationError) -> str:

@@ -26,7 +26,8 @@ def report(config: Config) -> None:
 def _show(comparison: Comparison) -> None:
     for table in map(summary_table, comparison.panels):
         print(plain(table.title))
-        print_table(table.header, ([*map(plain, row)] for row in table.rows))
+        rows = ([plain(cell).replace("±", "+/-") for cell in row] for row in table.rows)
+        print_table(table.header, rows)  # in ASCII, which every locale can print
         print()
     print(comparison.tally)
     for flag in comparison.flags[:_MOST_FLAGS]:
