@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from dpkfc import registry
 from dpkfc.config.schema import Config
@@ -18,6 +18,13 @@ _NEVER = {
 }
 _PRIVATE_ONLY = {"epsilon", "delta", "noise_multiplier", "clip", "clipping", "privacy", "engine"}
 _KRONECKER_ONLY = {"kfac.side", "kfac.probe_loss", "kfac.rank"}
+
+
+class Fingerprints(NamedTuple):
+    """Hashes of the data that a result depends on."""
+
+    private: str
+    public: str | None = None
 
 
 def settings(config: Config) -> dict[str, Any]:
@@ -82,6 +89,6 @@ def label(config: Config) -> str:
     return "-".join(re.sub(r"[^\w.]", "_", word)[:40] for word in words)
 
 
-def run_id(config: Config, data_fingerprint: str) -> str:
-    content = json.dumps([RESULTS_VERSION, settings(config), data_fingerprint], default=str)
+def run_id(config: Config, data: Fingerprints) -> str:
+    content = json.dumps([RESULTS_VERSION, settings(config), data], default=str)
     return f"{label(config)}-{hashlib.sha256(content.encode()).hexdigest()[:10]}"

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Generic, TypeVar
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from dpkfc.engine import numerics
@@ -133,18 +132,19 @@ class OnePassEngine(Engine[Route]):
 
     def _set_up(self, inputs: Batch, targets: Batch) -> Route:
         model, parameters = self.model, trainable_parameters(self.model)
-        route = Route(find_placements(model, self.loss_fn, inputs, targets))
-        with numerics.seeded(0, device_of(model)):
-            strays = self._capture(route, inputs, targets, Collector(()))
-        if strays:
-            slow = {name: p for name, p in parameters.items() if name in strays}
-            route = replace(
-                route, slow=tuple(slow), vectorised=self._vectorises(slow, inputs, targets)
-            )
+        slow: dict[str, Tensor] = {}
+        while True:  # setting a parameter aside changes the sites of those that it is used with
+            fast = {name: p for name, p in parameters.items() if name not in slow}
+            route = Route(find_placements(model, fast, self.loss_fn, inputs, targets), tuple(slow))
+            with numerics.seeded(0, device_of(model)):
+                strays = self._capture(route, inputs, targets, Collector(()))
+            if not strays:
+                break
+            slow |= {name: p for name, p in fast.items() if name in strays}
+        if slow:
+            route = replace(route, vectorised=self._vectorises(slow, inputs, targets))
             how = "by torch.func" if route.vectorised else "one example at a time"
-            self._notice(
-                route.slow, f"no fast rule covers them, so their gradients are taken {how}"
-            )
+            self._notice(route.slow, f"no fast rule applies, so gradients are taken {how}")
 
         def compute() -> dict[str, Term]:
             collector = Collector(())
@@ -196,7 +196,9 @@ class OnePassEngine(Engine[Route]):
             with numerics.full_precision(device):
                 try:
                     capture.backward(losses)
-                except torch.utils.checkpoint.CheckpointError:
+                except RuntimeError as error:
+                    if "checkpoint" not in str(error):
+                        raise
                     raise UnsupportedModelError(
                         "the model uses gradient checkpointing, which the engine cannot follow. "
                         "Turn it off, and lower physical_batch_size to save memory."

@@ -4,6 +4,7 @@ A shape alone cannot tell: with as many positions as examples, time-first and ba
 same, and so do a table of positions and a batch of rows.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -44,8 +45,8 @@ class Route:
 class Tracer(Interceptor):
     follows_every_view = True  # which lookups are shared by the batch is not known yet
 
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__(model, trainable_parameters(model))
+    def __init__(self, model: nn.Module, parameters: Mapping[str, Tensor]) -> None:
+        super().__init__(model, parameters)
         self.shapes: dict[Site, torch.Size] = {}
         self.blocks: dict[str, set[Block | None]] = {}
 
@@ -60,12 +61,16 @@ class Tracer(Interceptor):
 
 
 def find_placements(
-    model: nn.Module, loss_fn: LossFn, inputs: Batch, targets: Batch
+    model: nn.Module,
+    parameters: Mapping[str, Tensor],
+    loss_fn: LossFn,
+    inputs: Batch,
+    targets: Batch,
 ) -> dict[Site, Placement | None]:
     """Needs three examples."""
     shapes = []
     for count in (2, 3):
-        tracer, rows = Tracer(model), slice(count)
+        tracer, rows = Tracer(model, parameters), slice(count)
         with seeded(0, device_of(model)), tracer.watching():
             example_losses(model, loss_fn, take(inputs, rows), take(targets, rows))
         shapes.append(tracer.shapes)
@@ -84,7 +89,7 @@ def _placement(two: torch.Size, three: torch.Size) -> Placement | None:
 
 def find_blocks(model: nn.Module, inputs: Batch) -> list[Block]:
     """The weights, with their biases, whose every use is the same kind of product."""
-    tracer = Tracer(model)
+    tracer = Tracer(model, trainable_parameters(model))
     with torch.enable_grad(), tracer.watching():
         forward(model, inputs)
     candidates = dict.fromkeys(block for kinds in tracer.blocks.values() for block in kinds)

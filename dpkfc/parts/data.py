@@ -1,13 +1,13 @@
 """Load the private and the public data that a config names."""
 
 import functools
-import hashlib
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from dpkfc import registry
+from dpkfc.config.identity import Fingerprints
 from dpkfc.config.schema import Config, Part
 from dpkfc.data import Data, DataRequest
 from dpkfc.engine.batches import tensors_of
@@ -42,10 +42,9 @@ def load_public(config: Config) -> Data:
     return public
 
 
-def fingerprint(config: Config) -> str:
-    """Of all the data that the result depends on."""
-    public = load_public(config).fingerprint if config.method.probes == "public" else ""
-    return hashlib.sha256((load_private(config).fingerprint + public).encode()).hexdigest()
+def fingerprints(config: Config) -> Fingerprints:
+    public = load_public(config).fingerprint if config.method.probes == "public" else None
+    return Fingerprints(load_private(config).fingerprint, public)
 
 
 @functools.lru_cache(maxsize=4)  # the points of a sweep share their data

@@ -68,6 +68,6 @@ class Moment:
 def _leading(matrix: Tensor, limit: int) -> tuple[Tensor, Tensor]:
     """Up to `limit` leading eigenpairs, without those that are lost in rounding."""
     values, vectors = torch.linalg.eigh(matrix.double())
-    kept = min(limit, int((values > 8 * torch.finfo(matrix.dtype).eps * values[-1]).sum()))
+    kept = min(limit, int((values > 8 * torch.finfo(matrix.dtype).eps * values[-1:]).sum()))
     start = len(values) - kept
     return values[start:], vectors[:, start:]

@@ -20,7 +20,6 @@ from dpkfc.report.settings import (
     frozen,
     labelled,
     only,
-    shown,
     without,
 )
 
@@ -108,22 +107,6 @@ def panels(runs: Iterable[Run]) -> list[Panel]:
 
 
 def _by_data(runs: list[Run]) -> dict[str, list[Run]]:
-    """Split by fingerprint.
-
-    With public probes it covers the public set too, and so equals no other method's. Such runs
-    join the others as long as nothing shows that any data changed.
-    """
-
-    def public(run: Run) -> str | None:
-        uses = run.settings.get("method.probes") == "public"
-        return shown(run.settings, "public") if uses else None
-
-    seen = {
-        source: {run.result["data_fingerprint"] for run in group}
-        for source, group in grouped(runs, public).items()
-    }
-    if all(len(fingerprints) == 1 for fingerprints in seen.values()):
-        return {"": runs}
     return grouped(runs, lambda run: str(run.result["data_fingerprint"]))
 
 
@@ -134,6 +117,11 @@ def _cells(runs: list[Run]) -> list[Cell]:
     cells = []
     for method, variants in grouped(groups, lambda g: str(g[0].settings["method"])).items():
         keys = differing([without(g[0].settings, ["seed", *BUDGET]) for g in variants])
+        publics = {
+            (g[0].settings.get("public"), g[0].settings.get("public_data")) for g in variants
+        }
+        if len(publics) == len(dict(publics)):
+            keys = [key for key in keys if key != "public_data"]  # the name tells them apart
         for group in variants:
             settings = without(group[0].settings, ["seed"])
             label = labelled(method, settings, sorted({*keys, *(settings.keys() & accounting)}))

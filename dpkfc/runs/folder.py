@@ -100,14 +100,14 @@ class RunFolder:
         path = self.path / "metrics.jsonl"
         if not path.exists():
             return []
+        rows, number = [], 0
         try:
-            return [
-                json.loads(line)
-                for line in path.read_text("utf-8-sig").splitlines()
-                if line.strip()
-            ]
+            for number, line in enumerate(path.read_bytes().splitlines(), 1):  # noqa: B007
+                rows += [json.loads(line)] if line.strip() else []
         except (OSError, ValueError) as error:
-            raise UsageError(f"{path} cannot be read ({error}).") from None
+            reason = getattr(error, "msg", error)
+            raise UsageError(f"{path} cannot be read at line {number} ({reason}).") from None
+        return rows
 
     def write_metrics(self, rows: Sequence[Mapping[str, Any]]) -> None:
         write_text(

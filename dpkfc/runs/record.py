@@ -4,17 +4,17 @@ import math
 from importlib import metadata
 from typing import Any
 
-from dpkfc.config.identity import settings
+from dpkfc.config.identity import RESULTS_VERSION, Fingerprints, run_id, settings
 from dpkfc.config.schema import Config
 from dpkfc.training.steps import Training
 
 
-def initial_result(config: Config, run_id: str, data_fingerprint: str) -> dict[str, Any]:
+def initial_result(config: Config, data: Fingerprints) -> dict[str, Any]:
     """Every key, as far as the config alone can fill it."""
     private = config.method.private
     return {
         "status": "running",
-        "run_id": run_id,
+        "run_id": run_id(config, data),
         "name": config.name,
         "experiment": config.experiment,
         "dataset": config.dataset.name,
@@ -36,8 +36,9 @@ def initial_result(config: Config, run_id: str, data_fingerprint: str) -> dict[s
         "validation_loss": None,
         "seconds": 0.0,
         "error": None,
-        "settings": settings(config),
-        "data_fingerprint": data_fingerprint,
+        "settings": settings(config) | ({"public_data": data.public[:8]} if data.public else {}),
+        "data_fingerprint": data.private,
+        "results_version": RESULTS_VERSION,
         "dpkfc_version": _version(),
     }
 

@@ -96,7 +96,7 @@ class Tracker:
             name=label(config) if self._withholds else self._folder.name,
             tags=[tag[:64] for tag in dict.fromkeys(tags) if tag],
             config={"epsilon": None} | values,
-            settings=wandb.Settings(silent=True, init_timeout=30, **_NO_EXTRAS),
+            settings=wandb.Settings(silent=True, **_NO_EXTRAS),
         )
         self._run.define_metric("epsilon_spent")
         self._offline_folder = self._folder / "wandb" if mode == "offline" else None

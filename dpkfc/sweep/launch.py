@@ -9,7 +9,7 @@ from dpkfc.config.identity import label, run_id, settings
 from dpkfc.config.schema import Config
 from dpkfc.errors import RunsFailedError, UsageError
 from dpkfc.parts.assemble import CPU, assemble, check_device_name, choose_device
-from dpkfc.parts.data import fingerprint, load_private
+from dpkfc.parts.data import fingerprints, load_private
 from dpkfc.runs.folder import RunFolder, require_writable
 from dpkfc.runs.group import seat
 from dpkfc.sweep.submission import freeze
@@ -85,7 +85,7 @@ def _validate(configs: Sequence[Config]) -> dict[str, Config]:
         try:
             registry.tasks.options(config.task)
             (choose_device if config.launcher.name == "local" else check_device_name)(config)
-            runs.setdefault(run_id(config, fingerprint(config)), config)
+            runs.setdefault(run_id(config, fingerprints(config)), config)
             if (kind := repr(settings(config) | {"seed": None})) not in built:
                 built.add(kind)
                 assemble(config, load_private(config), CPU)

@@ -10,10 +10,9 @@ from importlib import metadata
 from pathlib import Path
 
 from dpkfc.config.compose import PACKAGE
-from dpkfc.config.identity import settings
 from dpkfc.config.schema import Config
 from dpkfc.files import write_json, writing
-from dpkfc.parts.data import fingerprint
+from dpkfc.parts.data import fingerprints
 from dpkfc.runs.folder import timestamp
 from dpkfc.runs.record import initial_result
 from dpkfc.sweep.survey import MANIFEST_VERSION, SUBMISSIONS
@@ -48,12 +47,14 @@ def freeze(runs: Mapping[str, Config], config_folders: Sequence[Path]) -> Submis
         shutil.copytree(
             PACKAGE, folder / "code" / "dpkfc", ignore=shutil.ignore_patterns("__pycache__")
         )
-    jobs = []
+    jobs, planned = [], {}
     for index, (run_id, config) in enumerate(runs.items()):
+        result = initial_result(config, fingerprints(config))
+        planned[run_id] = result["settings"]
         job = {
             "format_version": JOB_VERSION,
             "run_id": run_id,
-            "initial_result": initial_result(config, run_id, fingerprint(config)),
+            "initial_result": result,
             # A requeued job must resume, and not start anew once more.
             "config": config.model_dump() | {"rerun": False},
             "import_paths": [
@@ -63,7 +64,6 @@ def freeze(runs: Mapping[str, Config], config_folders: Sequence[Path]) -> Submis
         }
         jobs.append(Job(run_id, folder / "jobs" / f"{index}.json"))
         write_json(jobs[-1].file, job)
-    planned = {run_id: settings(config) for run_id, config in runs.items()}
     write_json(folder / "manifest.json", {"format_version": MANIFEST_VERSION, "runs": planned})
     return Submission(folder, jobs)
 

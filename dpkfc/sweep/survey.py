@@ -7,6 +7,7 @@ from typing import Any, Literal
 from dpkfc.errors import UsageError
 from dpkfc.files import read_versioned
 from dpkfc.runs.folder import RunFolder
+from dpkfc.terminal import warn
 
 SUBMISSIONS = "_submissions"
 MANIFEST_VERSION = 1
@@ -28,7 +29,10 @@ def survey(sweep_folder: Path) -> list[RunState]:
     """Every run that has a folder or was ever submitted, in order of id."""
     planned: dict[str, dict[str, Any]] = {}
     for path in sorted(sweep_folder.glob(f"{SUBMISSIONS}/*/manifest.json")):
-        planned |= read_versioned(path, MANIFEST_VERSION)["runs"]
+        try:
+            planned |= read_versioned(path, MANIFEST_VERSION)["runs"]
+        except (UsageError, KeyError) as error:
+            warn(f"runs that {path} lists and that never started are not shown: {error}")
     present = {
         path.parent.name
         for name in ("result.json", "config.yaml")
@@ -70,7 +74,9 @@ def inspect(folder: RunFolder, planned_settings: dict[str, Any]) -> RunState:
     elif busy:
         state, reason = "running", ""
     elif result["status"] == "failed":
-        state, reason = "failed", str(result["error"])
+        state, reason = "failed", str(result.get("error"))
+    elif result["status"] != "running":
+        state, reason = "damaged", f"its result.json has the unknown status {result['status']!r}"
     else:
         state, reason = (
             "dead",

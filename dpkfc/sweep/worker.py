@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from dpkfc.config.compose import import_plugins
+from dpkfc.config.identity import run_id
 from dpkfc.config.schema import Config, validate
 from dpkfc.errors import UsageError
 from dpkfc.files import read_versioned
-from dpkfc.parts.data import fingerprint
+from dpkfc.parts.data import fingerprints
 from dpkfc.runs.folder import RunBusyError, RunFolder
 from dpkfc.runs.group import seat
 from dpkfc.runs.recorder import record_failure
@@ -42,7 +43,7 @@ def work(job_file: Path) -> None:
 def _refuse_changes(config: Config, job: dict[str, Any]) -> None:
     now = outside_code(config)
     changed = [name for name, version in job["outside_code"].items() if now.get(name) != version]
-    if not changed and fingerprint(config) != job["initial_result"]["data_fingerprint"]:
+    if not changed and run_id(config, fingerprints(config)) != job["run_id"]:
         changed = ["the data"]
     if changed:
         raise UsageError(f"{changed[0]} changed after this job was submitted. Submit it again.")

@@ -3,12 +3,11 @@
 import contextlib
 from typing import Any
 
-from dpkfc.config.identity import run_id
 from dpkfc.config.schema import Config
 from dpkfc.errors import UsageError
 from dpkfc.files import NewerFormatError
 from dpkfc.parts.assemble import assemble, choose_device
-from dpkfc.parts.data import fingerprint, load_private
+from dpkfc.parts.data import fingerprints, load_private
 from dpkfc.registry import tasks
 from dpkfc.runs.folder import RunFolder, require_writable
 from dpkfc.runs.group import process_group, seat
@@ -30,8 +29,8 @@ def train(config: Config) -> None:
         return
     device = choose_device(config, seat().local_rank)
     require_writable(config.sweep_folder)
-    data_fingerprint = fingerprint(config)
-    folder = RunFolder(config.sweep_folder / run_id(config, data_fingerprint))
+    result = initial_result(config, fingerprints(config))
+    folder = RunFolder(config.sweep_folder / result["run_id"])
     with process_group(device), contextlib.ExitStack() as held:
         ranks = Ranks.current()
         if len(set(ranks.gather(folder.path.name))) > 1:
@@ -42,7 +41,6 @@ def train(config: Config) -> None:
         training = assemble(config, data, device)
         if not ranks.from_leader(lambda: _claim(config, folder, held)):
             return
-        result = initial_result(config, folder.path.name, data_fingerprint)
         recorder = Recorder(config, folder, result) if ranks.leads else None
         with deferring_signals() as signals:
             try:

@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 
 from dpkfc.config.compose import Composer
-from dpkfc.config.identity import run_id
+from dpkfc.config.identity import Fingerprints
 from dpkfc.runs.folder import RunFolder
 from dpkfc.runs.record import initial_result
 
@@ -21,8 +21,8 @@ def add_run(
 ):
     """A finished run. `curve` maps steps to accuracies, and `changes` go into result.json."""
     config = _config(*overrides.split()).model_copy(update={"seed": seed})
-    identity = run_id(config, data) + suffix
-    result = initial_result(config, identity, data)
+    result = initial_result(config, Fingerprints(data, changes.pop("public", None)))
+    identity = result["run_id"] = result["run_id"] + suffix
     result["settings"] |= changes.pop("settings", {})
     curve = curve or {5: accuracy / 2, 10: accuracy}
     target = result["epsilon_target"]

@@ -112,14 +112,16 @@ def test_other_data_or_models_get_panels_of_their_own(tmp_path):
     assert {row[2] for rows in tables(tmp_path, 1).values() for row in rows} == {"0"}
 
 
-def test_a_public_set_in_the_fingerprint_does_not_prevent_pairing(tmp_path):
+def test_public_sets_pair_with_the_baseline_and_are_told_apart(tmp_path):
     add_run(tmp_path, SGD, 0, 0.5)
-    add_run(tmp_path, PUBLIC, 0, 0.6, data="with photos")
-    add_run(tmp_path, f"{PUBLIC} public=mnist", 0, 0.7, data="with mnist")
+    add_run(tmp_path, PUBLIC, 0, 0.6, public="photos")
+    add_run(tmp_path, f"{PUBLIC} public=mnist", 0, 0.7, public="mnist")
     assert [(row[1], row[3]) for row in differences(tmp_path)] == [
         ("dp_kfac_public (public=mnist)", "+20.00"),
         ("dp_kfac_public (public=photo_patches)", "+10.00"),
     ]
+    add_run(tmp_path, f"{PUBLIC} public=mnist", 1, 0.9, public="edited")
+    assert sum("public_data=" in row[1] for row in summary(tmp_path)) == 3
 
 
 def test_noise_multiplier_runs_stand_at_what_they_spent_rounded_up(tmp_path):

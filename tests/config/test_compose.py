@@ -1,0 +1,134 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dpkfc.cli import main
+from dpkfc.config.compose import GROUPS, Composer
+from dpkfc.config.identity import Fingerprints, run_id
+from dpkfc.config.schema import Config, keys_of
+from tests.commands import PLUGINS, config_of, words
+
+DATA = Fingerprints("data")
+
+
+def id_of(*parts):
+    return run_id(config_of(*parts), DATA)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "lr"),
+    [
+        ("dataset=mnist", 6),
+        ("", 2),
+        ("optimizer=adam", 0.01),
+        ("method=nonprivate", 0.1),
+        ("method=nonprivate optimizer=adam", 0.003),
+        ("method=nonprivate experiment=paper_mnist", 0.001),
+        ("lr=0.5 experiment=paper_mnist", 0.5),
+    ],
+)
+def test_later_wins(overrides, lr):
+    assert config_of(overrides).lr == lr
+
+
+def test_the_command_line_replaces_an_experiments_group():
+    config = config_of("experiment=paper_mnist model=mlp method=dp_sgd")
+    assert (config.dataset.name, config.model.name, config.optimizer.name) == (
+        "mnist",
+        "mlp",
+        "adam",
+    )
+
+
+def test_noise_multiplier_stands_in_place_of_epsilon():
+    assert config_of("noise_multiplier=2").epsilon is None
+
+
+def test_data_root(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.delenv("DPKFC_DATA", raising=False)
+    assert config_of().data_root == str(tmp_path / "dpkfc")
+    monkeypatch.setenv("DPKFC_DATA", "/data")
+    assert config_of().data_root == "/data"
+    assert config_of("data_root=/other").data_root == "/other"
+
+
+@given(
+    st.from_regex(r"[0-9a-zé_<&][0-9a-zé_ =<>&#%()\[\]+.-]{0,8}", fullmatch=True).filter(
+        lambda text: text != "null"
+    )
+)
+def test_a_name_stays_text(name):
+    assert config_of([f"name={name}"]).name == name
+
+
+def test_grids():
+    composer = Composer()
+    points = composer.grid(words("epsilon=range(0.1,0.35,0.1) seed=range(2)"))
+    assert [(p["epsilon"], p["seed"]) for p in points] == [
+        (e, s) for e in (0.1, 0.2, 0.3) for s in (0, 1)
+    ]
+    assert len(composer.grid(["sweeps=paper_mnist"])) == 420
+    narrowed = composer.grid(words("sweeps=paper_mnist seed=5 epsilon=1,8"))
+    assert len(narrowed) == 12
+    config = composer.config(narrowed[0])
+    assert (config.name, config.seed, config.dataset.name) == ("paper_mnist", 5, "mnist")
+
+
+def test_every_sweep_file_composes():
+    composer = Composer()
+    for name in composer.options("sweeps"):
+        assert {
+            composer.config(point).name for point in composer.grid([f"sweeps={name}", "seed=0"])
+        } == {name}
+
+
+def test_the_id_of_a_stored_run_does_not_change():
+    """If this fails, a key was added without a neutral default, or a default in conf/ changed."""
+    assert id_of("experiment=paper_mnist epsilon=1") == "GOLDEN"
+
+
+@pytest.mark.parametrize(
+    ("base", "change"),
+    [
+        ("epsilon=1", "epsilon=1.0"),
+        (
+            "",
+            "device=cpu physical_batch_size=7 name=x output_root=y data_root=z launcher=slurm rerun=true",
+        ),
+        (
+            "",
+            "wandb.project=p checkpoint_seconds=1 public=mnist lora_rank=2 optimizer.momentum=0.9",
+        ),
+        ("method=dp_sgd", "kfac.damping=1"),
+        ("method=dp_kfac_noise", "kfac.alpha=2"),
+        ("method=adadps", "kfac.side=both"),
+        ("method=nonprivate", "epsilon=7 clip=3 delta=1e-7 privacy.accountant=rdp"),
+    ],
+)
+def test_keys_that_do_not_affect_the_result_stay_out_of_the_id(base, change):
+    assert id_of(base) == id_of(base, change)
+
+
+def test_keys_that_affect_the_result_change_the_id():
+    changes = (
+        "seed=1 epsilon=3.0000001 delta=1e-6 epochs=3 batch_size=9 lr=1 clip=1 release=true fast=true "
+        "validation=0.1 split_seed=1 kfac.rank=3 kfac.alpha=2 optimizer.momentum=0 model=mlp "
+        "privacy.accountant=rdp precision=bfloat16 trainable=head clipping=automatic lr_schedule=constant"
+    ).split()
+    ids = {id_of(change) for change in ["", *changes]} | {
+        run_id(config_of(), Fingerprints("other"))
+    }
+    assert len(ids) == len(changes) + 2
+
+
+def test_help_has_a_line_for_every_option(capsys):
+    main(["--help", "-cd", str(PLUGINS)])
+    lines = [line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines()]
+    described = {line[0].partition("=")[0] for line in lines if len(line) == 2}
+    composer = Composer([PLUGINS])
+    assert described >= {name for group in GROUPS for name in composer.options(group)}
+    assert described >= {key for key in keys_of(Config) if not key.endswith(".name")} - {
+        "experiment"
+    }
+    assert described >= {"launcher.partition", "optimizer.momentum", "task.steps", "model.hidden"}

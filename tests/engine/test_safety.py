@@ -1,0 +1,397 @@
+"""Models that the engine must refuse or route round, and numbers that must not break the bound."""
+
+import warnings
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import dpkfc
+from dpkfc.engine.clipping import Clipping
+from dpkfc.engine.core import OnePassEngine
+from dpkfc.engine.rules.table import LAYER_RULES
+from dpkfc.errors import SlowPathWarning
+from tests.layers import Custom, parameter, random_targets, small_cnn, small_images
+from tests.oracle import (
+    PRECONDITIONERS,
+    assert_matches_loop,
+    assert_matches_with,
+    cross_entropy,
+    squared_error,
+)
+
+
+def total_norm(result):
+    return float(torch.cat([g.double().flatten() for g in result.gradients.values()]).norm())
+
+
+def between_linears(layer):
+    return nn.Sequential(nn.Linear(4, 4), layer, nn.Linear(4, 3))
+
+
+def time_major(m, x):
+    rows = m.fc(x.transpose(0, 1).flatten(0, 1))
+    return rows.view(x.shape[1], len(x), -1).mean(0)
+
+
+def overwritten_input(m, x):
+    x = m.first(x)
+    x += m.second(x)
+    return x
+
+
+def remembers(m, x):
+    m.seen = x.detach().mean(0)
+    return x
+
+
+def with_buffer(layer):
+    layer.register_buffer("seen", torch.zeros(2, 4))
+    return layer
+
+
+REFUSED = {
+    "batch_norm": (lambda: between_linears(nn.BatchNorm1d(2)), r"'1' \(BatchNorm1d\).*GroupNorm"),
+    "frozen_batch_norm": (lambda: between_linears(nn.BatchNorm1d(2).requires_grad_(False)), "'1'"),
+    "batch_norm_without_statistics": (
+        lambda: between_linears(nn.BatchNorm1d(2, track_running_stats=False).eval()),
+        "'1'",
+    ),
+    "functional_batch_norm": (
+        lambda: between_linears(
+            Custom(lambda m, x: functional.batch_norm(x, None, None, training=True))
+        ),
+        "'1'.*mixes",
+    ),
+    "centring": (lambda: between_linears(Custom(lambda m, x: x - x.mean(0))), "'1'.*mixes"),
+    "running_sum": (lambda: between_linears(Custom(lambda m, x: x.cumsum(0))), "'1'.*mixes"),
+    "attention_over_the_batch": (
+        lambda: between_linears(nn.TransformerEncoderLayer(4, 1, 8)),
+        "'1.self_attn'.*mixes",
+    ),
+    "mixing_in_backward_only": (
+        lambda: between_linears(Custom(lambda m, x: x + (x.mean(0) - x.mean(0).detach()))),
+        "'0'.*differs",
+    ),
+    "divides_by_batch_size": (
+        lambda: between_linears(Custom(lambda m, x: x / len(x))),
+        "size of its batch",
+    ),
+    "running_statistics": (
+        lambda: between_linears(nn.InstanceNorm1d(2, track_running_stats=True)),
+        "'1'.*running_mean",
+    ),
+    "own_buffer": (lambda: between_linears(with_buffer(Custom(remembers))), "'1'.*'seen'"),
+    "time_major_rows": (lambda: Custom(time_major, fc=nn.Linear(4, 3)), "'fc'.*differs"),
+    "overwritten_input": (
+        lambda: Custom(overwritten_input, first=nn.Linear(4, 4), second=nn.Linear(4, 4)),
+        "'second.weight'.*in place",
+    ),
+    "checkpointing": (
+        lambda: Custom(
+            lambda m, x: checkpoint(m.body, x, use_reentrant=False), body=between_linears(nn.Tanh())
+        ),
+        "checkpointing",
+    ),
+    "reentrant_checkpointing": (
+        lambda: between_linears(
+            Custom(lambda m, x: checkpoint(m.fc, x, use_reentrant=True), fc=nn.Linear(4, 4))
+        ),
+        "checkpointing",
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("case", REFUSED)
+def test_refused_by_name(case):
+    build, message = REFUSED[case]
+    model = build()
+    before = {name: p.clone() for name, p in model.named_parameters()}
+    with pytest.raises(dpkfc.UnsupportedModelError, match=message):
+        dpkfc.clipped_sum(
+            model,
+            lambda y, _: y.square().flatten(1).sum(1),
+            torch.randn(5, 2, 4),
+            torch.zeros(5),
+            clip=1,
+        )
+    assert all(torch.equal(p, before[name]) for name, p in model.named_parameters())
+
+
+def test_a_loss_that_mixes_examples_is_refused():
+    def contrastive(outputs, targets):
+        return (outputs @ outputs.T).logsumexp(1)
+
+    with pytest.raises(dpkfc.UnsupportedModelError, match="loss_fn mixes"):
+        dpkfc.clipped_sum(nn.Linear(4, 4), contrastive, torch.randn(5, 4), torch.zeros(5), clip=1)
+
+
+def test_a_reduced_loss_is_refused():
+    with pytest.raises(dpkfc.UsageError, match="reduction='none'"):
+        dpkfc.clipped_sum(small_cnn(), functional.cross_entropy, *small_images(4), clip=1)
+
+
+def test_a_renormalising_embedding_is_refused():
+    with pytest.raises(dpkfc.UnsupportedModelError, match="max_norm"):
+        OnePassEngine(nn.Sequential(nn.Embedding(5, 2, max_norm=1.0)), squared_error)
+
+
+def test_batch_norm_is_refused_once_train_is_called_and_its_buffers_never_move():
+    model = between_linears(nn.BatchNorm1d(4)).eval()
+    batch = torch.randn(5, 4), torch.randint(3, (5,))
+    engine = OnePassEngine(model, cross_entropy)
+    engine.clipped_sum([batch], Clipping(1))
+    model.train()
+    dpkfc.Kfac(dpkfc.WhiteNoise((4,))).estimate(model, cross_entropy, 0, 64)
+    with pytest.raises(dpkfc.UnsupportedModelError, match="BatchNorm1d"):
+        engine.clipped_sum([batch], Clipping(1))
+    assert not model[1].running_mean.any()
+    assert model[1].num_batches_tracked == 0
+
+
+def test_a_fault_behind_a_zero_initialised_layer_is_found():
+    model = nn.Sequential(Custom(time_major, fc=nn.Linear(4, 3)), nn.Linear(3, 3))
+    nn.init.zeros_(model[1].weight)
+    with pytest.raises(dpkfc.UnsupportedModelError, match=r"'0\.fc'"):
+        dpkfc.clipped_sum(model, cross_entropy, torch.randn(5, 2, 4), torch.zeros(5).long(), clip=1)
+    assert not model[1].weight.any()
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, w):
+        ctx.save_for_backward(x, w)
+        return x * w * w
+
+    @staticmethod
+    def backward(ctx, d):
+        x, w = ctx.saved_tensors
+        return d * w * w, (2 * d * x * w).sum((0, 1))
+
+
+SLOW = {
+    "prelu": (lambda: nn.PReLU(), "1.weight"),
+    "weight_norm": (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)), "original0"),
+    "bilinear": (lambda: Custom(lambda m, x: m.f(x, x), f=nn.Bilinear(4, 4, 4)), "1.f.weight"),
+    "gru": (
+        lambda: Custom(lambda m, x: m.f(x)[0], f=nn.GRU(4, 4, batch_first=True)),
+        "weight_hh_l0",
+    ),
+    "own_function": (lambda: Custom(lambda m, x: Square.apply(x, m.w), w=parameter(4)), "1.w"),
+    "also_read_directly": (
+        lambda: Custom(lambda m, x: m.f(x) * m.f.weight.sum(), f=nn.Linear(4, 4)),
+        "1.f.weight",
+    ),
+    "layer_on_shared_input": (
+        lambda: Custom(lambda m, x: x + m.f(torch.eye(2, 4)), f=nn.Linear(4, 4)),
+        "1.f.weight",
+    ),
+    "attention_with_bias_kv": (
+        lambda: Custom(
+            lambda m, x: m.f(x, x, x)[0],
+            f=nn.MultiheadAttention(4, 1, add_bias_kv=True, batch_first=True),
+        ),
+        "bias_k",
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("case", SLOW)
+def test_other_parameters_take_the_slow_path(case, kind):
+    build, name = SLOW[case]
+    model, inputs = between_linears(build()).double(), torch.randn(5, 2, 4).double()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with pytest.warns(SlowPathWarning, match=name) as notices:
+            assert_matches_with(
+                kind,
+                model,
+                squared_error,
+                inputs,
+                random_targets(model, inputs),
+                physical_batch_size=2,
+            )
+    finally:
+        torch.set_default_dtype(torch.float32)
+    (notice,) = [str(n.message) for n in notices if n.category is SlowPathWarning]
+    assert "for 0.weight" not in notice
+    assert "2.weight" not in notice
+
+
+def test_embedding_bag_takes_the_slow_path():
+    model, ids = nn.Sequential(nn.EmbeddingBag(6, 4), nn.Linear(4, 3)), torch.randint(6, (5, 3))
+    with pytest.warns(SlowPathWarning, match="0.weight"):
+        assert_matches_loop(model, cross_entropy, ids, torch.randint(3, (5,)))
+
+
+def test_a_branch_that_only_real_data_takes(kind):
+    def route(m, x):
+        y, large = m.usual(x), x[:, 0] > 1  # synthetic examples lie in [0, 1]
+        return y.index_put((large,), m.rare(x[large])) if large.any() else y
+
+    model = Custom(route, usual=nn.Linear(4, 3), rare=nn.Linear(4, 3))
+    inputs = torch.randn(6, 4).index_fill(0, torch.tensor([0, 3]), 2)
+    with pytest.warns(SlowPathWarning, match="rare.weight"):
+        assert_matches_with(kind, model, cross_entropy, inputs, torch.randint(3, (6,)))
+
+
+def test_rows_selected_by_a_mask_are_not_taken_for_whole_examples():
+    class Selecting(nn.Linear):
+        def forward(self, x, mask):
+            return torch.zeros_like(x).index_put((mask,), super().forward(x[mask]))
+
+    mask = torch.tensor([[1, 1, 1, 1], [1, 0, 0, 0], [1, 0, 0, 0]]).bool()  # 6 rows for 3 examples
+    inputs = {"x": torch.randn(3, 4, 5), "mask": mask}
+    with pytest.warns(SlowPathWarning):
+        assert_matches_loop(Selecting(5, 5), squared_error, inputs, torch.randn(3, 4, 5))
+
+
+class Gain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.log_gain = parameter(4)
+
+    def forward(self, x):
+        return x * self.log_gain.exp()
+
+
+def test_a_registered_rule_is_used_and_checked(monkeypatch, kind):
+    monkeypatch.setitem(LAYER_RULES, Gain, None)
+    model, batch = between_linears(Gain()), (torch.randn(5, 4), torch.randint(3, (5,)))
+    dpkfc.register_rule(Gain)(lambda layer, d, x: {"log_gain": d * x * layer.log_gain.exp()})
+    assert_matches_with(kind, model, cross_entropy, *batch)  # a slow-path notice would fail this
+    assert "forward" not in vars(model[1])
+    dpkfc.register_rule(Gain)(lambda layer, d, x: {"log_gain": d * x})
+    with pytest.raises(dpkfc.UnsupportedModelError, match=r"'1' \(Gain\)"):
+        dpkfc.clipped_sum(model, cross_entropy, *batch, clip=1)
+
+
+@pytest.mark.parametrize("engine", ["one_pass", "opacus"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e30])
+def test_an_example_that_is_not_finite_contributes_zero(value, engine, kind):
+    model, (inputs, targets) = small_cnn(), small_images(6)
+    model[4] = nn.Identity()
+
+    def loss(outputs, targets):
+        return outputs.square().sum(1)
+
+    source = dpkfc.PublicData(inputs.clone(), targets)
+    options = {"clip": 0.5, "preconditioner": PRECONDITIONERS[kind](source), "engine": engine}
+    inputs[0] = value
+    with_it = dpkfc.clipped_sum(model, loss, inputs, targets, **options)
+    without = dpkfc.clipped_sum(model, loss, inputs[1:], targets[1:], **options)
+    assert not with_it.norms[0].isfinite()
+    torch.testing.assert_close(with_it.gradients, without.gradients)
+
+
+@given(
+    input_scale=st.integers(-25, 18),
+    loss_scale=st.integers(-25, 18),
+    positions=st.sampled_from([1, 2, 40]),
+    autocast=st.sampled_from([None, torch.bfloat16]),
+    clipping=st.sampled_from(["flat", "automatic"]),
+    clip=st.sampled_from([1e-6, 1.0]),
+)
+def test_one_example_of_any_size_stays_within_the_clip_norm(
+    input_scale, loss_scale, positions, autocast, clipping, clip
+):
+    model = nn.Linear(16, 16)
+    inputs = torch.randn(1, positions, 16) * 10.0**input_scale
+    targets = torch.randn(1, positions, 16) * 10.0**loss_scale
+    result = dpkfc.clipped_sum(
+        model,
+        lambda y, t: (y * t).sum((1, 2)),
+        inputs,
+        targets,
+        clip=clip,
+        autocast=autocast,
+        clipping=clipping,
+    )
+    assert total_norm(result) <= clip
+    assert result.norms.dtype == result.gradients["weight"].dtype == torch.float32
+
+
+@given(gap=st.sampled_from([1e-2, 1e-3, 1e-4, 1e-5, 1e-6]), seed=st.integers(0, 1000))
+def test_cancelling_positions_do_not_understate_the_norm(gap, seed):
+    torch.manual_seed(seed)
+    a, d = 1e4 * torch.randn(64), torch.randn(64)
+    inputs, targets = (
+        torch.stack([a, a * (1 + gap * torch.randn(64))])[None],
+        torch.stack([d, -d])[None],
+    )
+    result = dpkfc.clipped_sum(
+        nn.Linear(64, 64), lambda y, t: (y * t).sum((1, 2)), inputs, targets, clip=1
+    )
+    assert result.norms[0] >= (targets[0].double().T @ inputs[0].double()).norm()
+    assert total_norm(result) <= 1
+
+
+def test_bfloat16_is_close_to_float32():
+    model, batch = small_cnn(), small_images(16)
+    exact = dpkfc.clipped_sum(model, cross_entropy, *batch, clip=1)
+    rough = dpkfc.clipped_sum(model, cross_entropy, *batch, clip=1, autocast=torch.bfloat16)
+    with torch.autocast("cpu", torch.bfloat16):
+        wrapped = dpkfc.clipped_sum(model, cross_entropy, *batch, clip=1)
+    assert not torch.equal(rough.norms, exact.norms)
+    torch.testing.assert_close(rough.norms, exact.norms, rtol=0.05, atol=0)
+    torch.testing.assert_close(wrapped.gradients, rough.gradients, rtol=0, atol=0)
+
+
+def test_reduced_matmul_precision_is_suspended_and_restored():
+    model, batch = nn.Linear(256, 256), (torch.randn(64, 256), torch.randn(64, 256))
+
+    def run():
+        return dpkfc.clipped_sum(model, lambda y, t: (y * t).sum(1), *batch, clip=1).gradients
+
+    exact = run()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        torch.testing.assert_close(run(), exact, rtol=0, atol=0)
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_the_model_is_left_as_it_was():
+    model = small_cnn()
+    batch = torch.ones(4, 1, 8, 8), torch.zeros(4).long()
+    state = torch.get_rng_state()
+    dpkfc.clipped_sum(
+        model,
+        cross_entropy,
+        *batch,
+        clip=1,
+        preconditioner=dpkfc.Kfac(dpkfc.PinkNoise((1, 8, 8)), side="both"),
+    )
+    assert all(p.grad is None for p in model.parameters())
+    assert all(layer.training and not layer._forward_hooks for layer in model.modules())
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_the_self_check_never_sees_private_values():
+    seen = []
+    model = between_linears(nn.Identity())
+    model.register_forward_pre_hook(lambda _, args: seen.append(bool((args[0] == 42).any())))
+    dpkfc.clipped_sum(model, cross_entropy, torch.full((5, 4), 42.0), torch.zeros(5).long(), clip=1)
+    assert len(seen) > 1
+    assert seen == [False] * (len(seen) - 1) + [True]
+
+
+def test_both_engines_agree(kind):
+    assert_matches_with(kind, small_cnn(), cross_entropy, *small_images(6), engine="opacus")
+
+
+def test_opacus_is_refused_where_it_is_wrong():
+    model = nn.Conv2d(2, 2, 3, padding=1, padding_mode="reflect")
+    batch = torch.randn(4, 2, 5, 5), torch.randn(4, 2, 5, 5)
+    with (
+        warnings.catch_warnings(action="ignore"),
+        pytest.raises(dpkfc.UnsupportedModelError, match="engine=one_pass"),
+    ):
+        dpkfc.clipped_sum(model, squared_error, *batch, clip=1, engine="opacus")

@@ -1,0 +1,227 @@
+import json
+import multiprocessing
+import os
+import random
+import resource
+import signal
+import time
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dpkfc.runs.checkpoint import load_checkpoint, save_checkpoint
+from dpkfc.runs.folder import RunFolder
+from dpkfc.sweep.survey import survey
+from tests.commands import (
+    PLUGINS,
+    QUICK,
+    assert_same_run,
+    folders,
+    result_of,
+    run,
+    train,
+    wait_until,
+)
+
+RUN = (["-cd", PLUGINS], QUICK, "model=scripted checkpoint_seconds=0")
+# Processes that start with the imports done, so that a test can afford to kill many.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(
+    ["dpkfc.tasks.train", "tests.commands", "torch._dynamo", "dp_accounting", "sklearn.datasets"]
+)
+
+
+def spawn(target, *arguments):
+    process = PROCESSES.Process(target=target, args=arguments)
+    process.start()
+    return process
+
+
+def interrupted(tmp_path, monkeypatch, *parts, at=4, signal_name="SIGTERM"):
+    with monkeypatch.context() as patch:
+        patch.setenv("SIGNAL_AT", str(at))
+        patch.setenv("SIGNAL", signal_name)
+        with pytest.raises(SystemExit, match="130"):
+            run(tmp_path, *RUN, *parts)
+    (folder,) = folders(tmp_path)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("overrides", "signal_name"),
+    [
+        ("method=dp_kfac_pink kfac.rank=4 kfac.side=both", "SIGTERM"),
+        ("method=adadps optimizer=adam", "SIGINT"),
+        ("method=nonprivate", "SIGUSR2"),
+        ("method=dp_sgd trainable=lora optimizer=adamw", "SIGTERM"),
+    ],
+)
+def test_a_signal_in_mid_epoch_saves_and_the_run_resumes_exactly(
+    tmp_path, monkeypatch, overrides, signal_name
+):
+    reference = train(tmp_path / "whole", *RUN, overrides)
+    folder = interrupted(
+        tmp_path / "parts",
+        monkeypatch,
+        overrides,
+        "checkpoint_seconds=1000",
+        at=8,
+        signal_name=signal_name,
+    )
+    assert (result_of(folder)["status"], result_of(folder)["steps"]) == ("running", 8)
+    assert [state.state for state in survey(folder.parent)] == ["dead"]
+    assert_same_run(train(tmp_path / "parts", *RUN, overrides), reference)
+
+
+def kill_at_random(output_root, overrides, times):
+    """Each time the run has got going again, wait a random moment and kill it."""
+    moments = random.Random(0)
+    for starts in range(1, times + 1):
+        process = spawn(run, output_root, *RUN, overrides)
+        wait_until(
+            lambda n=starts: (
+                sum(
+                    log.read_text().count("steps on cpu") for log in output_root.glob("*/*/run.log")
+                )
+                == n
+            )
+        )
+        time.sleep(moments.uniform(0, 0.25))
+        process.kill()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+
+
+def test_twenty_hard_kills_change_nothing(tmp_path):
+    overrides = "epochs=60 checkpoint_seconds=0.01 noise_multiplier=4"
+    kill_at_random(tmp_path / "killed", overrides, 20)
+    assert 0 < result_of(folders(tmp_path / "killed")[0])["steps"] < 341
+    resumed = train(tmp_path / "killed", *RUN, overrides, "checkpoint_seconds=60")
+    assert_same_run(resumed, train(tmp_path / "whole", *RUN, overrides, "checkpoint_seconds=60"))
+
+
+def test_a_killed_release_run_stays_charged_and_within_its_budget(tmp_path, capsys):
+    overrides = "release=true epsilon=8 epochs=40 eval_epochs=10 checkpoint_seconds=0.1"
+    kill_at_random(tmp_path, overrides, 4)
+    (folder,) = folders(tmp_path)
+    saved = load_checkpoint(folder)["training"]["steps"]
+    assert RunFolder(folder).charged_steps() >= max(saved, result_of(folder)["steps"])
+    train(tmp_path, *RUN, overrides)
+    result = result_of(folder)
+    assert result["steps"] == result["steps_planned"] == RunFolder(folder).charged_steps()
+    assert 7.9 < result["epsilon"] <= 8
+
+
+def run_with(environment, *arguments):
+    os.environ.update(environment)
+    run(*arguments)
+
+
+def test_lost_release_steps_are_not_taken_again(tmp_path, capsys):
+    overrides = "release=true optimizer=adam checkpoint_seconds=1000"
+    spawn(run_with, {"SIGNAL_AT": "5", "SIGNAL": "SIGKILL"}, tmp_path, *RUN, overrides).join()
+    folder = train(tmp_path, *RUN, overrides)
+    assert "5 steps were lost" in capsys.readouterr().err
+    assert result_of(folder)["steps"] == 12
+    assert load_checkpoint(folder)["optimizer"]["state"][0]["step"] == 7
+
+
+@pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_text("{")])
+def test_a_release_run_does_not_resume_without_its_ledger(tmp_path, monkeypatch, capsys, damage):
+    damage(interrupted(tmp_path, monkeypatch, "release=true") / "ledger.json")
+    with pytest.raises(SystemExit, match="2"):
+        run(tmp_path, *RUN, "release=true")
+    assert "ledger.json" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b[:-1] + bytes([b[-1] ^ 1])]
+)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, monkeypatch, capsys, damage):
+    path = interrupted(tmp_path / "parts", monkeypatch) / "checkpoint.safetensors"
+    path.write_bytes(damage(path.read_bytes()))
+    resumed = train(tmp_path / "parts", *RUN)
+    output = capsys.readouterr()
+    assert "truncated or damaged" in output.err
+    assert "resuming at step 3" in output.out
+    assert_same_run(resumed, train(tmp_path / "whole", *RUN))
+
+
+def test_with_no_intact_checkpoint_nothing_is_overwritten(tmp_path, monkeypatch, capsys):
+    folder = interrupted(tmp_path, monkeypatch, at=1)
+    (folder / "checkpoint.safetensors").write_bytes(b"cut")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    with pytest.raises(SystemExit, match="2"):
+        run(tmp_path, *RUN)
+    assert "rerun=true" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_a_newer_format_is_left_alone(tmp_path, capsys):
+    path = train(tmp_path, *RUN) / "result.json"
+    path.write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(SystemExit, match="2"):
+        run(tmp_path, *RUN)
+    assert "Upgrade dpkfc" in capsys.readouterr().err
+
+
+def run_on_a_full_disk(*arguments):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))  # the kernel refuses larger files
+    run(*arguments)
+
+
+def test_a_full_disk_loses_nothing(tmp_path, monkeypatch):
+    folder = interrupted(tmp_path / "parts", monkeypatch)
+    saved = (folder / "checkpoint.safetensors").read_bytes()
+    process = spawn(run_on_a_full_disk, tmp_path / "parts", *RUN)
+    process.join()
+    assert process.exitcode == 2
+    assert "Free some space" in result_of(folder)["error"]
+    assert (folder / "checkpoint.safetensors").read_bytes() == saved
+    assert not list(folder.glob(".*partial"))
+    assert_same_run(train(tmp_path / "parts", *RUN), train(tmp_path / "whole", *RUN))
+
+
+def test_two_processes_never_write_one_run(tmp_path, capsys):
+    (brake := tmp_path / "brake").touch()
+    first = spawn(run_with, {"BRAKE": str(brake)}, tmp_path, *RUN, "epochs=10")
+    (folder,) = wait_until(lambda: folders(tmp_path))
+    assert [state.state for state in survey(folder.parent)] == ["running"]
+    with pytest.raises(SystemExit, match="2"):
+        run(tmp_path, *RUN, "epochs=10 rerun=true")
+    assert "being written by another process" in capsys.readouterr().err
+    brake.unlink()
+    first.join()
+    assert result_of(folder)["status"] == "complete"
+
+
+TENSORS = st.sampled_from(
+    [
+        torch.tensor(3.0),
+        torch.zeros(0),
+        torch.arange(6).view(2, 3).T,
+        torch.ones(2, dtype=torch.bfloat16),
+    ]
+)
+TREES = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False)
+    | st.text(max_size=3)
+    | TENSORS,
+    lambda inner: (
+        st.lists(inner)
+        | st.tuples(inner)
+        | st.dictionaries(st.integers() | st.sampled_from(["tensor", "list"]), inner)
+    ),
+    max_leaves=8,
+)
+
+
+@given(TREES)
+def test_a_checkpoint_round_trips(tmp_path, tree):
+    save_checkpoint(tmp_path, [tree])
+    assert repr(load_checkpoint(tmp_path)) == repr([tree])

@@ -1,0 +1,127 @@
+import shutil
+import signal
+import sys
+
+import pytest
+
+from dpkfc.sweep.local import shares
+from dpkfc.sweep.survey import survey
+from tests.commands import (
+    PLUGINS,
+    QUICK,
+    ROOT,
+    assert_same_run,
+    finish,
+    folders,
+    result_of,
+    run,
+    start,
+    train,
+    wait_until,
+)
+
+SWEEP = (["-m", "-cd", PLUGINS], QUICK, "model=scripted")
+
+
+def test_failures_are_all_listed_and_the_same_command_retries_only_them(
+    tmp_path, capsys, monkeypatch
+):
+    grid = "model.broken=true,false method=dp_sgd,nonprivate launcher.jobs=2"
+    with pytest.raises(SystemExit, match="1"):
+        run(tmp_path, *SWEEP, grid)
+    message = capsys.readouterr().err
+    assert "2 of 4 runs did not finish" in message
+    assert message.count("RuntimeError: the <model> broke") == 2
+    done = {f: result_of(f) for f in folders(tmp_path) if result_of(f)["status"] == "complete"}
+    assert len(done) == 2
+    assert all(
+        "Traceback" in (f / "run.log").read_text() for f in folders(tmp_path) if f not in done
+    )
+
+    run(tmp_path, "task=status")
+    status = capsys.readouterr().out
+    assert status.count("(failed): RuntimeError: the <model> broke") == 2
+    assert "2 finished" in status
+
+    monkeypatch.setenv("MENDED", "1")
+    run(tmp_path, *SWEEP, grid)
+    assert "4 distinct runs, 2 to run" in capsys.readouterr().out
+    assert [state.state for state in survey(tmp_path / "default")] == ["finished"] * 4
+    assert all(result_of(folder) == result for folder, result in done.items())
+
+
+def test_a_dry_run_prints_the_grid_and_counts_equal_points_once(tmp_path, capsys):
+    run(tmp_path, "-m sweeps=digits seed=0,1 dry_run=true", QUICK)
+    output = capsys.readouterr().out
+    assert "12 points, 10 distinct runs, 10 to run" in output
+    assert output.count("nonprivate") == 2
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_every_point_is_validated_before_any_starts(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run(tmp_path, "-m", QUICK, "model=logreg,tanh_cnn batch_size=10,9999")
+    message = capsys.readouterr().err
+    assert "batch_size=9999" in message
+    assert "model=tanh_cnn" in message
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_cores_and_gpus_are_divided():
+    parts = shares(3, cores=16, gpus=["4", "7"])
+    assert [(part["OMP_NUM_THREADS"], part["CUDA_VISIBLE_DEVICES"]) for part in parts] == [
+        ("5", "4"),
+        ("5", "7"),
+        ("5", "4"),
+    ]
+    assert shares(4, cores=2, gpus=[])[0] == {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+
+
+def test_jobs_are_bounded_and_stopping_the_launcher_saves_them(tmp_path):
+    (brake := tmp_path / "brake").touch()
+    launcher = start(
+        tmp_path / "out", *SWEEP, "seed=0,1 epochs=20 launcher.jobs=1", env={"BRAKE": str(brake)}
+    )
+    (folder,) = wait_until(lambda: folders(tmp_path / "out"))
+    wait_until(lambda: result_of(folder)["steps"])
+    assert [state.state for state in survey(folder.parent)] == ["running", "pending"]
+    launcher.send_signal(signal.SIGTERM)
+    finish(launcher, code=130)
+    assert [state.state for state in survey(folder.parent)] == ["dead", "pending"]
+    assert (folder / "checkpoint.safetensors").exists()
+
+
+def test_edits_after_submission_never_reach_a_queued_job(tmp_path):
+    """Job 1 waits while the checkout is broken, and job 2 while the user's module changes too."""
+    checkout, brake = tmp_path / "checkout", tmp_path / "brake"
+    for name in ("dpkfc", "conf", "sweeps"):
+        shutil.copytree(ROOT / name, checkout / name)
+    shutil.copy(ROOT / "launch.py", checkout)
+    mine = shutil.copytree(PLUGINS, tmp_path / "mine")
+    brake.touch()
+    launcher = start(
+        tmp_path / "out",
+        ["-m", "-cd", mine],
+        QUICK,
+        "model=scripted seed=0,1,2",
+        command=[sys.executable, "launch.py"],
+        cwd=checkout,
+        env={"BRAKE": str(brake)},
+    )
+    wait_until(lambda: folders(tmp_path / "out"))
+    (checkout / "dpkfc" / "training" / "loop.py").write_text("raise SystemExit('edited')")
+    (checkout / "conf" / "dataset" / "digits.yaml").write_text("edited: [")
+    wait_until(lambda: len(folders(tmp_path / "out")) == 2)
+    with (mine / "my_parts.py").open("a") as file:
+        file.write("# edited\n")
+    brake.unlink()
+    assert "my_parts.py changed after this job was submitted" in finish(launcher, code=1)
+    assert [result_of(folder)["status"] for folder in folders(tmp_path / "out")] == [
+        "complete",
+        "complete",
+        "failed",
+    ]
+    assert_same_run(
+        folders(tmp_path / "out")[1],
+        train(tmp_path / "alone", ["-cd", PLUGINS], QUICK, "model=scripted seed=1"),
+    )

@@ -1,0 +1,62 @@
+import json
+
+import pytest
+import torch
+
+from dpkfc.benchmark.meters import peak_bytes_of
+from tests.commands import QUICK, result_of, run, train
+
+
+def budget(tmp_path, capsys, *parts):
+    capsys.readouterr()
+    run(tmp_path, *parts, "task=budget")
+    return dict(line.split()[:2] for line in capsys.readouterr().out.splitlines())
+
+
+def test_budget_in_both_directions(tmp_path, capsys):
+    setting = "task.dataset_size=100000 batch_size=1000 epochs=10"
+    assert budget(tmp_path, capsys, setting, "noise_multiplier=1")["epsilon"] == "1.829"  # 1.8282
+    answer = budget(tmp_path, capsys, setting, "epsilon=2.1014 privacy.accountant=rdp")
+    assert float(answer["noise_multiplier"]) == pytest.approx(1, abs=2e-4)
+    assert answer["steps"] == "1000"
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_budget_is_what_training_uses(tmp_path, capsys):
+    result, answer = result_of(train(tmp_path, QUICK)), budget(tmp_path, capsys, QUICK)
+    assert (float(answer["noise_multiplier"]), int(answer["steps"])) == (
+        result["noise_multiplier"],
+        result["steps"],
+    )
+
+
+def test_the_benchmark_measures_every_contender(tmp_path, capsys):
+    run(
+        tmp_path,
+        "task=benchmark fast=true dataset.size=200 dataset.side=8 batch_size=16 physical_batch_size=12 kfac.probes=16",
+    )
+    (path,) = tmp_path.glob("default/benchmark-*.json")
+    results = {entry["name"]: entry for entry in json.loads(path.read_text())["results"]}
+    assert results.keys() >= {
+        "nonprivate",
+        "dp_sgd",
+        "dp_kfac_pink",
+        "opacus_ghost",
+        "opacus_hooks",
+    }
+    for name, entry in results.items():
+        assert entry["error"] is None
+        assert entry["seconds"] > entry["refresh_seconds"]
+        assert (entry["refresh_seconds"] > 0) == ("kfac" in name)
+        assert entry["peak_bytes"] > 3 * 4 * 22_000  # weights, gradients and momentum
+    assert "time ratio" in capsys.readouterr().out
+
+
+def test_the_memory_meter_finds_the_peak_and_not_the_total():
+    def work():
+        kept = torch.empty(1000, dtype=torch.uint8)
+        for size in (5000, 9000, 2000):
+            torch.empty(size, dtype=torch.uint8)
+        del kept
+
+    assert peak_bytes_of(work, torch.device("cpu")) == 10_000

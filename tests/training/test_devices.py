@@ -1,0 +1,108 @@
+"""The meta device has no values, so it exposes a stray CPU tensor or a wait for the device."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import dpkfc
+from dpkfc.engine.batches import take, to_device
+from dpkfc.privacy.noise import GaussianNoise
+from dpkfc.privacy.streams import Streams
+from tests.engine.test_layers import CASES
+from tests.layers import random_targets, small_cnn, small_images
+from tests.oracle import PRECONDITIONERS, assert_matches_with, cross_entropy, squared_error
+
+# Their own forward makes a CPU tensor.
+PORTABLE = [case for case in CASES if not case.startswith("shared_positions")]
+
+
+class OneDevice(TorchDispatchMode):
+    """Meta kernels accept some mixtures that CUDA's refuse."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and x.ndim]
+        assert len({x.device for x in tensors}) <= 1, func
+        return func(*args, **(kwargs or {}))
+
+
+def private_for(model, loss_fn, size, **options):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    return dpkfc.make_private(
+        model,
+        optimizer,
+        loss_fn,
+        dataset_size=size,
+        batch_size=size,
+        epochs=9,
+        clip=1,
+        noise_multiplier=1,
+        **options,
+    )
+
+
+@pytest.mark.parametrize("case", PORTABLE)
+def test_a_step_neither_mixes_devices_nor_reads_a_value(case, kind):
+    model, inputs = CASES[case]()
+    targets, meta = random_targets(model, inputs), torch.device("meta")
+    preconditioner = PRECONDITIONERS[kind](dpkfc.PublicData(inputs, targets))
+    once = preconditioner and replace(preconditioner, refresh_epochs=None)
+    private = private_for(
+        model, squared_error, len(inputs), physical_batch_size=3, preconditioner=once
+    )
+    batch = next(private.batches())
+    private.step(take(inputs, batch), targets[batch])  # the self-check and the refresh need values
+
+    for p in model.parameters():
+        p.grad = None
+        torch.utils.swap_tensors(p, nn.Parameter(p.detach().to(meta), p.requires_grad))
+    model.to(meta)
+    private.load_state_dict(private.state_dict())
+    next(private.batches())
+    with OneDevice():
+        private.step(to_device(inputs, meta), targets)
+    assert all(p.grad.is_meta for p in model.parameters() if p.requires_grad)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", PORTABLE)
+def test_layers_on_a_gpu(case, kind):
+    model, inputs = CASES[case]()
+    model, inputs = (
+        model.double().cuda(),
+        (inputs.double() if inputs.is_floating_point() else inputs).cuda(),
+    )
+    assert_matches_with(kind, model, squared_error, inputs, random_targets(model, inputs))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", [0, None])
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+def test_a_step_does_not_wait_for_the_gpu(seed, autocast):
+    kfac = dpkfc.Kfac(dpkfc.PinkNoise((1, 8, 8)), refresh_epochs=None)
+    private = private_for(
+        small_cnn().cuda(), cross_entropy, 40, seed=seed, autocast=autocast, preconditioner=kfac
+    )
+    x, y = small_images(40)
+    try:
+        for batch in private.batches():
+            private.step(x[batch], y[batch])
+            torch.cuda.set_sync_debug_mode("error")
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(p.isfinite().all() for p in private.model.parameters())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", [0, None])
+def test_noise_on_a_gpu(seed):
+    noise, host = GaussianNoise(2.0, Streams.create(seed)), torch.zeros(2**18)
+    device = host.cuda()
+    noise.add_to([device], 0)
+    noise.add_to([host], 0)
+    assert float(device.std()) == pytest.approx(2, rel=0.01)
+    if seed is None:
+        torch.testing.assert_close(device.cpu(), host)
