@@ -45,7 +45,7 @@ kfac:
   probe_loss: sum
   probes: 1024
   refresh_epochs: 1.0
-  rank: 128
+  rank: 64
   alpha: 1.0
 
 device: auto

@@ -17,8 +17,8 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise UsageError(
-            f"cannot write {path}: {error.strerror or error}. Free some space or set output_root to "
-            "a folder that you can write, then run the same command again. Earlier files are intact."
+            f"cannot write {path}: {error.strerror or error}. Free some space, or set output_root "
+            "to a folder that you can write, and run the command again. Earlier files are intact."
         ) from error
 
 

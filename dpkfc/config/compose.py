@@ -163,13 +163,14 @@ def _parse(argument: str) -> tuple[str, list[Any]]:
         return key, [text]
     try:
         override: Override = OverridesParser.create().parse_override(f"{key}={text}")
+        values: list[Any]
         if override.is_sweep_override():
             values = list(itertools.islice(override.sweep_iterator(), MOST_POINTS + 1))
         else:
             values = [override.value()]
     except HydraException:
         raise UsageError(
-            f"cannot read '{argument}'. Write a value, a list such as 1,2,3 or range(5), or text in "
+            f"cannot read '{argument}'. Write a value, a list like 1,2,3 or range(5), or text in "
             f"""quotes, as in "{key}='a b'"."""
         ) from None
     return key, [_plain(value, key) for value in values]

@@ -72,7 +72,7 @@ class Kfac(Node):
     probe_loss: Literal["sum", "mean"] = option("the loss that the output factor comes from")
     probes: int = option("probes at each refresh", gt=0)
     refresh_epochs: float | None = option("epochs between refreshes; null estimates once", gt=0)
-    rank: int = option("directions kept of a factor wider than 2 rank + 1", gt=0)
+    rank: int = option("directions kept of a factor wider than 3 rank", gt=0)
     alpha: float = option("pink noise has amplitude f^-alpha", ge=0)
 
 
@@ -162,7 +162,7 @@ def suggestion(word: str, choices: list[str]) -> str:
 
 def keys_of(schema: type[BaseModel], prefix: str = "") -> dict[str, Any]:
     """The field of every leaf, by dotted key."""
-    keys = {}
+    keys: dict[str, Any] = {}
     for name, field in schema.model_fields.items():
         kind = field.annotation
         if not get_args(kind) and isinstance(kind, type) and issubclass(kind, BaseModel):

@@ -16,7 +16,7 @@ from dpkfc.errors import UnsupportedModelError
 
 @contextlib.contextmanager
 def awakened(model: nn.Module) -> Iterator[None]:
-    """Fill trainable parameters that start at zero, such as LoRA's: they hide what precedes them."""
+    """Fill trainable parameters that start at zero, as LoRA's do: they hide what precedes them."""
     dormant = [
         (p, p.detach().clone()) for p in trainable_parameters(model).values() if p.norm() < 1e-3
     ]

@@ -237,5 +237,4 @@ class _Tap(torch.autograd.Function):
 
 def tap(output: Tensor, anchor: Tensor, receive: Callable[[Tensor], None]) -> Tensor:
     """`output`, unchanged. A backward pass to the leaf `anchor` hands its gradient to `receive`."""
-    tapped: Tensor = _Tap.apply(output, anchor, receive)  # type: ignore[no-untyped-call]
-    return tapped
+    return _Tap.apply(output, anchor, receive)

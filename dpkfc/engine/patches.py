@@ -67,8 +67,7 @@ class Patches(LazyRows):
         _, gradient, _ = torch.ops.aten.convolution_backward(
             d, images, weight, None, *geometry, count * groups, [False, True, False]
         )
-        matrices: Tensor = gradient.movedim(1, -1).reshape(count, groups, width, -1)
-        return matrices
+        return gradient.movedim(1, -1).reshape(count, groups, width, -1)
 
 
 def _pad(images: Tensor, padding: Sequence[tuple[int, int]]) -> Tensor:

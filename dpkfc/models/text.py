@@ -29,8 +29,7 @@ def small_bert(
         num_attention_heads=width // 64,
         num_labels=data.classes,
     )
-    model: nn.Module = transformers.BertForSequenceClassification(config)
-    return model
+    return transformers.BertForSequenceClassification(config)
 
 
 @models.register("distilgpt2")
@@ -42,10 +41,8 @@ def distilgpt2(
     config = transformers.GPT2Config(n_layer=6, use_cache=False)
     if ids.vocabulary != config.vocab_size:
         raise UsageError(f"model=distilgpt2 needs dataset.vocabulary={config.vocab_size}")
-    model: nn.Module
     if not pretrained:
-        model = transformers.GPT2LMHeadModel(config)
-        return model
+        return transformers.GPT2LMHeadModel(config)
     try:
         model = transformers.GPT2LMHeadModel.from_pretrained(
             "distilbert/distilgpt2", use_cache=False

@@ -65,7 +65,8 @@ def _head(model: Any) -> list[nn.Module]:
         return [model.get_classifier()]
     if getattr(model, "base_model", model) is not model:  # transformers
         return [layer for layer in model.children() if layer is not model.base_model]
-    return [layer for layer in model.modules() if isinstance(layer, nn.Linear)][-1:]
+    linear: list[nn.Module] = [x for x in model.modules() if isinstance(x, nn.Linear)]
+    return linear[-1:]
 
 
 def _add_adapters(model: nn.Module, head: list[nn.Module], rank: int) -> list[nn.Parameter]:

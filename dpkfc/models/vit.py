@@ -29,7 +29,7 @@ class Block(nn.Module):
         q, k, v = self.qkv(self.norm(x)).unflatten(2, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
         mixed = functional.scaled_dot_product_attention(q, k, v)
         x = x + self.projection(mixed.transpose(1, 2).flatten(2))
-        return x + self.mlp(x)  # type: ignore[no-any-return]
+        return x + self.mlp(x)
 
 
 class TinyVit(nn.Module):
@@ -44,7 +44,7 @@ class TinyVit(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         patches = self.embed(images).flatten(2).transpose(1, 2)
         x = torch.cat([self.class_token.expand(len(images), -1, -1), patches], dim=1)
-        return self.head(self.blocks(x + self.positions)[:, 0])  # type: ignore[no-any-return]
+        return self.head(self.blocks(x + self.positions)[:, 0])
 
 
 @models.register("tiny_vit")

@@ -51,7 +51,7 @@ def choose_device(config: Config, local_rank: int = 0) -> torch.device:
 
 def epochs_of(config: Config, dataset_size: int) -> float:
     few_steps = Fraction(FAST_STEPS * config.batch_size, dataset_size)
-    return min(config.epochs, few_steps) if config.fast else config.epochs  # type: ignore[return-value]
+    return min(config.epochs, few_steps) if config.fast else config.epochs
 
 
 def example_of(data: Data, device: torch.device) -> tuple[Batch, Batch]:
@@ -85,10 +85,7 @@ def build_model(config: Config, data: Data, device: torch.device, channels_last:
 
 def build_optimizer(config: Config, model: nn.Module) -> torch.optim.Optimizer:
     parameters = list(trainable_parameters(model).values())
-    optimizer: torch.optim.Optimizer = registry.optimizers.build(
-        config.optimizer, parameters, config.lr
-    )
-    return optimizer
+    return registry.optimizers.build(config.optimizer, parameters, config.lr)
 
 
 def autocast_of(config: Config) -> torch.dtype | None:

@@ -38,8 +38,9 @@ def kfac(config: Config, source: ProbeSource) -> Preconditioner:
 
 @preconditioners.register("diagonal")
 def diagonal(config: Config, source: ProbeSource) -> Preconditioner:
-    damping = {"damping": config.kfac.diagonal_damping or config.kfac.damping}
-    return AdaDps(source, **config.kfac.model_dump(include=_SHARED) | damping)
+    options = config.kfac.model_dump(include=_SHARED)
+    options["damping"] = config.kfac.diagonal_damping or config.kfac.damping
+    return AdaDps(source, **options)
 
 
 def build_preconditioner(config: Config, data: Data) -> Preconditioner | None:
@@ -50,11 +51,8 @@ def build_preconditioner(config: Config, data: Data) -> Preconditioner | None:
         raise UsageError(
             "method.preconditioner and method.probes go together, and need method.private=true"
         )
-    built: Preconditioner = preconditioners[method.preconditioner](
-        config, probes[method.probes](config, data)
-    )
-    return built
+    return preconditioners[method.preconditioner](config, probes[method.probes](config, data))
 
 
 def _random_tokens(data: Data) -> RandomTokens | None:
-    return data.tokens and RandomTokens(length=data.shape[0], **asdict(data.tokens))
+    return RandomTokens(length=data.shape[0], **asdict(data.tokens)) if data.tokens else None

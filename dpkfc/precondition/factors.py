@@ -41,13 +41,13 @@ class LowRankFactor:
         if last is not None:
             along.addr_(last, edge)
         along *= self.offsets
-        result = _times(along, body.T).add_(rows, alpha=self.scale)
+        result = torch.addmm(rows, along, body.T, beta=self.scale)
         return result, None if last is None else torch.addmv(last, along, edge, beta=self.scale)
 
 
 def _times(rows: Tensor, matrix: Tensor) -> Tensor:
-    """rows @ matrix. As a 1 x 1 convolution it is twice as fast where MKL is slow, as on AMD."""
-    if rows.numel() * matrix.shape[1] < 2**22 or not runs_on_onednn(rows):
+    """rows @ matrix. Many rows go faster as a 1 x 1 convolution where MKL is slow, as on AMD."""
+    if len(rows) < 1024 or min(matrix.shape) < 32 or not runs_on_onednn(rows):
         return rows @ matrix
     pixels = rows.contiguous().view(1, 1, *rows.shape).movedim(3, 1)
     return functional.conv2d(pixels, matrix.T[:, :, None, None]).movedim(1, 3).flatten(0, 2)

@@ -36,13 +36,13 @@ class Kfac(Preconditioner):
     Attributes:
         side: "input" leaves U_G out, so that probes need no labels and no backward pass.
         probe_loss: whether G comes from the sum or the mean of the probes' losses.
-        rank: a factor holds at most (2 rank + 1) x width numbers. One that would be larger keeps
+        rank: a factor holds at most 3 rank x width numbers. One that would be larger keeps
             its `rank` leading directions, and a single gain for all others.
     """
 
     side: Literal["input", "both"] = "input"
     probe_loss: Literal["sum", "mean"] = "sum"
-    rank: int = 128
+    rank: int = 64
 
     def __post_init__(self) -> None:
         super().__post_init__()

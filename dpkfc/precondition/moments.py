@@ -17,14 +17,14 @@ class Spectrum:
 
 
 class Moment:
-    """Exact up to a width of 2 rank + 1. Wider, it keeps the `rank` leading directions.
+    """Exact up to a width of 3 rank. Wider, it keeps the `rank` leading directions.
 
     Those come from a Nystrom sketch A S with 2 rank random columns S, which is exact whenever the
     rows span no more directions than that. The others share what is left of the trace.
     """
 
     def __init__(self, width: int, rank: int) -> None:
-        self.width, self.rank, self.is_exact = width, rank, width <= 2 * rank + 1
+        self.width, self.rank, self.is_exact = width, rank, width <= 3 * rank
         self._seed = int(torch.randint(2**31, ()))
         self._count = 0
         self._product: Tensor | None = None  # sum of x x', times S if sketched

@@ -13,7 +13,7 @@ from dpkfc.errors import UsageError
 
 # Inputs, and targets or None for uniformly random labels.
 Probes: TypeAlias = tuple[Batch, Batch | None]
-# Probes are drawn this many at a time whatever the physical batch size, which keeps that out of results.
+# Probes are drawn this many at a time, so that the physical batch size cannot change them.
 _DRAW = 128
 
 

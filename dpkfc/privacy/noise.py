@@ -23,8 +23,9 @@ class GaussianNoise:
             return
         device = sums[0].device
         draw = self._source(step, device)
-        block = 2**18 if device.type == "cpu" else 2**24
         needed = sum(total.numel() for total in sums)
+        # Equal blocks, of a size that stays in a CPU's cache or is modest on an accelerator.
+        block = -(-needed // max(1, round(needed / (2**18 if device.type == "cpu" else 2**24))))
         noise = torch.empty(0)
         for total in sums:
             flat = total.view(-1)

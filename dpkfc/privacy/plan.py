@@ -1,4 +1,4 @@
-"""One frozen plan yields the sampler, the noise and the accountant: what runs is what is accounted."""
+"""One frozen plan yields sampler, noise and accountant, so what runs is what is accounted."""
 
 import math
 import warnings
@@ -78,7 +78,7 @@ class PrivacyPlan:
             raise UsageError("give either epsilon or noise_multiplier, and not both")
         if delta > 1 / schedule.dataset_size:
             warnings.warn(
-                f"delta={delta:g} is above 1/N = {1 / schedule.dataset_size:.2g}, which would allow "
+                f"delta={delta:g} is above 1/N = {1 / schedule.dataset_size:.2g}, which allows "
                 "publishing some examples outright. Choose a smaller delta.",
                 stacklevel=3,
             )

@@ -11,7 +11,7 @@ _ACCOUNTANTS = {
 
 _NO_GUARANTEE = """# Privacy statement
 
-**This run has no privacy guarantee.** It added no noise, and its weights can reveal its training data.
+**This run has no privacy guarantee.** It added no noise, and its weights can reveal its data.
 """
 
 
@@ -54,8 +54,8 @@ def statement(
         "batch order was stored. Steps lost to an interruption stay charged."
         if secure
         else "**Do not release these weights if the data is sensitive.** Sampling and noise follow "
-        "from the seed, so anyone who knows it can regenerate the noise, and the guarantee does not "
-        "hold against them. Train with `release=true` instead."
+        "from the seed, so anyone who knows it can regenerate the noise, and the guarantee does "
+        "not hold against them. Train with `release=true` instead."
     )
     return "\n".join(
         [

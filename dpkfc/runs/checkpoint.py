@@ -97,7 +97,7 @@ def _encode(value: Any, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, Tensor):
         tensors[name := str(len(tensors))] = _copy(value)
         # Memory order decides which kernels run, and so the last bits of a resumed run.
-        order = sorted(range(value.ndim), key=lambda axis: -value.stride(axis))
+        order = sorted(range(value.ndim), key=value.stride().__getitem__, reverse=True)
         return {"tensor": name, "order": order}
     if isinstance(value, Mapping):
         return {"dict": [[key, _encode(item, tensors)] for key, item in value.items()]}

@@ -9,6 +9,7 @@ from omegaconf import OmegaConf
 from torch import nn
 
 from dpkfc.config.schema import Config
+from dpkfc.engine.batches import device_of
 from dpkfc.errors import UsageError
 from dpkfc.files import write_text
 from dpkfc.models.trainable import without_adapters
@@ -34,8 +35,8 @@ class Recorder:
         state, charged = checkpoint.load_checkpoint(self._folder.path), self._folder.charged_steps()
         if self._config.release and state is not None and charged is None:
             raise UsageError(
-                f"{self._folder.path} has lost its ledger.json, so what it spent is unknown. Restore "
-                "the file, or add rerun=true and count the old run's whole budget as spent."
+                f"{self._folder.path} has lost its ledger.json, so what it spent is unknown. "
+                "Restore it, or add rerun=true and count the old run's whole budget as spent."
             )
         return state, charged or 0
 
@@ -53,7 +54,7 @@ class Recorder:
         folder.write_metrics(metrics)
         self.update(training)
         verb = f"resuming at step {training.steps_taken}" if training.steps_taken else "training"
-        line = f"{verb}: {folder.path.name}, {training.steps} steps on {next(training.model.parameters()).device}"
+        line = f"{verb}: {folder.path.name}, {training.steps} steps on {device_of(training.model)}"
         print(line, flush=True)
         folder.log(line)
         self._tracker = Tracker(config, folder.path)

@@ -80,8 +80,8 @@ class Session:
                 training.optimizer.load_state_dict(state["optimizer"])
             except (RuntimeError, ValueError):
                 raise UsageError(
-                    "the checkpoint does not fit the model, whose code must have changed. Change it "
-                    "back, or add rerun=true to set this run aside and start anew."
+                    "the checkpoint does not fit the model, whose code must have changed. Change "
+                    "it back, or add rerun=true to set this run aside and start anew."
                 ) from None
             # The closing evaluation is taken again.
             self._metrics = [row for row in state["metrics"] if row["step"] < training.steps]

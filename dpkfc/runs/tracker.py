@@ -57,10 +57,8 @@ class Tracker:
             url = None if self._offline_folder else run.url
             run.finish(exit_code=0 if result["status"] == "complete" else 1)
             # A resumed run has one folder for each start.
-            return (
-                url
-                or f"offline; upload with: wandb sync {shlex.quote(str(self._offline_folder))}/offline-run-*"
-            )
+            pieces = f"{shlex.quote(str(self._offline_folder))}/offline-run-*"
+            return url or f"offline; upload with: wandb sync {pieces}"
         return None
 
     def _modes(self) -> list[str]:

@@ -72,15 +72,14 @@ def launch(configs: Sequence[Config], config_folders: Sequence[Path]) -> None:
         )
     busy = sum(run.state == "running" for run in after)
     elsewhere = f", and {busy} running in another process" if busy else ""
-    print(
-        f"{len(runs) - busy} runs finished{elsewhere}; compare them with: dpkfc task=report {options}"
-    )
+    print(f"{len(runs) - busy} runs finished{elsewhere}; compare with: dpkfc task=report {options}")
 
 
 def _validate(configs: Sequence[Config]) -> dict[str, Config]:
     """The distinct runs by id. Building each kind of run once also fetches its data."""
     runs: dict[str, Config] = {}
-    built, problems = set(), {}
+    problems: dict[str, str] = {}
+    built = set()
     for config in configs:
         try:
             registry.tasks.options(config.task)

@@ -30,28 +30,22 @@ class LocalLauncher:
         environments = [
             os.environ | submission.environment | share for share in shares(slots, _cores(), gpus)
         ]
+        logs, total = submission.folder / "logs", len(waiting)
+        print(f"running {slots} at a time; their output is in {logs}", flush=True)
         running: dict[int, tuple[Job, subprocess.Popen[bytes]]] = {}
-        ended = 0
-        print(
-            f"running {slots} at a time; their output is in {submission.folder / 'logs'}",
-            flush=True,
-        )
         with deferring_signals() as signals:
             try:
                 while (waiting or running) and not signals:
-                    for slot in set(range(slots)) - running.keys():
+                    for slot in [slot for slot in range(slots) if slot not in running]:
                         if waiting:
                             job = waiting.pop(0)
                             running[slot] = job, _start(submission, job, environments[slot])
                     time.sleep(0.1)
-                    for slot in [
-                        slot for slot, (_, process) in running.items() if process.poll() is not None
-                    ]:
-                        ended += 1
-                        print(
-                            f"[{ended}/{len(submission.jobs)}] {_outcome(submission, running.pop(slot)[0])}",
-                            flush=True,
-                        )
+                    for slot, (job, process) in list(running.items()):
+                        if process.poll() is not None:
+                            del running[slot]
+                            ended = total - len(waiting) - len(running)
+                            print(f"[{ended}/{total}] {_outcome(submission, job)}", flush=True)
             finally:
                 for _, process in running.values():
                     process.terminate()  # it saves, then exits
@@ -70,7 +64,7 @@ def local(
 
 
 def shares(slots: int, cores: int, gpus: list[str]) -> list[dict[str, str]]:
-    """Each slot's part of the machine. All get as many threads, since that count affects rounding."""
+    """Each slot's part of the machine. All get as many threads, as that count affects rounding."""
     threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(max(1, cores // slots)))
     return [
         threads | ({"CUDA_VISIBLE_DEVICES": gpus[slot % len(gpus)]} if gpus else {})

@@ -1,4 +1,4 @@
-"""A frozen sweep: resolved configs and a copy of the code, so that later edits cannot reach a job."""
+"""A frozen sweep: resolved configs and a copy of the code, which later edits cannot reach."""
 
 import hashlib
 import os

@@ -47,7 +47,7 @@ def make_private(
             private.step(x[batch], y[batch])
         private.epsilon()
 
-    Each step gives the optimizer (sum_i clip(P g_i) + N(0, (noise_multiplier clip)^2)) / batch_size,
+    The optimizer gets (sum_i clip(P g_i) + N(0, (noise_multiplier clip)^2)) / batch_size,
     where P is the preconditioner. If torch.distributed is initialised, all ranks train together.
 
     Args:

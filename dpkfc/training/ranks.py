@@ -57,8 +57,7 @@ class Ranks:
         dist.broadcast_object_list(box, src=0)
         if isinstance(box[0], UsageError):
             raise box[0]
-        result: _T = tree_map_only(Tensor, lambda tensor: tensor.to(device), box[0])
-        return result
+        return tree_map_only(Tensor, lambda tensor: tensor.to(device), box[0])
 
     def copy_leader(self, model: nn.Module) -> None:
         if self.size > 1:

@@ -79,7 +79,7 @@ class Training(ABC):
         self._step(lambda rows: (take(inputs, rows), take(targets, rows)))
 
     def step_with(self, fetch: Fetch) -> None:
-        """Like `step`, but `fetch(indices) -> (inputs, targets)` loads one physical batch at a time."""
+        """Like `step`, but `fetch(indices) -> (inputs, targets)` loads each physical batch."""
         drawn = self._require_draw()
 
         def load(rows: slice) -> tuple[Batch, Batch]:

@@ -85,7 +85,9 @@ def test_every_sweep_file_composes():
 
 def test_the_id_of_a_stored_run_does_not_change():
     """If this fails, a key was added without a neutral default, or a default in conf/ changed."""
-    assert id_of("experiment=paper_mnist epsilon=1") == "GOLDEN"
+    assert (
+        id_of("experiment=paper_mnist epsilon=1") == "mnist-cnn-dp_kfac_pink-eps1-seed0-16438dc099"
+    )
 
 
 @pytest.mark.parametrize(
@@ -94,11 +96,11 @@ def test_the_id_of_a_stored_run_does_not_change():
         ("epsilon=1", "epsilon=1.0"),
         (
             "",
-            "device=cpu physical_batch_size=7 name=x output_root=y data_root=z launcher=slurm rerun=true",
+            "device=cpu physical_batch_size=7 name=x output_root=y data_root=z launcher=slurm",
         ),
         (
             "",
-            "wandb.project=p checkpoint_seconds=1 public=mnist lora_rank=2 optimizer.momentum=0.9",
+            "rerun=true checkpoint_seconds=1 public=mnist lora_rank=2 optimizer.momentum=0.9",
         ),
         ("method=dp_sgd", "kfac.damping=1"),
         ("method=dp_kfac_noise", "kfac.alpha=2"),
@@ -112,14 +114,15 @@ def test_keys_that_do_not_affect_the_result_stay_out_of_the_id(base, change):
 
 def test_keys_that_affect_the_result_change_the_id():
     changes = (
-        "seed=1 epsilon=3.0000001 delta=1e-6 epochs=3 batch_size=9 lr=1 clip=1 release=true fast=true "
+        "seed=1 epsilon=3.0000001 delta=1e-6 epochs=3 batch_size=9 lr=1 clip=1 release=true "
         "validation=0.1 split_seed=1 kfac.rank=3 kfac.alpha=2 optimizer.momentum=0 model=mlp "
-        "privacy.accountant=rdp precision=bfloat16 trainable=head clipping=automatic lr_schedule=constant"
-    ).split()
-    ids = {id_of(change) for change in ["", *changes]} | {
+        "privacy.accountant=rdp precision=bfloat16 trainable=head clipping=automatic fast=true "
+        "lr_schedule=constant"
+    )
+    ids = {id_of(change) for change in ["", *changes.split()]} | {
         run_id(config_of(), Fingerprints("other"))
     }
-    assert len(ids) == len(changes) + 2
+    assert len(ids) == len(changes.split()) + 2
 
 
 def test_help_has_a_line_for_every_option(capsys):

@@ -34,7 +34,8 @@ def publisher(tmp_path):
         threading.Thread(target=server.serve_forever, args=(0.02,)).start()
         mirrors = [f"http://127.0.0.1:{server.server_port}/{name}/" for name in ("gone", "good")]
         sums = {
-            name: hashlib.sha256(idx_bytes(tensor)).hexdigest() for name, tensor in files.items()
+            name.partition("-idx")[0]: hashlib.sha256(idx_bytes(tensor)).hexdigest()
+            for name, tensor in files.items()
         }
         yield idx.Publisher(mirrors, sums), files, requests
         server.shutdown()

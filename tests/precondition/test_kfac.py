@@ -7,6 +7,7 @@ from torch.nn import functional
 
 import dpkfc
 from dpkfc.precondition.factors import DenseFactor, LowRankFactor
+from dpkfc.precondition.moments import Moment
 from tests.layers import Custom, small_cnn, small_images
 from tests.oracle import cross_entropy, example_gradients, matrix_of, squared_error, transforms_of
 
@@ -120,7 +121,7 @@ def test_a_mean_probe_loss_divides_the_output_factor_by_the_count_squared():
     torch.testing.assert_close(averaged * 100, summed)
 
 
-@given(width=st.integers(20, 60), probes=st.integers(1, 8))
+@given(width=st.integers(25, 60), probes=st.integers(1, 8))
 def test_a_low_rank_factor_is_exact_when_the_probes_span_no_more(width, probes):
     model, x = nn.Linear(width, 2).double(), torch.randn(probes, width).double()
     narrow, whole = (estimate(model, None, x, rank=rank)[0].inputs for rank in (8, 64))
@@ -129,17 +130,20 @@ def test_a_low_rank_factor_is_exact_when_the_probes_span_no_more(width, probes):
     torch.testing.assert_close(matrix_of(narrow), matrix_of(whole))
 
 
-def test_a_low_rank_factor_is_near_the_dense_one_on_pink_noise():
-    model = nn.Sequential(nn.Flatten(), nn.Linear(784, 2))
-    probes = torch.cat(
-        [x for x, _ in dpkfc.PinkNoise((1, 28, 28), alpha=1.5).draw(2048, torch.Generator())]
-    )
-    narrow, whole = (
-        matrix_of(estimate(model, None, probes, probes=2048, rank=rank)[0].inputs)
-        for rank in (128, 400)
-    )
-    assert (narrow - whole).norm() < 0.15 * whole.norm()
-    assert (torch.eye(785) * whole.trace() / 785 - whole).norm() > 0.25 * whole.norm()
+def test_a_sketch_finds_the_leading_directions_and_keeps_the_trace():
+    """Nystrom's estimate never exceeds the matrix, and with k + p columns its expected loss of
+    trace is at most 1 + k / (p - 1) times the best rank k's."""
+    source = dpkfc.PinkNoise((1, 28, 28), alpha=1.5)
+    rows = torch.cat([x for x, _ in source.draw(2048, torch.Generator())]).flatten(1)
+    sketched, exact = Moment(784, rank=64), second_moment(rows.double())
+    for part in rows.split(300):
+        sketched.add(part)
+    spectrum, values = sketched.spectrum(), torch.linalg.eigvalsh(exact)
+    leading, vectors = spectrum.values[:64], spectrum.vectors.double()
+    assert float(spectrum.values.sum()) == pytest.approx(float(values.sum()), rel=1e-5)
+    assert torch.linalg.eigvalsh(exact - vectors * leading @ vectors.T).min() > -1e-5 * values.max()
+    assert values.sum() - leading.sum() <= (1 + 64 / 63) * values[:-64].sum()
+    torch.testing.assert_close(vectors.T @ vectors, torch.eye(64).double(), atol=1e-4, rtol=0)
 
 
 def test_a_factor_is_never_larger_than_the_limit():

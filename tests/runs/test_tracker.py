@@ -35,7 +35,7 @@ def test_a_run_is_mirrored_without_extras(tmp_path, monkeypatch, capsys):
 
     kinds = {record.WhichOneof("record_type") for record in wandb_files.records(path)}
     assert not kinds & {"output", "output_raw", "stats", "environment", "files"}
-    assert not (info.git.commit or info.git.remote_url)
+    assert (info.git.commit, info.git.remote_url) == ("", "")
     assert info.host != socket.gethostname()
     assert b"secret-account" not in path.read_bytes()
     assert str(tmp_path).encode() not in path.read_bytes()

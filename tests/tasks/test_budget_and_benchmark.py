@@ -33,7 +33,8 @@ def test_budget_is_what_training_uses(tmp_path, capsys):
 def test_the_benchmark_measures_every_contender(tmp_path, capsys):
     run(
         tmp_path,
-        "task=benchmark fast=true dataset.size=200 dataset.side=8 batch_size=16 physical_batch_size=12 kfac.probes=16",
+        "task=benchmark fast=true dataset.size=200 dataset.side=8 batch_size=16",
+        "physical_batch_size=12 kfac.probes=16",
     )
     (path,) = tmp_path.glob("default/benchmark-*.json")
     results = {entry["name"]: entry for entry in json.loads(path.read_text())["results"]}

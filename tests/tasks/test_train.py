@@ -38,7 +38,8 @@ MINE = ["-cd", PLUGINS]
 def test_every_method_learns_with_every_optimizer(tmp_path, method, optimizer):
     folder = train(
         tmp_path,
-        f"method={method} optimizer={optimizer} noise_multiplier=1 epochs=8 eval_epochs=8 wandb.mode=disabled",
+        f"method={method} optimizer={optimizer} noise_multiplier=1 epochs=8",
+        "eval_epochs=8 wandb.mode=disabled",
     )
     assert result_of(folder)["test_accuracy"] > 0.8
 
@@ -143,7 +144,8 @@ def test_release_runs_differ_and_store_no_secret(tmp_path):
 @pytest.mark.parametrize("release", ["true", "false"])
 @pytest.mark.parametrize("method", PRIVATE)
 def test_zero_gradients_move_the_weights_by_the_stated_noise(tmp_path, method, release):
-    overrides = f"model=scripted model.flat=true method={method} release={release} noise_multiplier=7 clip=0.3 lr=1 epochs=0.01"
+    overrides = f"model=scripted model.flat=true method={method} release={release}"
+    overrides += " noise_multiplier=7 clip=0.3 lr=1 epochs=0.01"
     folder = train(tmp_path, MINE, QUICK, overrides)
     config = config_of(overrides, folders=[PLUGINS])
     before = build_model(config, load_private(config), CPU, False).state_dict()
@@ -181,7 +183,8 @@ def test_the_engines_agree(tmp_path, method):
         "dataset=fashion_mnist model=tanh_cnn precision=bfloat16 clipping=automatic",
         "model=mlp model.hidden=[16] trainable=bias",
         "model=tiny_vit trainable=film",
-        "dataset=random_tokens dataset.size=200 dataset.vocabulary=50 dataset.length=8 model=small_bert model.layers=1 model.width=64",
+        "dataset=random_tokens dataset.size=200 dataset.vocabulary=50 dataset.length=8 "
+        "model=small_bert model.layers=1 model.width=64",
     ],
 )
 def test_smoke(tmp_path, overrides):
