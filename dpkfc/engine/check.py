@@ -66,3 +66,4 @@ def check_gradients(
                     "together when reshaping, correct or register a rule (dpkfc.register_rule), "
                     "or freeze the parameter."
                 )
+        del expected  # as large as the model

@@ -136,7 +136,7 @@ class Outer(Term):
             d, a, scale = scrub(d), scrub(a), weights[examples].to(d.dtype).view(-1, 1, 1, 1)
             d, a = (d * scale, a) if d.shape[-1] <= a.shape[-1] else (d, a * scale)
             d, a = d.transpose(0, 1).flatten(1, 2), a.transpose(0, 1).flatten(1, 2)
-            part = torch.bmm(d.mT, a)
+            part = (d[0].T @ a[0])[None] if len(d) == 1 else d.mT @ a
             total = part if total is None else total.add_(part)
         assert total is not None
         return self.form.from_matrix(total[None])[0]
@@ -186,8 +186,11 @@ class Lookup(Term):
         return row_squares(_add_rows(self.values, places, ids.shape[1])).sum(1)
 
     def weighted_sum(self, weights: Tensor, scrub: Scrub) -> Tensor:
-        rows = (scrub(self.values) * weights.to(self.values.dtype).view(-1, 1, 1)).flatten(0, 1)
-        return rows.new_zeros(self.size, rows.shape[1]).index_add_(0, self.ids.flatten(), rows)
+        return self.add_to(self.values.new_zeros(self.size, self.values.shape[2]), weights, scrub)
+
+    def add_to(self, table: Tensor, weights: Tensor, scrub: Scrub) -> Tensor:
+        rows = scrub(self.values) * weights.to(self.values.dtype).view(-1, 1, 1)
+        return table.index_add_(0, self.ids.flatten(), rows.flatten(0, 1))
 
     def scaled(self, gains: Tensor) -> Term:
         return Lookup(self.ids, self.values * gains[self.ids], self.size)
@@ -221,7 +224,7 @@ class Tied(Term):
         return (apart + 2 * cross).abs() + rounding_margin(apart) * apart
 
     def weighted_sum(self, weights: Tensor, scrub: Scrub) -> Tensor:
-        return self.head.weighted_sum(weights, scrub).add_(self.lookup.weighted_sum(weights, scrub))
+        return self.lookup.add_to(self.head.weighted_sum(weights, scrub), weights, scrub)
 
     def scaled(self, gains: Tensor) -> Term:
         return Scaled(self, gains, len(self.lookup.ids))

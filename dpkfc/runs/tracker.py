@@ -33,6 +33,7 @@ class Tracker:
         self._config, self._folder = config, folder
         self._withholds = config.release and not config.wandb.share_held_out
         self._run: Any = None
+        self._tried = False
         self._offline_folder: Path | None = None
         for mode in self._modes():
             with self._guard("start" if mode == "offline" else "connect, and will record offline"):
@@ -80,6 +81,9 @@ class Tracker:
 
     def _start(self, mode: str) -> None:
         wandb, config = _wandb(), self._config
+        if self._tried:  # a failed start keeps the run's id in use
+            wandb.teardown()
+        self._tried = True
         values = {key.replace(".", "_"): value for key, value in settings(config).items()}
         tags = [config.method.name, config.dataset.name, config.experiment, *config.wandb.tags]
         self._run = wandb.init(
@@ -127,6 +131,7 @@ class Tracker:
 def _wandb() -> Any:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     os.environ.setdefault("WANDB_SILENT", "true")
+    os.environ.setdefault("WANDB_INIT_TIMEOUT", "30")  # compute nodes often have no network
     import wandb
 
     return wandb

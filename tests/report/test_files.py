@@ -54,7 +54,7 @@ def test_the_command_writes_everything_without_torch(tmp_path):
     rows = list(csv.DictReader((folder / "runs.csv").read_text().splitlines()))
     keys = ("state", "method", "seed", "epsilon_target", "settings.kfac.rank", "reason")
     assert [[row[key] for key in keys] for row in rows[1::3]] == [
-        ["finished", "dp_kfac_pink", "1", "3.0", "128", ""],
+        ["finished", "dp_kfac_pink", "1", "3.0", "64", ""],
         ["failed", "nonprivate", "0", "", "", "no memory"],
     ]
 

@@ -100,7 +100,7 @@ def test_a_grid_runs_as_one_array_and_its_report_is_right(tmp_path, installed):
         )
         for a, b in (sgd, pink):
             assert f"{(a + b) / 2:.2f} ± {abs(a - b) / 2**0.5:.2f}" in tables
-        assert f"{(sum(pink) - sum(sgd)) / 2:+.2f}" in tables
+        assert f"{(sum(pink) - sum(sgd)) / 2:+.2f}".replace("-", "\N{MINUS SIGN}") in tables
 
 
 @pytest.mark.parametrize("event", ["preemption", "time limit"])

@@ -38,8 +38,8 @@ MINE = ["-cd", PLUGINS]
 def test_every_method_learns_with_every_optimizer(tmp_path, method, optimizer):
     folder = train(
         tmp_path,
-        f"method={method} optimizer={optimizer} noise_multiplier=1 epochs=8",
-        "eval_epochs=8 wandb.mode=disabled",
+        f"method={method} optimizer={optimizer} noise_multiplier=1",
+        "eval_epochs=20 wandb.mode=disabled",
     )
     assert result_of(folder)["test_accuracy"] > 0.8
 
