@@ -2,7 +2,7 @@
 defaults:
   - _self_
   - dataset: digits
-  - model: cnn
+  - model: null
   - optimizer: sgd
   - method: dp_kfac_pink
   - privacy: gaussian
@@ -10,6 +10,8 @@ defaults:
   - task: train
   - experiment: null
   - sweeps: null
+
+default_model: cnn
 
 epsilon: 3.0
 delta: 1.0e-5

@@ -84,7 +84,7 @@ class LazyRegistry(Registry):
         return super().__getitem__(name)
 
 
-datasets = Registry("dataset", ["data.builtin", "data.idx", "data.synthetic"])
+datasets = Registry("dataset", ["data.builtin", "data.idx", "data.synthetic", "data.own"])
 models = Registry("model", ["models.small", "models.vit", "models.text"])
 optimizers = Registry("optimizer", ["parts.optimizers"])
 preconditioners = Registry("method.preconditioner", ["parts.methods"])

@@ -80,7 +80,10 @@ class Composer:
         return [dict(zip(axes, values, strict=True)) for values in points]
 
     def config(self, point: Point) -> Config:
-        composed = self._compose(tuple((key, point[key]) for key in GROUPS if key in point))
+        choices = tuple((key, point[key]) for key in GROUPS if key in point)
+        composed = self._compose(choices)
+        if "model" not in composed:  # Hydra lets no group choose one that comes after it
+            composed = self._compose((*choices, ("model", composed.default_model)))
         tree = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
         tree = copy.deepcopy(tree)
         OmegaConf.set_struct(tree, False)
@@ -92,7 +95,8 @@ class Composer:
             values: Any = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
         except OmegaConfBaseException as error:
             raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
-        values.pop("nonprivate_lr", None)  # only there for method/nonprivate.yaml to refer to
+        for key in ("default_model", "nonprivate_lr"):  # one group's word to another
+            values.pop(key, None)
         config = validate(Config, _one_budget(values, point))
         import_plugins(config)
         return config
@@ -159,7 +163,7 @@ def _parse(argument: str) -> tuple[str, list[Any]]:
             f"{key} is not used. Choose launcher=local or slurm, and set launcher.* keys."
         )
     # Text stays text: name=007 is no number, and a path may hold any character but a comma.
-    if key in _TEXT_KEYS and text != "null" and "," not in text and not text.startswith(("'", '"')):
+    if _is_text(key) and text != "null" and "," not in text and not text.startswith(("'", '"')):
         return key, [text]
     try:
         override: Override = OverridesParser.create().parse_override(f"{key}={text}")
@@ -176,10 +180,14 @@ def _parse(argument: str) -> tuple[str, list[Any]]:
     return key, [_plain(value, key) for value in values]
 
 
+def _is_text(key: str) -> bool:
+    return key in _TEXT_KEYS or key.endswith(("path", ".label", ".text"))
+
+
 def _plain(value: Any, key: str) -> Any:
     value = Override._convert_value(value)
     if isinstance(value, float):
         value = float(f"{value:.15g}")  # range(0.1,0.5,0.1) yields 0.30000000000000004
     if key in GROUPS and isinstance(value, list | dict):
         raise UsageError(f"{key} takes a name. To sweep, write {key}=a,b with -m.")
-    return str(value) if key in _TEXT_KEYS and value is not None else value
+    return str(value) if _is_text(key) and value is not None else value

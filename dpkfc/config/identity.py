@@ -17,6 +17,7 @@ _NEVER = {
     *("device", "physical_batch_size", "checkpoint_seconds", "eval_epochs", "rerun", "dry_run"),
 }
 _PRIVATE_ONLY = {"epsilon", "delta", "noise_multiplier", "clip", "clipping", "privacy", "engine"}
+_PUBLIC_ONLY = {"public", "public_options"}
 _KRONECKER_ONLY = {"kfac.side", "kfac.probe_loss", "kfac.rank"}
 
 
@@ -28,7 +29,10 @@ class Fingerprints(NamedTuple):
 
 
 def settings(config: Config) -> dict[str, Any]:
-    """The keys that affect this method's result, normalised, by dotted name."""
+    """The keys that affect this method's result, normalised, by dotted name.
+
+    An option whose name ends in "path" stays out: the fingerprint covers what the file holds.
+    """
     tree = config.model_dump(exclude=_NEVER, exclude_defaults=True)
     for parts in (registry.datasets, registry.models, registry.optimizers):
         part = getattr(config, parts.key)
@@ -39,7 +43,7 @@ def settings(config: Config) -> dict[str, Any]:
     return {
         key.removesuffix(".name"): value
         for key, value in sorted(flatten(tree).items())
-        if key not in ignored and key.partition(".")[0] not in ignored
+        if key not in ignored and key.partition(".")[0] not in ignored and not key.endswith("path")
     }
 
 
@@ -56,9 +60,9 @@ def _ignored(config: Config) -> set[str]:
         "diagonal": _KRONECKER_ONLY,
     }
     by_probes = {
-        None: {"public"},
-        "pink": {"public"},
-        "white": {"public", "kfac.alpha"},
+        None: _PUBLIC_ONLY,
+        "pink": _PUBLIC_ONLY,
+        "white": _PUBLIC_ONLY | {"kfac.alpha"},
         "public": {"kfac.alpha"},
     }
     return (

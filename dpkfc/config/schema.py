@@ -103,6 +103,7 @@ class Config(Node):
     clipping: Literal["flat", "automatic"] = option("automatic scales every gradient to about clip")
     release: bool = option("cryptographic sampling and noise, for weights that you will share")
     public: str | None = option("the public data set, for dp_kfac_public and adadps")
+    public_options: dict[str, Any] = option("its options, such as public_options.path", default={})
 
     seed: int = option("seeds the weights and, unless release=true, the batches and noise", ge=0)
     epochs: float = option("expected passes over the data", gt=0)

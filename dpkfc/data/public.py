@@ -43,7 +43,7 @@ class PublicProbes:
     def _adapt(self, inputs: Batch) -> Batch:
         source, target = self.public.pixels, self.private.pixels
         if not (source and target and isinstance(inputs, Tensor)):
-            return inputs
+            return self.public.prepare(inputs)
         images, (channels, *size) = inputs * (target.top / source.top), self.private.shape
         if images.shape[1] != channels:
             images = images.mean(1, keepdim=True).expand(-1, channels, -1, -1)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from dpkfc.engine.batches import Batch, count_examples, map_batch, send, take, tensors_of, to_device
+from dpkfc.precondition.probes import ProbeSource
 from dpkfc.privacy.sampling import PoissonSampler
 from dpkfc.privacy.streams import Streams
 
@@ -80,11 +81,20 @@ class Data:
     pixels: Pixels | None = None  # for images, stored as [N, channels, height, width]
     tokens: Tokens | None = None  # for text, stored as input_ids and attention_mask
     validation: Split | None = None
+    # For any other inputs: from a batch of stored rows to the model's input, row by row; and
+    # synthetic inputs that resemble those more than pink noise does. Neither may depend on the rows.
+    decode: Callable[[Tensor], Tensor] | None = None
+    probes: ProbeSource | None = None
+    class_names: tuple[str, ...] | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of one example."""
-        return tuple(tensors_of(self.train.inputs)[0].shape[1:])
+        """Of one example, as the model gets it."""
+        return tuple(tensors_of(self.prepare(take(self.train.inputs, slice(0))))[0].shape[1:])
+
+    def prepare(self, stored: Batch) -> Batch:
+        convert = self.pixels or self.decode
+        return map_batch(convert, stored) if convert else stored
 
     @property
     def splits(self) -> dict[str, Split]:
@@ -114,7 +124,6 @@ class Data:
         def fetch(indices: Tensor) -> tuple[Batch, Batch]:
             rows = send(indices, split.targets.device)
             inputs = to_device(take(split.inputs, rows), device)
-            prepared = map_batch(self.pixels, inputs) if self.pixels else inputs
-            return prepared, send(split.targets[rows], device)
+            return self.prepare(inputs), send(split.targets[rows], device)
 
         return fetch

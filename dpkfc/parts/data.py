@@ -21,19 +21,17 @@ def load_private(config: Config) -> Data:
 
 
 def load_public(config: Config) -> Data:
-    others = [name for name in registry.datasets.names() if name != config.dataset.name]
-    if config.public not in others:
-        cause = (
-            "is the private set itself"
-            if config.public == config.dataset.name
-            else "is no data set"
-        )
+    """`public_options` go to its builder, on top of the private set's if the builder is the same."""
+    same, names = config.public == config.dataset.name, registry.datasets.names()
+    if config.public not in names or (same and not config.public_options):
         raise UsageError(
             f"method={config.method.name} needs public data, and public={config.public or 'null'} "
-            f"{cause}. Set public to one of {', '.join(others)}, or use method=dp_kfac_pink."
+            f"{'is the private set itself' if same else 'is no data set'}. Set public to another of "
+            f"{', '.join(names)}, name a file with public_options.path, or use method=dp_kfac_pink."
         )
-    assert config.public is not None
-    public = _load(Part(name=config.public).model_dump_json(), config.data_root, 0, 0.0)
+    inherited = config.dataset.model_dump(exclude={"test_path"}) if same else {}
+    part = Part(**inherited | config.public_options | {"name": config.public})
+    public = _load(part.model_dump_json(), config.data_root, 0, 0.0)
     if _overlap(public, load_private(config)):
         raise UsageError(
             f"public={config.public} holds examples of the private set, which would then go "
@@ -61,10 +59,11 @@ def _load(part_json: str, root: str, split_seed: int, validation: float) -> Data
         labels = split.targets[split.targets != -100] if data.tokens else split.targets
         if labels.dtype != torch.int64 or labels.min() < 0 or labels.max() >= data.classes:
             raise UsageError(f"dataset={part.name} needs int64 labels from 0 to {data.classes - 1}")
-        if (shape := tuple(tensors_of(split.inputs)[0].shape[1:])) != data.shape:
+        stored = [tuple(tensors_of(s.inputs)[0].shape[1:]) for s in (split, data.train)]
+        if stored[0] != stored[1]:
             raise UsageError(
-                f"dataset={part.name} has {name} examples of shape {shape}, but training examples "
-                f"of shape {data.shape}. Check its files."
+                f"dataset={part.name} has {name} examples of shape {stored[0]}, but training "
+                f"examples of shape {stored[1]}. Check its files."
             )
     return data
 
@@ -79,5 +78,6 @@ def _overlap(public: Data, private: Data) -> bool:
 
     if public.shape != private.shape:
         return False
+    share = 0.01 if private.pixels else 0.5  # rows of a table can be equal by chance
     ours, theirs = rows(private), rows(public)
-    return len(ours & theirs) > max(1, 0.01 * min(len(ours), len(theirs)))
+    return len(ours & theirs) > max(1, share * min(len(ours), len(theirs)))

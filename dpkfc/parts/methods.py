@@ -18,7 +18,7 @@ _SHARED = {"probes", "refresh_epochs", "exponent", "damping", "damping_mode", "r
 
 @probes.register("pink")
 def pink(config: Config, data: Data) -> ProbeSource:
-    return _random_tokens(data) or PinkNoise(data.shape, config.kfac.alpha)
+    return data.probes or _random_tokens(data) or PinkNoise(data.shape, config.kfac.alpha)
 
 
 @probes.register("white")

@@ -1,0 +1,1 @@
+"""The user's own files: tables, image folders and arrays."""
