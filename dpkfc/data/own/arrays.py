@@ -1,0 +1,176 @@
+"""`dataset=npz`: NumPy arrays of images or features."""
+
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from tokenize import TokenError
+from typing import Annotated, Literal, TypeAlias
+
+import numpy as np
+from numpy.lib import format as npy
+
+from dpkfc.data.own.examples import Examples, Labels, TestPath, TestShare, assemble, report
+from dpkfc.data.own.spelling import listing, word
+from dpkfc.data.own.storage import Array, chunks, locate, require_within, store
+from dpkfc.data.types import Data, DataRequest, Pixels
+from dpkfc.errors import UsageError
+from dpkfc.registry import datasets, option
+
+Layout: TypeAlias = Literal["channels_first", "channels_last"]
+
+_INPUTS = ("x", "images", "features", "data", "inputs", "arr_0")
+_LABELS = ("y", "labels", "label", "targets", "target", "arr_1")
+_TRAIN, _TEST, _PLAIN = ("{}_train", "train_{}"), ("{}_test", "test_{}"), ("{}",)
+_DAMAGE = (OSError, EOFError, ValueError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error)
+
+
+@datasets.register("npz")
+def npz(
+    request: DataRequest,
+    *,
+    path: Annotated[str, option("a file from numpy.savez")],
+    arrays: Annotated[list[str], option("names, as [X,Y] or [X,Y,TEST_X,TEST_Y]")] = [],  # noqa: B006
+    layout: Annotated[Layout | None, option("channels_first or channels_last")] = None,
+    test_path: TestPath = None,
+    test_share: TestShare = 0.2,
+) -> Data:
+    if len(arrays) not in (0, 2, 4):
+        raise UsageError("dataset.arrays must be [X,Y] or [X,Y,TEST_X,TEST_Y].")
+    file = Archive(locate(path))
+    test_file = file if test_path is None else Archive(locate(test_path))
+    train = file.examples(arrays[:2] or file.pair(_TRAIN + _PLAIN), layout)
+    if test_path is None:
+        names = arrays[2:] if arrays else file.pair(_TEST)
+        test = file.examples(names, layout) if names else None
+    else:
+        test = test_file.examples(arrays[-2:] or test_file.pair(_TEST + _PLAIN), layout)
+    if test and test.inputs.dtype != train.inputs.dtype:
+        raise UsageError(f"{test_file.path}: only one split holds uint8 images. Save both alike.")
+    for archive in dict.fromkeys([file, test_file]):
+        if archive.unread:
+            report(f"{archive.path}: did not read {listing(archive.unread)}")
+    data = assemble(train, test, test_share, request)
+    return replace(data, pixels=Pixels() if train.inputs.dtype == np.uint8 else None)
+
+
+class Archive:
+    """Read piece by piece, where `numpy.load` would bring each array into memory whole."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            with zipfile.ZipFile(path) as archive:
+                self.names = [name.removesuffix(".npy") for name in archive.namelist()]
+        except _DAMAGE as error:
+            raise UsageError(f"{path} cannot be read: {error}. Save it with numpy.savez.") from None
+        self.path, self.unread = path, list(self.names)
+
+    def pair(self, patterns: tuple[str, ...]) -> list[str]:
+        """The names of the inputs and labels under the first pattern that fits, if any."""
+        for pattern in patterns:
+            inputs, labels = (
+                [name for name in self.names if name.lower() in map(pattern.format, stems)]
+                for stems in (_INPUTS, _LABELS)
+            )
+            if len(inputs) == len(labels) == 1:
+                return inputs + labels
+        return []
+
+    def examples(self, names: list[str], layout: Layout | None) -> Examples:
+        if not (names and set(names) <= set(self.names)):
+            raise UsageError(
+                f"{self.path} holds {listing(self.names, 20) or 'nothing'}. Say which are the "
+                "inputs and the labels, as dataset.arrays=[X,Y]."
+            )
+        inputs, labels = map(self._array, names)
+        where = [f"{self.path}: {name}" for name in names]
+        if len(inputs) != len(labels):
+            raise UsageError(f"{where[0]} has {len(inputs)} rows, and {names[1]} {len(labels)}.")
+        collected = Labels(self.path)
+        for name in _label_names(labels, where[1]):
+            collected.append(name)
+        return Examples(_inputs(inputs, layout, where[0]), collected)
+
+    def _array(self, name: str) -> Array:
+        self.unread = [other for other in self.unread if other != name]
+        where = f"{self.path}: {name}"
+        try:
+            with zipfile.ZipFile(self.path) as archive, archive.open(f"{name}.npy") as member:
+                old = npy.read_magic(member) == (1, 0)
+                header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
+                shape, fortran, dtype = header(member)
+                if dtype.kind not in "biufSU":
+                    raise UsageError(
+                        f"{where} has dtype {dtype}, and nothing is unpickled. Save it with "
+                        ".astype(float), or .astype(str) for labels."
+                    )
+                if not shape or 0 in shape:
+                    raise UsageError(f"{where} has shape {shape}, so it holds no examples.")
+                require_within("examples", shape[0], where)
+                require_within("values an example", math.prod(shape[1:]), where)
+                require_within("bytes", math.prod(shape) * dtype.itemsize, where)
+                blocks = iter(lambda: member.read(2**22), b"")
+                flat = store((np.frombuffer(block, np.uint8) for block in blocks), (), np.uint8)
+                return flat.view(dtype).reshape(shape, order="F" if fortran else "C")
+        except UsageError:
+            raise
+        except (KeyError, *_DAMAGE) as error:
+            raise UsageError(f"{where} is damaged: {error}. Save it again.") from None
+
+
+def _inputs(array: Array, layout: Layout | None, where: str) -> Array:
+    if array.dtype.kind in "SU":
+        raise UsageError(f"{where} holds text, not numbers. For text, use dataset=csv.")
+    if array.dtype != np.uint8 or array.ndim < 3:
+        if array.ndim == 4 and layout == "channels_last":
+            array = array.transpose(0, 3, 1, 2)
+        features = array[:, None] if array.ndim == 1 else array
+        return store(_finite(features, where), features.shape[1:], np.float32)
+    if array.ndim > 4:
+        raise UsageError(f"{where} has shape {array.shape}, but images have 3 or 4 dimensions.")
+    if array.ndim == 3:
+        array = array[:, None]
+    elif (layout or _evident_layout(array.shape, where)) == "channels_last":
+        array = array.transpose(0, 3, 1, 2)
+    shape = array.shape[1:]
+    return store((array[chunk] for chunk in chunks(len(array), shape)), shape, np.uint8)
+
+
+def _evident_layout(shape: tuple[int, ...], where: str) -> Layout:
+    first, last = shape[1] <= 4, shape[3] <= 4
+    if first == last:
+        raise UsageError(
+            f"{where} has shape {shape}, which does not show where the channels are. Set "
+            "dataset.layout=channels_first or channels_last."
+        )
+    return "channels_first" if first else "channels_last"
+
+
+def _finite(array: Array, where: str) -> Iterator[Array]:
+    for chunk in chunks(len(array), array.shape[1:]):
+        with np.errstate(over="ignore"):
+            values = array[chunk].astype(np.float32)
+        if not (finite := np.isfinite(values)).all():
+            row, *rest = np.unravel_index(finite.argmin(), finite.shape)
+            index = (chunk.start + row, *rest)
+            raise UsageError(
+                f"{where}[{', '.join(map(str, index))}] is {array[index]}, which is no finite "
+                f"float32. Mend or remove row {index[0]}."
+            )
+        yield values
+
+
+def _label_names(array: Array, where: str) -> Iterator[str]:
+    for row, cells in enumerate(np.asarray(array)):
+        if cells.size == 1:
+            cell = cells.item()
+        elif cells.ndim == 1 and np.count_nonzero(cells) == 1 and 1 in cells.tolist():
+            cell = cells.argmax()
+        else:
+            raise UsageError(f"{where}[{row}] is neither one label nor a one-hot row.")
+        name = word(cell.decode(errors="backslashreplace") if isinstance(cell, bytes) else cell)
+        if not name or (isinstance(cell, float) and not cell.is_integer()):
+            raise UsageError(f"{where}[{row}] is {cell!r}, which is no class. Mend or remove it.")
+        yield name

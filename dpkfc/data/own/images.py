@@ -1,0 +1,136 @@
+"""`dataset=image_folder`: a folder of images for each class."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+
+from dpkfc.data.own.examples import Examples, Labels, TestPath, TestShare, assemble, report
+from dpkfc.data.own.spelling import listing, word
+from dpkfc.data.own.storage import Array, locate, require_within, store
+from dpkfc.data.types import Data, DataRequest, Pixels
+from dpkfc.errors import UsageError
+from dpkfc.registry import datasets, option
+
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_SUFFIXES = {f".{name.lower()}" for name in (*_FORMATS, "jpg", "jfif", "tif", "pgm", "pbm")}
+
+
+@datasets.register("image_folder")
+def image_folder(
+    request: DataRequest,
+    *,
+    path: Annotated[str, option("holds CLASS/*, or train/CLASS/* and test/CLASS/*")],
+    height: Annotated[int, option("every image is resized to this", gt=0)] = 32,
+    width: Annotated[int, option("every image is resized to this", gt=0)] = 32,
+    channels: Annotated[Literal[1, 3], option("1 for grey, 3 for colour")] = 3,
+    white: Annotated[float | None, option("white's value in images of over 8 bits", gt=0)] = None,
+    test_path: TestPath = None,
+    test_share: TestShare = 0.2,
+) -> Data:
+    shape = (channels, height, width)
+    require_within("values an example", channels * height * width, f"an image of shape {shape}")
+    strays: list[Path] = []
+
+    def read(folder: Path) -> Examples:
+        files, labels = _labelled_files(folder, strays), Labels(folder)
+        for name, _ in files:
+            labels.append(name)
+        require_within("bytes", len(files) * channels * height * width, folder)
+        return Examples(
+            store((_pixels(f, shape, white) for _, f in files), shape, np.uint8), labels
+        )
+
+    train, test = _splits(locate(path, folder=True), test_path is None, strays)
+    if test_path is not None:
+        test = locate(test_path, folder=True)
+    data = assemble(read(train), read(test) if test else None, test_share, request)
+    if strays:
+        report(f"not read, since they are no images of a class in use: {listing(strays)}")
+    return replace(data, pixels=Pixels())
+
+
+def _splits(root: Path, with_test: bool, strays: list[Path]) -> tuple[Path, Path | None]:
+    entries = _entries(root)
+    folders = {entry.name.lower(): entry for entry in entries if entry.is_dir()}
+    train, test = folders.get("train"), folders.get("test") if with_test else None
+    # A folder of pictures of trains is a class.
+    inside = _entries(train) if train else []
+    if not train or not any(entry.is_dir() and not _is_hidden(entry) for entry in inside):
+        return root, None
+    strays += [entry for entry in entries if entry not in (train, test)]
+    return train, test
+
+
+def _labelled_files(root: Path, strays: list[Path]) -> list[tuple[str, Path]]:
+    def images(folder: Path) -> Iterator[Path]:
+        if not (entries := _entries(folder)):
+            strays.append(folder)
+        for entry in entries:
+            if _is_hidden(entry):
+                strays.append(entry)
+            elif entry.is_dir() and not entry.is_symlink():  # a link could repeat examples
+                yield from images(entry)
+            elif entry.suffix.lower() in _SUFFIXES:
+                yield entry
+            else:
+                strays.append(entry)
+
+    files = []
+    for entry in sorted(_entries(root), key=lambda entry: word(entry.name)):
+        if entry.is_dir() and not _is_hidden(entry):
+            files += [(word(entry.name), file) for file in images(entry)]
+        else:
+            strays.append(entry)
+    if not files:
+        raise UsageError(
+            f"{root} has no images in class folders, such as {root / 'cat' / '1.png'}. "
+            f"The formats are {', '.join(_FORMATS)}."
+        )
+    return files
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        return sorted(folder.iterdir())
+    except OSError as error:
+        raise UsageError(f"{folder} cannot be read: {error.strerror}.") from None
+
+
+def _is_hidden(entry: Path) -> bool:
+    return entry.name.startswith(".") or entry.name in ("__MACOSX", "@eaDir")
+
+
+def _pixels(file: Path, shape: tuple[int, int, int], white: float | None) -> Array:
+    """Upright, on white, and stretched to `shape`, so that no part is cropped away."""
+    from PIL import Image, ImageOps
+
+    channels, height, width = shape
+    image: Image.Image
+    try:
+        with Image.open(file, formats=_FORMATS) as image:
+            # A camera's MPO is a JPEG with previews.
+            if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":
+                raise ValueError("it has several frames")
+            sixteen_bits = image.mode.startswith("I;16") or image.format in ("PNG", "PPM")
+            image = ImageOps.exif_transpose(image)
+        if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
+            image = Image.fromarray(_eight_bits(np.asarray(image), white, sixteen_bits))
+        if image.has_transparency_data:
+            paper = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(paper, image.convert("RGBA"))
+        image = image.convert("RGB" if channels == 3 else "L")
+    except Exception as error:  # each of Pillow's decoders fails in ways of its own
+        raise UsageError(f"{file} cannot be read: {error}. Mend or remove it.") from None
+    resized = image.resize((width, height), Image.Resampling.BILINEAR)
+    return np.atleast_3d(np.asarray(resized)).transpose(2, 0, 1)
+
+
+def _eight_bits(values: Array, white: float | None, sixteen_bits: bool) -> Array:
+    if white is None and not sixteen_bits:
+        raise ValueError("its pixels have no fixed range unless dataset.white is set")
+    if not np.isfinite(values).all():
+        raise ValueError("it has pixels that are not finite")
+    return (values * (255 / (white or 65535))).clip(0, 255).round().astype(np.uint8)

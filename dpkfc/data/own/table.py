@@ -1,0 +1,113 @@
+"""`dataset=csv`: a table whose every column has a stated role."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated
+
+from pydantic import PositiveInt
+
+from dpkfc.data.own.columns import Buckets, Categories, Column, Columns, Range
+from dpkfc.data.own.examples import Examples, Labels, TestPath, TestShare, assemble
+from dpkfc.data.own.rows import Row, TableFile
+from dpkfc.data.own.spelling import MISSING, DecimalMark, column_name, listing, quote, word
+from dpkfc.data.own.storage import Array, locate, require_within, store
+from dpkfc.data.own.words import BagOfWords
+from dpkfc.data.types import Data, DataRequest
+from dpkfc.errors import UsageError
+from dpkfc.registry import datasets, option
+
+Word = str | int | float | bool  # whatever the command line makes of it
+
+
+@datasets.register("csv")
+def table(
+    request: DataRequest,
+    *,
+    path: Annotated[str, option("a CSV, TSV, Parquet or JSON Lines file")],
+    label: Annotated[str, option("the column to predict")],
+    ranges: Annotated[dict[str, list[float]], option("as ranges.age=[0,100]")] = {},  # noqa: B006
+    categories: Annotated[dict[str, list[Word]], option("as categories.sex=[f,m]")] = {},  # noqa: B006
+    buckets: Annotated[dict[str, PositiveInt], option("hashes, as buckets.city=32")] = {},  # noqa: B006
+    ignore: Annotated[list[Word], option("columns to leave out")] = [],  # noqa: B006
+    text: Annotated[str | None, option("a column of text, in place of other features")] = None,
+    text_buckets: Annotated[int, option("features that words are hashed to", gt=0)] = 8192,
+    missing: Annotated[list[Word], option("cells that count as empty")] = [*MISSING],  # noqa: B006
+    decimal: Annotated[DecimalMark | None, option("point or comma; settles 1,234")] = None,
+    encoding: Annotated[str, option("of a file with no byte-order mark")] = "utf-8",
+    quotes: Annotated[bool | None, option('whether " encloses cells or is plain text')] = None,
+    test_path: TestPath = None,
+    test_share: TestShare = 0.2,
+) -> Data:
+    stated: list[tuple[str, Column]] = [
+        *((name, _range(name, ends, decimal)) for name, ends in ranges.items()),
+        *((name, _categories(name, names)) for name, names in categories.items()),
+        *((name, Buckets(count)) for name, count in buckets.items()),
+    ]
+    if text is not None and stated:
+        raise UsageError(
+            "dataset.text does not combine with ranges, categories or buckets. List the other "
+            "columns in dataset.ignore."
+        )
+    used = [label, *([] if text is None else [text]), *(name for name, _ in stated)]
+    needed = [*map(column_name, used)]
+    roles = Counter([*needed, *{column_name(str(name)) for name in ignore}])
+    if twice := [name for name, count in roles.items() if count > 1]:
+        raise UsageError(f"dataset gives {listing(twice)} more than one role. Keep one.")
+
+    label, blanks = column_name(label), frozenset(["", *map(word, missing)])
+    # Sorted, so that the order of neither the options nor the file's columns changes a model.
+    columns = Columns(dict(sorted((column_name(name), kind) for name, kind in stated)), blanks)
+    features = columns if text is None else BagOfWords(column_name(text), text_buckets)
+    require_within("values an example", features.width, "the sum of buckets and categories")
+
+    def encoded(file: TableFile, labels: Labels) -> Iterator[Array]:
+        for row in file.rows():
+            if not row.cells.keys() <= roles.keys():
+                raise _no_role(file, [name for name in row.cells if name not in roles])
+            if not features.width:
+                raise UsageError("no column is a feature. Set dataset.ranges or dataset.text.")
+            try:
+                name, encoding = _label(row, label, blanks), features.encode(row)
+            except UsageError as error:
+                raise file.error(row.number, str(error)) from None
+            labels.append(name)
+            yield encoding
+
+    def read(path: str) -> Examples:
+        file = TableFile(locate(path), needed, encoding, quotes)
+        labels = Labels(file.path)
+        return Examples(store(encoded(file, labels), features.shape, features.dtype), labels)
+
+    data = assemble(read(path), None if test_path is None else read(test_path), test_share, request)
+    return replace(data, decode=features.decode, probes=features)
+
+
+def _range(name: str, ends: list[float], decimal: DecimalMark | None) -> Range:
+    if len(ends) != 2 or not 0 < ends[1] - ends[0] < float("inf"):
+        raise UsageError(f"dataset.ranges.{name} must be [LOW,HIGH], with LOW below HIGH.")
+    return Range(ends[0], ends[1], decimal)
+
+
+def _categories(name: str, stated: list[Word]) -> Categories:
+    slots = {word(category): slot for slot, category in enumerate(stated)}
+    if not stated or len(slots) < len(stated):
+        raise UsageError(f"dataset.categories.{name} must list each category once, in any case.")
+    return Categories(slots)
+
+
+def _label(row: Row, column: str, blanks: frozenset[str]) -> str:
+    if (name := word(row.cells.get(column))) in blanks:
+        hint = f". If {quote(name)} is a class, set dataset.missing without it" if name else ""
+        raise UsageError(f"column {column} has no label. Fill it in or delete the row{hint}")
+    return name
+
+
+def _no_role(file: TableFile, names: list[str]) -> UsageError:
+    first = names[0]
+    return UsageError(
+        f"{file.path} has columns with no role: {listing(names, 20)}.\nGive each one, from what is "
+        f"public and not from the rows: dataset.ranges.{first}=[LOW,HIGH], "
+        f"dataset.categories.{first}=[A,B], dataset.buckets.{first}=32, dataset.text={first} or "
+        f"dataset.ignore=[{first}]."
+    )
