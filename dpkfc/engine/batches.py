@@ -45,12 +45,14 @@ def take(batch: Batch, rows: slice | Tensor | list[int]) -> Batch:
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """Move a tensor without making the host wait for the device."""
     if device.type == "cuda" and tensor.device.type == "cpu":
-        return tensor.pin_memory().to(device, non_blocking=True)
+        whole = tensor.contiguous() if 0 in tensor.stride() else tensor  # an expanded one
+        return whole.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:
-    return map_batch(lambda tensor: send(tensor, device), batch)
+    """Autograd cannot use a tensor that was made in inference mode, so that is copied."""
+    return map_batch(lambda x: send(x.clone() if x.is_inference() else x, device), batch)
 
 
 def even_slices(count: int, limit: int) -> list[slice]:

@@ -26,10 +26,11 @@ class Clipping:
     def __post_init__(self) -> None:
         require_number("clip", self.norm)
         require_choice("clipping", self.style, get_args(ClippingStyle))
+        object.__setattr__(self, "norm", float(self.norm))  # NumPy's would not load from a state
 
     def weights(self, norms: Tensor) -> Tensor:
         """Zero for an example whose norm is not finite."""
-        bounds = norms * (1 + rounding_margin(norms))
+        bounds = norms * (1 + 4 * rounding_margin(norms))
         if self.style == "flat":
             weights = (self.norm / bounds).clamp(max=1)
         else:

@@ -24,7 +24,14 @@ from dpkfc.engine.capture import Capture, Collector
 from dpkfc.engine.check import awakened, check_gradients
 from dpkfc.engine.clipping import ClippedSum, Clipping, clip_and_sum, with_zeros
 from dpkfc.engine.examples import CHECK_EXAMPLES, signature, synthetic_like
-from dpkfc.engine.independence import check_independence, check_state_is_kept, refuse_known_layers
+from dpkfc.engine.independence import (
+    NotFiniteError,
+    check_independence,
+    check_state_is_kept,
+    evaluating,
+    refuse_known_layers,
+    tolerance,
+)
 from dpkfc.engine.slow import looped_gradients, vectorised_gradients
 from dpkfc.engine.terms import Dense, Term
 from dpkfc.engine.trace import Route, find_placements
@@ -52,15 +59,17 @@ class Engine(ABC, Generic[_Setup]):
     ) -> None:
         if not trainable_parameters(model):
             raise UsageError("the model has no trainable parameter; unfreeze at least one")
-        if example is not None and count_examples(*example) < CHECK_EXAMPLES:
+        if example is not None and 0 < count_examples(*example) < CHECK_EXAMPLES:
             raise UsageError(f"example must hold at least {CHECK_EXAMPLES} different examples")
         refuse_known_layers(model)
         self.model, self.loss_fn, self.autocast = model, loss_fn, autocast
         self._example = example
         self._setups: dict[object, _Setup] = {}
         if example is not None:
-            self._setup_for(*example)
+            with numerics.plain_autograd():
+                self._setup_for(*(to_device(batch, device_of(model)) for batch in example))
 
+    @numerics.plain_autograd()
     def clipped_sum(
         self,
         batches: Iterable[tuple[Batch, Batch]],
@@ -98,11 +107,17 @@ class Engine(ABC, Generic[_Setup]):
         key = shapes, modes, tuple(trainable_parameters(self.model))
         if key not in self._setups:
             refuse_known_layers(self.model)
-            example = self._example
-            if example is None or tuple(map(signature, example)) != shapes:
-                example = synthetic_like(inputs, 0), synthetic_like(targets, 1)
-            self._setups[key] = self._checked_setup(*example)
+            self._setups[key] = self._first_setup(inputs, targets)
         return self._setups[key]
+
+    def _first_setup(self, inputs: Batch, targets: Batch) -> _Setup:
+        example, shapes = self._example, (signature(inputs), signature(targets))
+        if example and count_examples(*example) and tuple(map(signature, example)) == shapes:
+            return self._checked_setup(*example)
+        try:
+            return self._checked_setup(*synthetic_like(inputs, targets, varied=True))
+        except (NotFiniteError, RuntimeError, IndexError):  # it takes no such values
+            return self._checked_setup(*synthetic_like(inputs, targets, varied=False))
 
     def _checked_setup(self, inputs: Batch, targets: Batch) -> _Setup:
         device, autocast = device_of(self.model), self.autocast
@@ -111,7 +126,7 @@ class Engine(ABC, Generic[_Setup]):
         )
         self.autocast = None
         try:
-            with torch.enable_grad(), numerics.full_precision(device), awakened(self.model):
+            with numerics.full_precision(device), awakened(self.model):
                 check_state_is_kept(self.model, self.loss_fn, inputs, targets)
                 check_independence(self.model, self.loss_fn, inputs, targets)
                 return self._set_up(inputs, targets)
@@ -190,19 +205,18 @@ class OnePassEngine(Engine[Route]):
         if not fast:
             return []
         capture = Capture(self.model, fast, route, count_examples(inputs), collector)
-        with torch.enable_grad():
-            with numerics.autocast(device, self.autocast), capture.watching():
-                losses = example_losses(self.model, self.loss_fn, inputs, targets)
+        with numerics.autocast(device, self.autocast), capture.watching():
+            losses = example_losses(self.model, self.loss_fn, inputs, targets)
+        try:
             with numerics.full_precision(device):
-                try:
-                    capture.backward(losses)
-                except RuntimeError as error:
-                    if "checkpoint" not in str(error):
-                        raise
-                    raise UnsupportedModelError(
-                        "the model uses gradient checkpointing, which the engine cannot follow. "
-                        "Turn it off, and lower physical_batch_size to save memory."
-                    ) from None
+                capture.backward(losses)
+        except RuntimeError as error:
+            if "checkpoint" not in str(error):
+                raise
+            raise UnsupportedModelError(
+                "the model uses gradient checkpointing, which the engine cannot follow. "
+                "Turn it off, and lower physical_batch_size to save memory."
+            ) from None
         return capture.strays
 
     def _finish(
@@ -216,7 +230,7 @@ class OnePassEngine(Engine[Route]):
         device, gradients = device_of(self.model), {}
         if slow:
             compute = vectorised_gradients if vectorised else looped_gradients
-            with torch.enable_grad(), numerics.autocast(device, self.autocast):
+            with numerics.autocast(device, self.autocast):
                 gradients = compute(self.model, self.loss_fn, slow, inputs, targets)
         with numerics.full_precision(device):
             for name, gradient in gradients.items():
@@ -224,12 +238,17 @@ class OnePassEngine(Engine[Route]):
             return collector.finish()
 
     def _vectorises(self, slow: Mapping[str, Tensor], inputs: Batch, targets: Batch) -> bool:
+        """Whether torch.func runs the model, and agrees with the loop once dropout is off."""
+        arguments = (self.model, self.loss_fn, slow, inputs, targets)
         try:
             with numerics.seeded(0, device_of(self.model)):
-                vectorised_gradients(self.model, self.loss_fn, slow, inputs, targets)
+                vectorised_gradients(*arguments)
+                with evaluating(self.model):
+                    found, expected = vectorised_gradients(*arguments), looped_gradients(*arguments)
         except (RuntimeError, NotImplementedError):
             return False
-        return True
+        allowed = tolerance(self.model)
+        return all((found[n] - g).norm() <= allowed * g.norm() for n, g in expected.items())
 
     def _notice(self, names: Sequence[str], reason: str) -> None:
         if fresh := [name for name in dict.fromkeys(names) if name not in self._noticed]:

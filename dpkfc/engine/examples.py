@@ -1,6 +1,6 @@
 """Synthetic examples for the self-check. They take only shapes and types from real ones."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -8,6 +8,10 @@ from torch import Tensor
 from dpkfc.engine.batches import Batch
 
 CHECK_EXAMPLES = 3
+_IGNORED_TARGET = -100
+# Unlike in scale, offset and length, and in no order. Otherwise a maximum over the batch, or a sort
+# by length, would look like no mixing at all.
+_SCALES, _OFFSETS, _LENGTHS = (1.0, 0.3, 2.5), (0.0, 0.4, -1.0), (0.7, 1.0, 0.4)
 
 
 def signature(batch: Batch) -> tuple[object, ...]:
@@ -15,23 +19,54 @@ def signature(batch: Batch) -> tuple[object, ...]:
     return tuple((key, tensor.shape[1:], tensor.dtype) for key, tensor in items)
 
 
-def synthetic_like(batch: Batch, seed: int) -> Batch:
-    generator = torch.Generator().manual_seed(seed)
+def synthetic_like(inputs: Batch, targets: Batch, varied: bool) -> tuple[Batch, Batch]:
+    """Unless `varied`, they keep to values that any model takes: [0, 1], and no padding."""
+    generator = torch.Generator().manual_seed(0)
+    masked = isinstance(inputs, Mapping) and any("mask" in key for key in inputs)
 
-    def like(key: str, tensor: Tensor) -> Tensor:
-        shape = (CHECK_EXAMPLES, *tensor.shape[1:])
+    def plain(like: Tensor) -> Tensor:
+        shape = (CHECK_EXAMPLES, *like.shape[1:])
+        if like.is_floating_point() or like.is_complex():
+            return torch.rand(shape, generator=generator)
+        # 0 and 1 are valid in any vocabulary or label set. Neighbours are made to differ.
+        values = torch.randint(2, shape, generator=generator)
+        values.view(CHECK_EXAMPLES, -1)[:, 0] = torch.arange(CHECK_EXAMPLES) % 2
+        return values
+
+    def present(like: Tensor) -> Tensor:
+        """False at padded positions."""
+        if like.ndim < 2 or not varied:
+            return torch.ones(CHECK_EXAMPLES, *like.shape[1:], dtype=torch.bool)
+        kept = torch.arange(like.shape[-1]) < (_each(_LENGTHS, like) * like.shape[-1]).ceil()
+        return kept.expand(CHECK_EXAMPLES, *like.shape[1:])
+
+    def an_input(key: str, like: Tensor) -> Tensor:
+        if "mask" in key:  # torch's padding masks are true where Hugging Face's are false
+            return ~present(like) if "padding" in key else present(like)
+        if key == "token_type_ids":
+            return 0 * plain(like)
+        if varied and like.is_floating_point():
+            return plain(like) * _each(_SCALES, like) + _each(_OFFSETS, like)
+        return plain(like)
+
+    def a_target(key: str, like: Tensor) -> Tensor:
         if "mask" in key:
-            values = torch.ones(shape)
-        elif key == "token_type_ids":
-            values = torch.zeros(shape)
-        elif tensor.is_floating_point():
-            values = torch.rand(shape, generator=generator)
-        else:
-            # 0 and 1 are valid in any vocabulary or label set. Neighbours are made to differ.
-            values = torch.randint(2, shape, generator=generator)
-            values.view(CHECK_EXAMPLES, -1)[:, 0] = torch.arange(CHECK_EXAMPLES) % 2
-        return values.to(tensor.device, tensor.dtype)
+            return an_input(key, like)
+        if varied and like.is_floating_point():
+            return plain(like) * _each(_LENGTHS, like)
+        # On a GPU, a loss that indexes by -100 would end the process, so a mask must vouch for it.
+        if like.dtype == torch.int64 and (masked or like.is_cpu):
+            return plain(like).where(present(like), _IGNORED_TARGET)
+        return plain(like)
 
+    return _fill(an_input, inputs), _fill(a_target, targets)
+
+
+def _each(values: tuple[float, ...], like: Tensor) -> Tensor:
+    return torch.tensor(values).view(-1, *[1] * (like.ndim - 1))
+
+
+def _fill(make: Callable[[str, Tensor], Tensor], batch: Batch) -> Batch:
     if isinstance(batch, Mapping):
-        return {key: like(key, tensor) for key, tensor in batch.items()}
-    return like("", batch)
+        return {key: make(key, like).to(like).contiguous() for key, like in batch.items()}
+    return make("", batch).to(batch)

@@ -1,6 +1,7 @@
 """Refuse models in which one example affects another, or leaves a trace outside the gradient."""
 
 import contextlib
+import zlib
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -15,7 +16,17 @@ from dpkfc.engine.numerics import seeded
 from dpkfc.errors import UnsupportedModelError
 
 
+class NotFiniteError(UnsupportedModelError):
+    """The examples do not suit the model."""
+
+
 def refuse_known_layers(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and parameter.is_complex():
+            raise UnsupportedModelError(
+                f"'{name}' is complex, and noise is real. Keep it as a real tensor with a last "
+                "axis of 2, and read it with torch.view_as_complex."
+            )
     for name, layer in model.named_modules():
         if isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None):
             raise UnsupportedModelError(
@@ -59,10 +70,10 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 @torch.no_grad()
 def check_state_is_kept(model: nn.Module, loss_fn: LossFn, inputs: Batch, targets: Batch) -> None:
     before = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    versions = {name: p._version for name, p in model.named_parameters()}
+    marks = _marks(model)
     with seeded(0, device_of(model)):
         example_losses(model, loss_fn, inputs, targets)
-    changed = [name for name, p in model.named_parameters() if p._version != versions[name]]
+    changed = [name for name, mark in _marks(model).items() if mark != marks.get(name)]
     for name, buffer in model.named_buffers():
         old = before.get(name)
         if old is None or old.shape != buffer.shape:
@@ -78,9 +89,22 @@ def check_state_is_kept(model: nn.Module, loss_fn: LossFn, inputs: Batch, target
         )
 
 
+def _marks(model: nn.Module) -> dict[str, int]:
+    """Checksums, since a write through `.data` leaves no other trace and a copy would be large."""
+    return {
+        name: zlib.crc32(p.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+        for name, p in model.named_parameters()
+    }
+
+
 def check_independence(model: nn.Module, loss_fn: LossFn, inputs: Batch, targets: Batch) -> None:
     """Needs three examples."""
+    # A loss can be flat at one target, as a confident prediction's is, and then hides any change.
+    for order in ([0, 1, 2], [1, 0, 1]):
+        _check_losses(model, loss_fn, inputs, take(targets, order))
 
+
+def _check_losses(model: nn.Module, loss_fn: LossFn, inputs: Batch, targets: Batch) -> None:
     def losses(rows: list[int]) -> Tensor:
         with seeded(0, device_of(model)):  # the same dropout masks each time
             return example_losses(model, loss_fn, take(inputs, rows), take(targets, rows)).detach()
@@ -90,11 +114,11 @@ def check_independence(model: nn.Module, loss_fn: LossFn, inputs: Batch, targets
 
     together = losses([0, 1, 2])
     if not together.isfinite().all():
-        raise UnsupportedModelError(
+        raise NotFiniteError(
             "the loss is not finite on the self-check's examples. Pass a few public or synthetic "
             "ones that suit the model, as example=(inputs, targets)."
         )
-    for kept, itself_changed in ((0, [1, 1, 2]), (2, [0, 1, 1])):
+    for kept, itself_changed in enumerate(([1, 1, 2], [0, 0, 2], [0, 1, 1])):
         others_changed = [kept] * 3
         if not agree(losses(others_changed)[kept], together[kept], tolerance(model) / 10):
             runs = [partial(losses, rows) for rows in ([0, 1, 2], others_changed, itself_changed)]

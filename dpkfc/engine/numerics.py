@@ -1,13 +1,15 @@
 """Float32 or better for everything that the guarantee rests on."""
 
 import contextlib
+import math
+import sys
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 # Beyond this length a plain float32 dot product starts to lose small addends.
-_LONG_ROW = 8192
+_LONG_ROW = 2048
 
 
 def precise(tensor: Tensor) -> Tensor:
@@ -26,10 +28,13 @@ def rounding_margin(tensor: Tensor) -> float:
 
 def row_squares(rows: Tensor) -> Tensor:
     """[..., n] -> [...]. Never zero, so that an underflow cannot hide a huge cofactor."""
-    if rows.shape[-1] > _LONG_ROW:
-        squares = rows.square().sum(-1)
-    else:
+    width = rows.shape[-1]
+    if width <= _LONG_ROW:
         squares = torch.linalg.vector_norm(rows, dim=-1).square()
+    else:  # in short pieces, which sum() then adds pairwise
+        pieces = rows.unflatten(-1, (-1, math.gcd(width, 512)))
+        short = torch.linalg.vector_norm(pieces, dim=-1) if pieces.shape[-1] >= 16 else rows
+        squares = short.square().sum(-1)
     return squares + torch.finfo(rows.dtype).tiny
 
 
@@ -65,6 +70,18 @@ def full_precision(device: torch.device) -> Iterator[None]:
                 before = torch.get_float32_matmul_precision()
                 stack.callback(torch.set_float32_matmul_precision, before)
             torch.set_float32_matmul_precision("highest")
+        yield
+
+
+@contextlib.contextmanager
+def plain_autograd() -> Iterator[None]:
+    """Undo no_grad, inference mode and torch.compile, which hide operations from the engine."""
+    with contextlib.ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        if "torch._dynamo" in sys.modules:  # else nothing is compiled; it is slow to import
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(torch.enable_grad())
         yield
 
 

@@ -1,13 +1,24 @@
 """Per-example gradients of any parameter, by running the model on each example alone."""
 
 from collections.abc import Mapping
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from dpkfc.engine.batches import Batch, LossFn, count_examples, example_losses, map_batch, take
 from dpkfc.engine.numerics import precise
+
+
+class _Scored(nn.Module):
+    """The model and its loss as one module, because the loss may read parameters too."""
+
+    def __init__(self, model: nn.Module, loss_fn: LossFn) -> None:
+        super().__init__()
+        self.model, self.losses = model, partial(example_losses, model, loss_fn)
+
+    def forward(self, inputs: Batch, targets: Batch) -> Tensor:
+        return self.losses(inputs, targets)
 
 
 def vectorised_gradients(
@@ -19,11 +30,11 @@ def vectorised_gradients(
 ) -> dict[str, Tensor]:
     """{name: [B, *shape]} by torch.func."""
 
-    def loss(values: dict[str, Tensor], one_input: Batch, one_target: Batch) -> Tensor:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return torch.func.functional_call(model, values, args, kwargs)
+    scored = _Scored(model, loss_fn)
 
-        return example_losses(call, loss_fn, one_input, one_target)[0]
+    def loss(values: dict[str, Tensor], one_input: Batch, one_target: Batch) -> Tensor:
+        inner = {f"model.{name}": value for name, value in values.items()}
+        return torch.func.functional_call(scored, inner, (one_input, one_target))[0]
 
     singles = [map_batch(lambda tensor: tensor[:, None], batch) for batch in (inputs, targets)]
     each = torch.func.vmap(torch.func.grad(loss), (None, 0, 0), randomness="different")

@@ -158,14 +158,27 @@ def _sum_of_products(d: Tensor, a: Tensor) -> Tensor:
 
 
 def _gram_norms(d: Tensor, a: Tensor) -> Tensor:
-    """|sum_t d_t a_t'|^2 = sum_ts (d_t . d_s)(a_t . a_s)."""
-    if d.shape[2] == 1:
+    """|sum_t d_t a_t'|^2 = sum_ts (d_t . d_s)(a_t . a_s).
+
+    The addends can cancel, and then the error is in proportion to S = (sum_t |d_t| |a_t|)^2: at
+    worst width x eps x S here, and a few eps x sqrt(S) in the clipped sum.
+    """
+    positions, width, limits = d.shape[2], d.shape[3] + a.shape[3], torch.finfo(d.dtype)
+    if positions == 1:
         return sum_per_example(row_squares(d) * row_squares(a))
-    gram_d, gram_a, tiny = d @ d.mT, a @ a.mT, torch.finfo(d.dtype).tiny
-    # The addends can cancel, which leaves an error in proportion to (sum_t |d_t| |a_t|)^2.
-    sizes = (gram_d.diagonal(dim1=2, dim2=3) + tiny) * (gram_a.diagonal(dim1=2, dim2=3) + tiny)
-    margin = rounding_margin(d) * sizes.sqrt().sum(2).square().sum(1)
-    return sum_per_example(gram_d.mul_(gram_a)).abs() + margin
+    # S is up to T times the result. Float64 keeps the margin slight, but is slow on many GPUs.
+    tolerated = 1e-5 if d.is_cpu else 0.05
+    dtype = torch.float64 if width * limits.eps * positions > tolerated else d.dtype
+    gram_d, gram_a = _gram(d, dtype), _gram(a, dtype)
+    lengths = [gram.diagonal(dim1=2, dim2=3).add(limits.tiny).sqrt() for gram in (gram_d, gram_a)]
+    scale = (lengths[0] * lengths[1]).sum(2).square().sum(1)
+    margin = (width * torch.finfo(dtype).eps + rounding_margin(d)) * scale
+    return (sum_per_example(gram_d.mul_(gram_a)).abs() + margin).to(d.dtype)
+
+
+def _gram(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    parts = chunks(len(rows), 4 * rows.shape[1:].numel(), rows.device)
+    return join([(wide := rows[part].to(dtype)) @ wide.mT for part in parts])
 
 
 @dataclass
@@ -219,9 +232,10 @@ class Tied(Term):
         # <g_head, g_lookup> = sum_ts d_t[id_s] (a_t . value_s)
         d, a = self.head.outputs[EVERY][:, 0], self.head.inputs[EVERY][:, 0]
         picked = d.gather(2, self.lookup.ids[:, None].expand(-1, d.shape[1], -1))
-        cross = sum_per_example(picked * (a @ self.lookup.values.mT))
-        apart = self.lookup.squared_norms() + self.head.compact().squared_norms()
-        return (apart + 2 * cross).abs() + rounding_margin(apart) * apart
+        cross = sum_per_example(picked.double() * (a.double() @ self.lookup.values.double().mT))
+        apart = self.lookup.squared_norms() + self.head.squared_norms()
+        # The two can cancel, which would leave their own rounding errors.
+        return (apart + 2 * cross).abs().to(apart.dtype) + 8 * rounding_margin(apart) * apart
 
     def weighted_sum(self, weights: Tensor, scrub: Scrub) -> Tensor:
         return self.lookup.add_to(self.head.weighted_sum(weights, scrub), weights, scrub)

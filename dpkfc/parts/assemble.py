@@ -55,9 +55,8 @@ def epochs_of(config: Config, dataset_size: int) -> float:
 
 
 def example_of(data: Data, device: torch.device) -> tuple[Batch, Batch]:
-    """Synthetic examples with the data's shapes and types."""
-    inputs, targets = data.fetcher(data.train, device)(torch.zeros(0, dtype=torch.long))
-    return synthetic_like(inputs, 0), synthetic_like(targets, 1)
+    """No rows, only the shapes and types, from which the engine makes its own examples."""
+    return data.fetcher(data.train, device)(torch.zeros(0, dtype=torch.long))
 
 
 def build_model(config: Config, data: Data, device: torch.device, channels_last: bool) -> nn.Module:
@@ -70,7 +69,7 @@ def build_model(config: Config, data: Data, device: torch.device, channels_last:
         for layer in model.modules():
             if isinstance(layer, nn.Conv2d):
                 layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    inputs, targets = example_of(data, device)
+    inputs, targets = synthetic_like(*example_of(data, device), varied=False)
     try:
         with torch.no_grad(), evaluating(model):
             example_losses(model, cross_entropy, inputs, torch.full_like(targets, data.classes - 1))  # type: ignore[arg-type]

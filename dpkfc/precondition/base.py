@@ -1,5 +1,6 @@
 """What all preconditioners share: a probe source, a refresh period and a rule for gains."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
@@ -20,7 +21,7 @@ from dpkfc.engine.batches import (
     to_device,
 )
 from dpkfc.engine.independence import evaluating
-from dpkfc.engine.numerics import full_precision, seeded
+from dpkfc.engine.numerics import full_precision, plain_autograd, seeded
 from dpkfc.engine.uses import Transform
 from dpkfc.errors import UsageError
 from dpkfc.precondition.probes import ProbeSource
@@ -93,7 +94,8 @@ class Preconditioner(ABC):
             evaluating(model),
             seeded(seed + 1, device),
             full_precision(device),
-            torch.enable_grad(),
+            plain_autograd(),
+            _without_cudnn_rnns(model),
         ):
             return self._estimate(model, loss_fn, self._batches(model, seed, batch_limit))
 
@@ -131,6 +133,18 @@ class Preconditioner(ABC):
                 prepare(inputs), None if targets is None else prepare(targets), draws
             )
             yield from (drawn[rows] for rows in even_slices(len(drawn), limit))
+
+
+@contextlib.contextmanager
+def _without_cudnn_rnns(model: nn.Module) -> Iterator[None]:
+    """They have no backward pass in eval mode."""
+    enabled = torch.backends.cudnn.enabled
+    recurrent = any(isinstance(layer, nn.RNNBase) for layer in model.modules())
+    torch.backends.cudnn.enabled = enabled and not recurrent
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = enabled
 
 
 def require_finite(moment: Tensor) -> None:

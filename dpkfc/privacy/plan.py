@@ -27,6 +27,8 @@ class Schedule:
         require_count("dataset_size", self.dataset_size)
         require_count("batch_size", self.batch_size)
         require_count("steps", self.steps)
+        for name, value in vars(self).items():  # NumPy's would not load from a state
+            object.__setattr__(self, name, int(value))
         if self.batch_size > self.dataset_size:
             raise UsageError(
                 f"batch_size={self.batch_size} is larger than the data, which has "
@@ -87,6 +89,8 @@ class PrivacyPlan:
             noise_multiplier = calibrate(epsilon, schedule.rate, schedule.steps, delta, accountant)
         assert noise_multiplier is not None
         require_number("noise_multiplier", noise_multiplier, zero_allowed=True)
+        if 0 < noise_multiplier < 1e-6:
+            raise UsageError("noise_multiplier is too small to account for. Use 0 for no noise.")
         return cls(schedule, clipping, float(noise_multiplier), float(delta), accountant)
 
     def noise(self, streams: Streams) -> GaussianNoise:

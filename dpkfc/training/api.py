@@ -63,7 +63,7 @@ def make_private(
         physical_batch_size: the most examples in memory at once. It does not change the result.
         autocast: such as `torch.bfloat16`, for the model. Norms, sums and noise stay in float32.
         example: three or more public or synthetic `(inputs, targets)` for the engine's self-check.
-            Without them it makes its own at the first step, from the batch's shapes and types.
+            Given none, or zero rows, it makes its own from the batch's shapes and types.
         engine: "opacus" takes per-example gradients from Opacus, as a cross-check.
     """
     plan = PrivacyPlan.create(

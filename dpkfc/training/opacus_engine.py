@@ -49,7 +49,7 @@ class OpacusEngine(Engine[None]):
         # Hooks stay on for one batch only, so that probes and evaluation never meet them.
         hooked = GradSampleModule(self.model, loss_reduction="sum", strict=False)
         try:
-            with torch.enable_grad(), warnings.catch_warnings():
+            with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Full backward hook is firing")
                 with numerics.autocast(device, self.autocast):
                     losses = example_losses(self.model, self.loss_fn, inputs, targets)

@@ -49,6 +49,11 @@ def remembers(m, x):
     return x
 
 
+def averages(m, x):
+    m.mean.data.lerp_(x.detach().mean((0, 1)), 0.1)
+    return x
+
+
 def with_buffer(layer):
     layer.register_buffer("seen", torch.zeros(2, 4))
     return layer
@@ -68,6 +73,20 @@ REFUSED = {
         "'1'.*mixes",
     ),
     "centring": (lambda: between_linears(Custom(lambda m, x: x - x.mean(0))), "'1'.*mixes"),
+    "scaled_by_the_largest": (
+        lambda: nn.Sequential(Custom(lambda m, x: x / x.max()), nn.Linear(4, 3)),
+        "'0'.*mixes",
+    ),
+    "parameter_as_statistic": (
+        lambda: between_linears(Custom(averages, mean=parameter(4).requires_grad_(False))),
+        "'1'.*'mean'",
+    ),
+    "complex": (
+        lambda: between_linears(
+            Custom(lambda m, x: (x * m.w).abs(), w=nn.Parameter(torch.ones(4) + 1j))
+        ),
+        "'1.w' is complex",
+    ),
     "running_sum": (lambda: between_linears(Custom(lambda m, x: x.cumsum(0))), "'1'.*mixes"),
     "attention_over_the_batch": (
         lambda: between_linears(nn.TransformerEncoderLayer(4, 1, 8)),
@@ -111,7 +130,7 @@ REFUSED = {
 def test_refused_by_name(case):
     build, message = REFUSED[case]
     model = build()
-    before = {name: p.clone() for name, p in model.named_parameters()}
+    before = {name: p.clone() for name, p in model.named_parameters() if p.requires_grad}
     with pytest.raises(dpkfc.UnsupportedModelError, match=message):
         dpkfc.clipped_sum(
             model,
@@ -120,7 +139,7 @@ def test_refused_by_name(case):
             torch.zeros(5),
             clip=1,
         )
-    assert all(torch.equal(p, before[name]) for name, p in model.named_parameters())
+    assert all(torch.equal(p, model.get_parameter(name)) for name, p in before.items())
 
 
 def test_a_loss_that_mixes_examples_is_refused():
@@ -232,11 +251,11 @@ def test_embedding_bag_takes_the_slow_path():
 
 def test_a_branch_that_only_real_data_takes(kind):
     def route(m, x):
-        y, large = m.usual(x), x[:, 0] > 1  # synthetic examples lie in [0, 1]
+        y, large = m.usual(x), x[:, 0] > 10  # no synthetic example is
         return y.index_put((large,), m.rare(x[large])) if large.any() else y
 
     model = Custom(route, usual=nn.Linear(4, 3), rare=nn.Linear(4, 3))
-    inputs = torch.randn(6, 4).index_fill(0, torch.tensor([0, 3]), 2)
+    inputs = torch.randn(6, 4).index_fill(0, torch.tensor([0, 3]), 11)
     with pytest.warns(SlowPathWarning, match="rare.weight"):
         assert_matches_with(kind, model, cross_entropy, inputs, torch.randint(3, (6,)))
 
@@ -395,3 +414,106 @@ def test_opacus_is_refused_where_it_is_wrong():
         pytest.raises(dpkfc.UnsupportedModelError, match="engine=one_pass"),
     ):
         dpkfc.clipped_sum(model, squared_error, *batch, clip=1, engine="opacus")
+
+
+@pytest.mark.parametrize("width", [16, 768, 50_257])
+@pytest.mark.parametrize("gap", [1e-2, 3e-3, 1e-3, 1e-7])
+def test_wide_constant_rows_that_cancel_stay_within_the_clip_norm(width, gap):
+    """Equal addends make a float32 dot product's errors all point the same way."""
+    for value in torch.linspace(100, 200, 12):
+        a = torch.full((width,), float(value))
+        inputs, signs = torch.stack([a, a * (1 + gap)])[None], torch.tensor([[1.0, -1.0]])
+        result = dpkfc.clipped_sum(
+            nn.Linear(width, 8, bias=False),
+            lambda y, t: (y.sum(2) * t).sum(1),
+            inputs,
+            signs,
+            clip=0.01,
+        )
+        assert result.norms[0] >= 8**0.5 * (inputs[0, 0].double() - inputs[0, 1]).norm()
+        assert total_norm(result) <= 0.01
+
+
+@given(width=st.sampled_from([700, 2048, 4608, 8191, 10**6]), value=st.floats(1, 2))
+def test_a_long_constant_gradient_stays_within_the_clip_norm(width, value):
+    inputs = torch.full((1, width), value)
+    result = dpkfc.clipped_sum(
+        nn.Linear(width, 1), lambda y, _: y[:, 0], inputs, torch.zeros(1), clip=1
+    )
+    assert 0.9999 < total_norm(result) <= 1
+
+
+def test_scaling_by_the_batchs_maximum_is_refused_on_large_images():
+    model = nn.Sequential(Custom(lambda m, x: x / x.max()), nn.Flatten(), nn.Linear(3 * 96**2, 2))
+    with pytest.raises(dpkfc.UnsupportedModelError, match="mixes"):
+        dpkfc.clipped_sum(
+            model, cross_entropy, torch.rand(4, 3, 96, 96), torch.zeros(4).long(), clip=1
+        )
+
+
+def test_a_loss_over_the_longest_text_is_refused():
+    def loss(logits, targets):
+        losses = functional.cross_entropy(logits.mT, targets, reduction="none")
+        return losses.sum(1) / (targets != -100).sum(1).max()
+
+    ids = torch.randint(5, (4, 6))
+    with pytest.raises(dpkfc.UnsupportedModelError, match="loss_fn mixes"):
+        dpkfc.clipped_sum(nn.Embedding(5, 5), loss, ids, ids, clip=1)
+
+
+def test_sorting_by_length_is_refused():
+    class Sorting(nn.Linear):
+        def forward(self, x, mask):
+            order = mask.sum(1).argsort(descending=True, stable=True)
+            return super().forward(x[order])[order.argsort()]
+
+    inputs = {"x": torch.randn(4, 6, 3), "mask": torch.ones(4, 6)}
+    with pytest.raises(dpkfc.UnsupportedModelError, match="differs"):
+        dpkfc.clipped_sum(Sorting(3, 3), squared_error, inputs, torch.randn(4, 6, 3), clip=1)
+
+
+def test_models_that_take_only_some_values_still_pass():
+    class Attending(nn.MultiheadAttention):
+        def forward(self, x, key_padding_mask):
+            return super().forward(x.log(), x, x, key_padding_mask)[0]
+
+    inputs = {"x": torch.rand(4, 5, 6) + 0.1, "key_padding_mask": torch.arange(5).expand(4, 5) > 2}
+    assert_matches_loop(
+        Attending(6, 2, batch_first=True), squared_error, inputs, torch.randn(4, 5, 6)
+    )
+
+
+@pytest.mark.parametrize("holds_the_tensor", [False, True])
+def test_a_parameter_that_the_loss_reads(holds_the_tensor):
+    model = Custom(lambda m, x: m.fc(x), fc=nn.Linear(4, 3), log_temperature=parameter())
+    held, (x, y) = model.log_temperature, (torch.randn(5, 4), torch.randint(3, (5,)))
+
+    def loss(outputs, targets):
+        return cross_entropy(
+            outputs * (held if holds_the_tensor else model.log_temperature).exp(), targets
+        )
+
+    with pytest.warns(
+        SlowPathWarning, match="one example at a time" if holds_the_tensor else "torch.func"
+    ):
+        result = dpkfc.clipped_sum(model, loss, x, y, clip=1e9)
+    loss(model(x), y).sum().backward()
+    torch.testing.assert_close(result.gradients, {n: p.grad for n, p in model.named_parameters()})
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_contexts_without_gradients_and_compiled_models_change_nothing(context):
+    model, (x, y) = small_cnn(), small_images(6)
+    options = {
+        "clip": 1,
+        "preconditioner": dpkfc.Kfac(dpkfc.PinkNoise((1, 8, 8)), side="both", probes=16),
+    }
+    expected = list(dpkfc.clipped_sum(model, cross_entropy, x, y, **options).gradients.values())
+    with context():
+        cached = x.clone()
+        inside = dpkfc.clipped_sum(model, cross_entropy, cached, y, **options)
+    compiled = dpkfc.clipped_sum(
+        torch.compile(model, backend="aot_eager"), cross_entropy, cached, y, **options
+    )
+    for result in (inside, compiled):
+        torch.testing.assert_close(list(result.gradients.values()), expected)

@@ -2,6 +2,7 @@ import copy
 import math
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -256,3 +257,11 @@ def test_a_stale_gradient_never_reaches_the_optimizer():
     before = frozen.clone()
     run(private, x, y, 1)
     assert torch.equal(frozen, before)
+
+
+def test_numpy_arguments_give_a_state_that_loads_safely(tmp_path):
+    private = private_for(
+        small_cnn(), dataset_size=np.int64(60), clip=np.float32(0.5), delta=np.float64(1e-5)
+    )
+    torch.save(private.state_dict(), tmp_path / "state")
+    assert torch.load(tmp_path / "state") == private_for(small_cnn()).state_dict()
