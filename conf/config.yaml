@@ -18,7 +18,7 @@ delta: 1.0e-5
 noise_multiplier: null
 clip: 0.1
 clipping: flat
-release: false
+release: true  # the benchmark data sets turn it off
 public: null
 
 seed: 0

@@ -36,11 +36,10 @@ def _run(arguments: Sequence[str]) -> None:
         print(help_text(composer, first))
     elif flags.cfg:
         print("---\n".join(OmegaConf.to_yaml(config.model_dump()) for config in configs), end="")
-    elif (
-        first.task.name in ("status", "report", "dashboard")
-        and len({(c.task.name, c.name) for c in configs}) == 1
-    ):
-        registry.tasks.build(first.task, first)  # these read a whole sweep, whatever its axes
+    elif first.task.name in ("status", "report", "dashboard"):
+        if len({(config.task.name, config.sweep_folder) for config in configs}) > 1:
+            raise UsageError(f"task={first.task.name} reads one name in one output_root at a time")
+        registry.tasks.build(first.task, first)  # the whole sweep, whatever its other axes
     elif not flags.multirun and len(configs) > 1:
         raise UsageError(f"these values make a grid of {len(configs)} runs. Add -m to run it.")
     elif flags.multirun and all(config.task.name == "train" for config in configs):

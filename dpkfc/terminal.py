@@ -40,5 +40,9 @@ def reporting_errors() -> Iterator[None]:
             print(f"error: {error}", file=sys.stderr, flush=True)
             raise SystemExit(2 if isinstance(error, UsageError) else 1) from None
         except KeyboardInterrupt:
-            print("interrupted; the same command resumes", file=sys.stderr, flush=True)
+            print(
+                "interrupted; the same command, without rerun=true, resumes",
+                file=sys.stderr,
+                flush=True,
+            )
             raise SystemExit(130) from None

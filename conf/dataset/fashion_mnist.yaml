@@ -3,3 +3,4 @@
 dataset:
   name: fashion_mnist
 public: mnist
+release: false

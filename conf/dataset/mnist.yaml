@@ -3,3 +3,4 @@
 dataset:
   name: mnist
 public: fashion_mnist
+release: false

@@ -3,3 +3,4 @@
 dataset:
   name: random_images
 public: photo_patches
+release: false

@@ -3,3 +3,4 @@
 dataset:
   name: random_tokens
 batch_size: 32
+release: false

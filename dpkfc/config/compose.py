@@ -4,39 +4,27 @@ import copy
 import functools
 import importlib
 import itertools
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import hydra
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from dpkfc.config.schema import Config, keys_of, suggestion, validate
+from dpkfc.config.overrides import MOST_POINTS, Axes, parse_axes
+from dpkfc.config.schema import GROUPS, Config, suggestion, validate
 from dpkfc.errors import UsageError
 
 PACKAGE = Path(__file__).resolve().parents[1]
 ROOT = PACKAGE if (PACKAGE / "conf").is_dir() else PACKAGE.parent  # a wheel, or a checkout
-GROUPS = (
-    "dataset",
-    "model",
-    "method",
-    "privacy",
-    "optimizer",
-    "experiment",
-    "task",
-    "launcher",
-    "sweeps",
-)
-MOST_POINTS = 100_000
-_TEXT_KEYS = {
-    key for key, field in keys_of(Config).items() if field.annotation in (str, str | None)
-}
+_HEADER = "# @package _global_"
+_BUDGET = ("epsilon", "noise_multiplier")
 
 Point: TypeAlias = dict[str, Any]  # overrides, by dotted key
 
@@ -45,7 +33,7 @@ class Composer:
     """`folders` hold the user's own groups and modules, laid out like conf/."""
 
     def __init__(self, folders: Sequence[str] = ()) -> None:
-        self.folders = tuple(Path(folder).expanduser().resolve() for folder in folders)
+        self.folders = tuple(Path(os.path.expanduser(f)).resolve() for f in folders)  # noqa: PTH111
         for folder in self.folders:
             if not folder.is_dir():
                 raise UsageError(f"--config-dir {folder} is not a folder")
@@ -54,26 +42,15 @@ class Composer:
         self._compose = functools.cache(self._compose_groups)
 
     def options(self, group: str) -> dict[str, Path]:
-        homes = [ROOT if group == "sweeps" else ROOT / "conf", *self.folders]
-        return {
-            path.stem: path for home in reversed(homes) for path in (home / group).glob("*.yaml")
-        }
-
-    def axes(self, arguments: Sequence[str]) -> dict[str, list[Any]]:
-        """The values of each key. An axis on the command line replaces the sweep file's."""
-        axes = dict(map(_parse, arguments))
-        if len(sweeps := axes.get("sweeps", [None])) != 1:
-            raise UsageError("sweeps takes one name; run one command for each grid")
-        if sweeps[0] is None:
-            return axes
-        params = self._compose((("sweeps", sweeps[0]),)).hydra.sweeper.params or {}
-        from_file = dict(_parse(f"{key}={values}") for key, values in params.items())
-        if "noise_multiplier" in axes:
-            from_file.pop("epsilon", None)
-        return from_file | axes
+        found: dict[str, Path] = {}
+        for home in (ROOT if group == "sweeps" else ROOT / "conf", *self.folders):
+            for path in (home / group).glob("*.yaml"):
+                if found.setdefault(path.stem, path) != path:
+                    raise UsageError(f"{path} would be hidden by {found[path.stem]}. Rename it.")
+        return found
 
     def grid(self, arguments: Sequence[str]) -> list[Point]:
-        axes = self.axes(arguments)
+        axes = self._with_sweep_file(parse_axes(arguments))
         points = list(itertools.islice(itertools.product(*axes.values()), MOST_POINTS + 1))
         if not 0 < len(points) <= MOST_POINTS:
             raise UsageError(f"a grid needs between 1 and {MOST_POINTS} points; check its ranges")
@@ -82,24 +59,42 @@ class Composer:
     def config(self, point: Point) -> Config:
         choices = tuple((key, point[key]) for key in GROUPS if key in point)
         composed = self._compose(choices)
-        if "model" not in composed:  # Hydra lets no group choose one that comes after it
+        if composed.hydra.runtime.choices.model is None:
+            # Hydra lets no group choose one that comes after it.
             composed = self._compose((*choices, ("model", composed.default_model)))
-        tree = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
-        tree = copy.deepcopy(tree)
+        kept = [str(key) for key in composed if key != "hydra"]
+        tree = copy.deepcopy(OmegaConf.masked_copy(composed, kept))
         OmegaConf.set_struct(tree, False)
         tree.experiment = composed.hydra.runtime.choices.get("experiment")
-        try:
-            for key, value in point.items():
+        for key, value in point.items():
+            try:
                 if key not in GROUPS:
                     OmegaConf.update(tree, key, value)
+            except (OmegaConfBaseException, TypeError, ValueError) as error:
+                raise UsageError(f"cannot set {key}: {str(error).splitlines()[0]}") from None
+        try:
             values: Any = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
         except OmegaConfBaseException as error:
             raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
         for key in ("default_model", "nonprivate_lr"):  # one group's word to another
             values.pop(key, None)
         config = validate(Config, _one_budget(values, point))
+        if config.method.private and config.epsilon is None and config.noise_multiplier is None:
+            raise UsageError("epsilon is null. Set it or noise_multiplier, or method=nonprivate.")
         import_plugins(config)
         return config
+
+    def _with_sweep_file(self, axes: Axes) -> Axes:
+        """An axis on the command line replaces the file's."""
+        if len(sweeps := axes.get("sweeps", [None])) != 1:
+            raise UsageError("sweeps takes one name; run one command for each grid")
+        if sweeps[0] is None:
+            return axes
+        params = self._compose((("sweeps", sweeps[0]),)).hydra.sweeper.params or {}
+        from_file = parse_axes(f"{key}={values}" for key, values in params.items())
+        if any(axes.get(key, [None]) != [None] for key in _BUDGET):
+            from_file = {key: values for key, values in from_file.items() if key not in _BUDGET}
+        return from_file | axes
 
     def _compose_groups(self, choices: tuple[tuple[str, Any], ...]) -> DictConfig:
         overrides = []
@@ -112,23 +107,34 @@ class Composer:
                     f"Choose from {', '.join(names)}."
                 )
             overrides.append(f"{group}='{choice}'")
-        paths = [
-            QuotedString(f"file://{path}", Quote.single).with_quotes()
-            for path in (ROOT, *self.folders)
-        ]
+        homes = [QuotedString(f"file://{home}", Quote.single) for home in (ROOT, *self.folders)]
+        overrides.append(f"hydra.searchpath=[{','.join(home.with_quotes() for home in homes)}]")
         try:
             with hydra.initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
-                overrides.append(f"hydra.searchpath=[{','.join(paths)}]")
-                return hydra.compose("config", overrides, return_hydra_config=True)
-        except (HydraException, OmegaConfBaseException, YAMLError) as error:
-            raise UsageError(
-                f"a config file cannot be used: {' '.join(str(error).split())}"
-            ) from None
+                composed = hydra.compose("config", overrides, return_hydra_config=True)
+        except (HydraException, OmegaConfBaseException, YAMLError, UnicodeError, OSError) as error:
+            reason = " ".join(str(error).split())
+            raise UsageError(f"a config file cannot be used: {reason}") from None
+        for group in GROUPS:
+            if path := self.options(group).get(composed.hydra.runtime.choices.get(group)):
+                _require_header(path)
+        return composed
+
+
+def _require_header(path: Path) -> None:
+    """Without it Hydra files the keys under the group's name, where nothing reads them."""
+    if path.read_bytes().lstrip().partition(b"\n")[0].split() != _HEADER.encode().split():
+        raise UsageError(
+            f"{path} must begin with the line '{_HEADER}', with nothing before it, not even a "
+            "byte-order mark."
+        )
 
 
 def import_plugins(config: Config) -> None:
     for label, module in config.plugins.items():
         try:
+            if not all(part.isidentifier() for part in module.split(".")):
+                raise ModuleNotFoundError("it is no module's name")
             importlib.import_module(module)
         except ModuleNotFoundError as error:
             raise UsageError(
@@ -139,55 +145,9 @@ def import_plugins(config: Config) -> None:
 
 def _one_budget(values: dict[str, Any], point: Point) -> dict[str, Any]:
     """`noise_multiplier` stands in place of `epsilon`, unless only `epsilon` was typed."""
-    typed = [key for key in ("epsilon", "noise_multiplier") if point.get(key) is not None]
+    typed = [key for key in _BUDGET if point.get(key) is not None]
     if len(typed) == 2:
         raise UsageError("epsilon and noise_multiplier each fix the other. Give only one of them.")
     if typed == ["epsilon"]:
         return values | {"noise_multiplier": None}
-    if values["noise_multiplier"] is not None:
-        return values | {"epsilon": None}
-    if values["epsilon"] is None and values["method"].get("private", True):
-        raise UsageError(
-            "epsilon is null. Set epsilon or noise_multiplier, or use method=nonprivate."
-        )
-    return values
-
-
-def _parse(argument: str) -> tuple[str, list[Any]]:
-    key, equals, text = argument.partition("=")
-    key = key.lstrip("+")
-    if not (equals and key):
-        raise UsageError(f"'{argument}' is not of the form key=value. --help lists every key.")
-    if key.startswith("hydra"):
-        raise UsageError(
-            f"{key} is not used. Choose launcher=local or slurm, and set launcher.* keys."
-        )
-    # Text stays text: name=007 is no number, and a path may hold any character but a comma.
-    if _is_text(key) and text != "null" and "," not in text and not text.startswith(("'", '"')):
-        return key, [text]
-    try:
-        override: Override = OverridesParser.create().parse_override(f"{key}={text}")
-        values: list[Any]
-        if override.is_sweep_override():
-            values = list(itertools.islice(override.sweep_iterator(), MOST_POINTS + 1))
-        else:
-            values = [override.value()]
-    except HydraException:
-        raise UsageError(
-            f"cannot read '{argument}'. Write a value, a list like 1,2,3 or range(5), or text in "
-            f"""quotes, as in "{key}='a b'"."""
-        ) from None
-    return key, [_plain(value, key) for value in values]
-
-
-def _is_text(key: str) -> bool:
-    return key in _TEXT_KEYS or key.endswith(("path", ".label", ".text"))
-
-
-def _plain(value: Any, key: str) -> Any:
-    value = Override._convert_value(value)
-    if isinstance(value, float):
-        value = float(f"{value:.15g}")  # range(0.1,0.5,0.1) yields 0.30000000000000004
-    if key in GROUPS and isinstance(value, list | dict):
-        raise UsageError(f"{key} takes a name. To sweep, write {key}=a,b with -m.")
-    return str(value) if _is_text(key) and value is not None else value
+    return values if values["noise_multiplier"] is None else values | {"epsilon": None}

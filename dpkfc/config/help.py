@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from dpkfc import registry
-from dpkfc.config.compose import GROUPS, Composer
+from dpkfc.config.compose import Composer
 from dpkfc.config.identity import flatten
-from dpkfc.config.schema import Config, keys_of
+from dpkfc.config.schema import GROUPS, Config, keys_of
 
 _USAGE = """\
 Differentially private deep learning with DP-KFC.

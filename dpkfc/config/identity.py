@@ -14,6 +14,7 @@ RESULTS_VERSION = 1
 
 _NEVER = {
     *("task", "launcher", "experiment", "wandb", "plugins", "name", "output_root", "data_root"),
+    "split_seed",  # where it has an effect, the fingerprint shows it
     *("device", "physical_batch_size", "checkpoint_seconds", "eval_epochs", "rerun", "dry_run"),
 }
 _PRIVATE_ONLY = {"epsilon", "delta", "noise_multiplier", "clip", "clipping", "privacy", "engine"}
@@ -53,6 +54,10 @@ def _ignored(config: Config) -> set[str]:
         ignored |= _PRIVATE_ONLY
     if config.trainable != "lora":
         ignored.add("lora_rank")
+    if method.preconditioner == "kfac" and config.kfac.side == "input":
+        ignored.add("kfac.probe_loss")
+    if method.preconditioner == "diagonal" and config.kfac.diagonal_damping:
+        ignored.add("kfac.damping")
     # Parts that users register may read any key, so only ours narrow the set.
     by_preconditioner = {
         None: {"kfac"},

@@ -15,6 +15,10 @@ from pydantic_core import ErrorDetails
 
 from dpkfc.errors import UsageError
 
+GROUPS = (
+    *("dataset", "model", "method", "privacy", "optimizer"),
+    *("experiment", "task", "launcher", "sweeps"),
+)
 STRICT = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -36,7 +40,7 @@ def _absolute(path: str | None) -> str:
     if not path:
         cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
         path = os.environ.get("DPKFC_DATA") or f"{cache}/dpkfc"
-    return str(Path(path).expanduser().absolute())
+    return str(Path(os.path.expanduser(path)).absolute())  # noqa: PTH111 (pathlib's raises)
 
 
 class Node(BaseModel):
@@ -101,7 +105,7 @@ class Config(Node):
     noise_multiplier: float | None = option("noise over clip, in place of epsilon", ge=0)
     clip: float = option("the bound on each example's gradient norm", gt=0)
     clipping: Literal["flat", "automatic"] = option("automatic scales every gradient to about clip")
-    release: bool = option("cryptographic sampling and noise, for weights that you will share")
+    release: bool = option("cryptographic noise, to share weights; the default on your own data")
     public: str | None = option("the public data set, for dp_kfac_public and adadps")
     public_options: dict[str, Any] = option("its options, such as public_options.path", default={})
 
@@ -180,5 +184,9 @@ def _explain(schema: type[BaseModel], problem: ErrorDetails, prefix: str) -> str
         return f"unknown key {key}.{hint} --help lists every key."
     if problem["type"] == "missing":
         return f"{key} has no value. Set {key}=..."
+    if problem["type"] == "model_type" and key in GROUPS:
+        return f"{key} is a group. In a YAML file, list 'override /{key}: NAME' under defaults."
+    value = problem["input"]
+    shown = repr(value) if isinstance(value, str) and problem["type"].endswith("_type") else value
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should be", "it must be")
-    return f"{key}={problem['input']} is not valid: {reason}."
+    return f"{key}={shown} is not valid: {reason}."

@@ -46,6 +46,14 @@ def compare(runs: list[Run]) -> Comparison:
         counted.append(newest)
         reason = f"not counted, as {newest.run_id} has the same settings and seed and is newer"
         flags += [Flag("repeat", run.run_id, reason) for run in older]
+        if lost := newest.result["steps_lost"]:
+            flags.append(
+                Flag(
+                    "lost steps",
+                    newest.run_id,
+                    f"it counts, but lost {lost} steps to interruptions",
+                )
+            )
         if newest.curve_problem:
             reason = f"{newest.curve_problem}; its final result still counts"
             flags.append(Flag("no curve", newest.run_id, reason))

@@ -8,9 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from filelock import FileLock, Timeout
+from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, ValidationError
 
 from dpkfc.errors import UsageError
 from dpkfc.files import read_versioned, write_json, write_text, writing
@@ -23,6 +24,44 @@ _LOCKS = ".locks"
 
 class RunBusyError(UsageError):
     """Another process holds the run."""
+
+
+class _Ledger(BaseModel, strict=True):
+    steps: NonNegativeInt
+
+
+class _Result(BaseModel, strict=True):
+    """The keys that readers rely on."""
+
+    status: Literal["running", "complete", "failed"]
+    settings: dict[str, Any]
+    data_fingerprint: str
+    steps: NonNegativeInt
+    steps_planned: int | None
+    steps_lost: NonNegativeInt
+    epsilon: NonNegativeFloat | None
+    delta: float | None
+    accountant: str | None
+    noise_multiplier: float | None
+    secure_noise: bool
+    test_accuracy: float | None
+    validation_accuracy: float | None
+    seconds: float
+    error: str | None
+
+
+def _read(path: Path, version: int, schema: type[BaseModel]) -> dict[str, Any] | None:
+    if not path.exists():
+        return None
+    values = read_versioned(path, version)
+    try:
+        schema.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise UsageError(
+            f"{path} has a bad {problem['loc'][0]} ({problem['msg'].lower()})."
+        ) from None
+    return values
 
 
 def timestamp() -> str:
@@ -49,10 +88,10 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """The operating system frees the lock however the process ends."""
+        """The operating system frees the lock however the process ends. It can be nested."""
         with writing(self.path):
             self._lock_path.parent.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self._lock_path)
+            lock = FileLock(self._lock_path, is_singleton=True)
             try:
                 lock.acquire(timeout=3)  # outlasts another process's is_busy()
             except Timeout:
@@ -90,8 +129,7 @@ class RunFolder:
             return self.path.rename(target)
 
     def result(self) -> dict[str, Any] | None:
-        path = self.path / "result.json"
-        return read_versioned(path, RESULT_VERSION) if path.exists() else None
+        return _read(self.path / "result.json", RESULT_VERSION, _Result)
 
     def write_result(self, result: Mapping[str, Any]) -> None:
         write_json(self.path / "result.json", {"format_version": RESULT_VERSION} | finite(result))
@@ -121,8 +159,8 @@ class RunFolder:
 
     def charged_steps(self) -> int | None:
         """The ledger of a release run, or None if there is none."""
-        path = self.path / "ledger.json"
-        return int(read_versioned(path, LEDGER_VERSION)["steps"]) if path.exists() else None
+        ledger = _read(self.path / "ledger.json", LEDGER_VERSION, _Ledger)
+        return None if ledger is None else ledger["steps"]
 
     def charge(self, steps: int) -> None:
         write_json(self.path / "ledger.json", {"format_version": LEDGER_VERSION, "steps": steps})

@@ -66,4 +66,6 @@ def summary(result: Mapping[str, Any]) -> str:
         seeded = "follows from the seed; use release=true for weights that you will share"
         lines["noise"] = "cryptographic" if result["secure_noise"] else seeded
     lines["time"] = f"{result['seconds']:.1f} s for {result['steps']} steps"
+    if result["steps_lost"]:
+        lines["time"] += f", of which {result['steps_lost']} were lost to interruptions"
     return "\n".join(f"{name:<20} {text}" for name, text in lines.items())

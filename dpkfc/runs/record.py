@@ -29,6 +29,7 @@ def initial_result(config: Config, data: Fingerprints) -> dict[str, Any]:
         "sampling_rate": None,
         "steps": 0,
         "steps_planned": None,
+        "steps_lost": 0,
         "secure_noise": config.release,
         "test_accuracy": None,
         "test_loss": None,
@@ -43,7 +44,8 @@ def initial_result(config: Config, data: Fingerprints) -> dict[str, Any]:
     }
 
 
-def spending(training: Training) -> dict[str, Any]:
+def spending(training: Training, all_charged: bool = False) -> dict[str, Any]:
+    """With `all_charged`, epsilon is that of the whole plan."""
     schedule, plan = training.schedule, training.plan
     spent = {
         "steps": training.steps_taken,
@@ -52,7 +54,7 @@ def spending(training: Training) -> dict[str, Any]:
     }
     if plan is None:
         return spent
-    epsilon, accountant = plan.spent(training.steps_taken)
+    epsilon, accountant = plan.spent(schedule.steps if all_charged else training.steps_taken)
     guaranteed = plan.noise_multiplier > 0 and math.isfinite(epsilon)
     return spent | {
         "epsilon": epsilon if guaranteed else None,

@@ -32,12 +32,17 @@ class Recorder:
 
     def saved_state(self) -> tuple[Any, int]:
         """The checkpoint, if any, and the steps that the ledger has charged."""
-        state, charged = checkpoint.load_checkpoint(self._folder.path), self._folder.charged_steps()
-        if self._config.release and state is not None and charged is None:
-            raise UsageError(
-                f"{self._folder.path} has lost its ledger.json, so what it spent is unknown. "
-                "Restore it, or add rerun=true and count the old run's whole budget as spent."
-            )
+        folder = self._folder
+        state, charged = checkpoint.load_checkpoint(folder.path), folder.charged_steps()
+        if self._config.release:
+            has_weights, began = (folder.path / checkpoint.WEIGHTS).exists(), False
+            with contextlib.suppress(UsageError):
+                began = bool((folder.result() or {}).get("steps"))
+            # Going on would spend the budget twice, or replace a model that cannot be made again.
+            if charged is None and (state is not None or began or has_weights):
+                raise _lost(folder, "ledger.json")
+            if state is None and has_weights:
+                raise _lost(folder, checkpoint.LATEST)
         return state, charged or 0
 
     def begin(self, training: Training, metrics: Sequence[Mapping[str, Any]]) -> None:
@@ -67,7 +72,8 @@ class Recorder:
             self._display.advance(step + 1)
 
     def update(self, training: Training, **values: Any) -> None:
-        self.result |= spending(training) | values
+        # A release run may be killed with more charged than this file shows.
+        self.result |= spending(training, all_charged=self._config.release) | values
         self._folder.write_result(self.result)
 
     def add_metrics(self, metrics: Sequence[Mapping[str, Any]]) -> None:
@@ -115,6 +121,13 @@ class Recorder:
         if self._display:
             self._display.close()
         return self._tracker.finish(self.result) if self._tracker else None
+
+
+def _lost(folder: RunFolder, name: str) -> UsageError:
+    return UsageError(
+        f"{folder.path} is a release run that has lost its {name}, so it cannot go on. Restore the "
+        "file, or add rerun=true and count the old run's whole budget as spent."
+    )
 
 
 def record_failure(folder: RunFolder, result: Mapping[str, Any], error: Exception) -> None:

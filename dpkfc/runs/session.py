@@ -37,6 +37,7 @@ class Session:
         self._recorder, self._signals, self._ranks = recorder, signals, Ranks.current()
         self._device = device_of(training.model)
         self._metrics: list[dict[str, Any]] = []
+        self._lost = 0  # steps that were charged, and whose result a hard kill took
         self._started = self._saved_at = time.monotonic()
 
     def run(self) -> None:
@@ -86,11 +87,15 @@ class Session:
             # The closing evaluation is taken again.
             self._metrics = [row for row in state["metrics"] if row["step"] < training.steps]
             self._started -= state["seconds"]
+            self._lost = state["steps_lost"]
         if (lost := charged - training.steps_taken) > 0:
             warnings.warn(
                 f"{lost} steps were lost to an interruption, and stay charged", stacklevel=2
             )
             training.forfeit_until(charged)
+            self._lost += lost
+        if recorder:
+            recorder.result["steps_lost"] = self._lost
 
     def _save(self) -> None:
         training, self._saved_at = self._training, time.monotonic()
@@ -103,6 +108,7 @@ class Session:
                     "training": training.state_dict(),
                     "metrics": self._metrics,
                     "seconds": seconds,
+                    "steps_lost": self._lost,
                 }
             )
             self._recorder.update(training, seconds=seconds)

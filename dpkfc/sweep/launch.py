@@ -1,8 +1,10 @@
 """`-m`: validate every point, run those that are not done, and list each that did not finish."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from shlex import quote
+from typing import Protocol
 
 from dpkfc import registry
 from dpkfc.config.identity import label, run_id, settings
@@ -12,30 +14,35 @@ from dpkfc.parts.assemble import CPU, assemble, check_device_name, choose_device
 from dpkfc.parts.data import fingerprints, load_private
 from dpkfc.runs.folder import RunFolder, require_writable
 from dpkfc.runs.group import seat
-from dpkfc.sweep.submission import freeze
-from dpkfc.sweep.survey import RunState, inspect
+from dpkfc.sweep.submission import Submission, freeze
+from dpkfc.sweep.survey import SUBMISSIONS, RunState, inspect
 from dpkfc.tasks.train import set_aside
 from dpkfc.terminal import print_table
 
 
+class Launcher(Protocol):
+    def queued(self, sweep_folder: Path) -> set[str]:
+        """The ids of runs that an earlier command left waiting."""
+
+    def run(self, submission: Submission) -> bool:
+        """Whether the jobs have ended. If it cannot start them, it deletes the submission."""
+
+
 def launch(configs: Sequence[Config], config_folders: Sequence[Path]) -> None:
-    first = configs[0]
-    if any(
-        (c.sweep_folder, c.launcher, c.dry_run)
-        != (first.sweep_folder, first.launcher, first.dry_run)
-        for c in configs
-    ):
+    first, folder = configs[0], configs[0].sweep_folder
+    if len({(c.sweep_folder, repr(c.launcher), c.dry_run) for c in configs}) > 1:
         raise UsageError("name, output_root, dry_run and launcher.* take one value in a sweep")
     if seat().size > 1:
-        raise UsageError(
-            "start a sweep from one process; launcher.tasks_per_node gives each run several"
-        )
-    launcher = registry.launchers.build(first.launcher)
-    require_writable(first.sweep_folder)
+        raise UsageError("start a sweep from one process, and set launcher.tasks_per_node")
+    launcher: Launcher = registry.launchers.build(first.launcher)
+    require_writable(folder)
     runs = _validate(configs)
 
     def states() -> list[RunState]:
-        return [inspect(RunFolder(first.sweep_folder / identity), {}) for identity in runs]
+        queued = launcher.queued(folder)
+        return [
+            inspect(RunFolder(folder / identity), queued=identity in queued) for identity in runs
+        ]
 
     before = states()
     due = {
@@ -49,30 +56,10 @@ def launch(configs: Sequence[Config], config_folders: Sequence[Path]) -> None:
     print(f"{len(configs)} points, {len(runs)} distinct runs, {len(due)} to run", flush=True)
     if first.dry_run:
         return
-    options = f"name={quote(first.name)}"
-    if Path(first.output_root) != Path("outputs").absolute():
-        options += f" output_root={quote(first.output_root)}"
-    logs = None
-    if due:
-        for identity, config in due.items():
-            if config.rerun:
-                with (folder := RunFolder(first.sweep_folder / identity)).locked():
-                    set_aside(config, folder)
-        submission = freeze(due, config_folders)
-        logs = submission.folder / "logs"
-        if not launcher.run(submission):
-            print(f"follow it with: dpkfc task=status {options}")
-            return
-    after = states()
-    if unfinished := [run for run in after if run.state not in ("finished", "running")]:
-        lines = "".join(f"\n  {run.run_id} ({run.state}): {run.reason}" for run in unfinished)
-        raise RunsFailedError(
-            f"{len(unfinished)} of {len(runs)} runs did not finish:{lines}\n"
-            f"The jobs' output is in {logs}. The same command retries them."
-        )
-    busy = sum(run.state == "running" for run in after)
-    elsewhere = f", and {busy} running in another process" if busy else ""
-    print(f"{len(runs) - busy} runs finished{elsewhere}; compare with: dpkfc task=report {options}")
+    if due and not _start(launcher, due, config_folders):
+        print(f"follow it with: dpkfc task=status {_address(first)}")
+        return
+    _conclude(states(), first)
 
 
 def _validate(configs: Sequence[Config]) -> dict[str, Config]:
@@ -94,3 +81,40 @@ def _validate(configs: Sequence[Config]) -> dict[str, Config]:
         lines = "".join(f"\n  {where}: {problem}" for problem, where in problems.items())
         raise UsageError(f"nothing was started, because of these grid points:{lines}")
     return runs
+
+
+def _start(launcher: Launcher, due: Mapping[str, Config], config_folders: Sequence[Path]) -> bool:
+    submission, moved = freeze(due, config_folders), {}
+    for identity, config in due.items():
+        if config.rerun:
+            with (folder := RunFolder(config.sweep_folder / identity)).locked():
+                moved[folder.path] = set_aside(config, folder)
+    try:
+        return launcher.run(submission)
+    except UsageError:
+        for home, old in moved.items():
+            if old and not submission.folder.exists():  # nothing was started
+                with contextlib.suppress(OSError):
+                    old.rename(home)
+        raise
+
+
+def _conclude(runs: list[RunState], config: Config) -> None:
+    if unfinished := [run for run in runs if run.state not in ("finished", "running")]:
+        lines = "".join(f"\n  {run.run_id} ({run.state}): {run.reason}" for run in unfinished)
+        raise RunsFailedError(
+            f"{len(unfinished)} of {len(runs)} runs did not finish:{lines}\n"
+            f"The jobs' output is under {config.sweep_folder / SUBMISSIONS}. The same command"
+            f"{', without rerun=true,' * config.rerun} retries them."
+        )
+    busy = sum(run.state == "running" for run in runs)
+    elsewhere = f", and {busy} queued or running from an earlier command" if busy else ""
+    print(f"{len(runs) - busy} runs finished{elsewhere}")
+    print(f"compare them with: dpkfc task=report {_address(config)}")
+
+
+def _address(config: Config) -> str:
+    usual = Path(config.output_root) == Path("outputs").absolute()
+    return f"name={quote(config.name)}" + (
+        "" if usual else f" output_root={quote(config.output_root)}"
+    )

@@ -4,10 +4,12 @@ submitit's local executor starts every job at the same time, so this does withou
 """
 
 import os
+import signal
 import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
 import torch
@@ -22,6 +24,9 @@ from dpkfc.sweep.survey import inspect
 @dataclass(frozen=True)
 class LocalLauncher:
     jobs: int | None
+
+    def queued(self, sweep_folder: Path) -> set[str]:
+        return set()
 
     def run(self, submission: Submission) -> bool:
         """Returns once every job has ended."""
@@ -45,7 +50,10 @@ class LocalLauncher:
                         if process.poll() is not None:
                             del running[slot]
                             ended = total - len(waiting) - len(running)
-                            print(f"[{ended}/{total}] {_outcome(submission, job)}", flush=True)
+                            print(
+                                f"[{ended}/{total}] {_outcome(submission, job, process)}",
+                                flush=True,
+                            )
             finally:
                 for _, process in running.values():
                     process.terminate()  # it saves, then exits
@@ -92,8 +100,10 @@ def _start(
         )
 
 
-def _outcome(submission: Submission, job: Job) -> str:
-    run = inspect(RunFolder(submission.folder.parents[1] / job.run_id), {})
+def _outcome(submission: Submission, job: Job, process: subprocess.Popen[bytes]) -> str:
+    run = inspect(RunFolder(submission.folder.parents[1] / job.run_id))
+    if process.returncode < 0:  # SIGKILL is most often the kernel's, for want of memory
+        return f"{run.state}: {job.run_id}, killed by {signal.Signals(-process.returncode).name}"
     accuracy = run.result["test_accuracy"] if run.result and run.state == "finished" else None
     return f"{run.state}: {job.run_id}" + (
         "" if accuracy is None else f", test accuracy {accuracy:.2%}"

@@ -18,6 +18,7 @@ from dpkfc.errors import UsageError
 from dpkfc.registry import launchers, option
 from dpkfc.runs.signals import Interrupted
 from dpkfc.sweep.submission import Submission
+from dpkfc.sweep.survey import SUBMISSIONS, submitted
 from dpkfc.sweep.worker import work
 from dpkfc.terminal import reporting_errors
 
@@ -52,9 +53,24 @@ class SlurmLauncher:
     parameters: dict[str, Any]
     wait: bool
 
+    def queued(self, sweep_folder: Path) -> set[str]:
+        earlier = {_job_name(folder): folder for folder in (sweep_folder / SUBMISSIONS).glob("*")}
+        if not (earlier and shutil.which("squeue")):
+            return set()
+        queue = _squeue(",".join(earlier))
+        if queue.returncode:
+            raise UsageError(
+                f"squeue failed ({queue.stderr.strip()}). Try again once SLURM answers."
+            )
+        runs = {name: list(submitted(folder)) for name, folder in earlier.items()}
+        jobs = [line.split() for line in queue.stdout.splitlines()]
+        # A lone job is no array, and has no index.
+        return {
+            runs[name][int(index) if index.isdigit() else 0] for name, index in jobs if runs[name]
+        }
+
     def run(self, submission: Submission) -> bool:
-        """Whether the jobs have ended by the time it returns."""
-        name = f"dpkfc-{submission.folder.name}"
+        name = _job_name(submission.folder)
         array = self._submit(submission, name)
         gpus = self.parameters["gpus_per_node"] or self.parameters["gres"]
         note = "" if gpus else ", without GPUs (launcher.gpus_per_node=1 asks for one)"
@@ -102,9 +118,9 @@ class SlurmLauncher:
         thread = threading.Thread(target=launch, daemon=True)
         thread.start()
         while True:
-            alive, submitted = thread.is_alive(), list(logs.glob("*_submitted.pkl"))
-            if len(submitted) == len(submission.jobs):
-                return submitted[0].name.partition("_")[0]
+            alive, pickles = thread.is_alive(), list(logs.glob("*_submitted.pkl"))
+            if len(pickles) == len(submission.jobs):
+                return pickles[0].name.partition("_")[0]
             if not alive:
                 reason = " ".join(str(errors[0]).split()).rstrip(".")
                 raise _refused(submission, f"{reason}. Check the launcher.* keys")
@@ -116,13 +132,22 @@ def _refused(submission: Submission, reason: str) -> UsageError:
     return UsageError(f"launcher=slurm could not submit: {reason}.")
 
 
+def _job_name(submission_folder: Path) -> str:
+    return f"dpkfc-{submission_folder.name}"
+
+
+def _squeue(names: str) -> subprocess.CompletedProcess[str]:
+    """A line for each job that has not ended: its name, and its index in the array."""
+    command = ["squeue", "--all", "--array", "--noheader", "--format=%j %K", f"--name={names}"]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
 def _wait_for(name: str) -> None:
     pause, failures = 1.0, 0
     while failures < _SQUEUE_TRIES:
         time.sleep(pause)
         pause = min(30, pause * 1.1)
-        command = ["squeue", "--all", "--noheader", "--format=%i", f"--name={name}"]
-        queue = subprocess.run(command, capture_output=True, text=True, check=False)
+        queue = _squeue(name)
         if queue.returncode == 0 and not queue.stdout.strip():
             return
         failures = failures + 1 if queue.returncode else 0

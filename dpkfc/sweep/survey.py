@@ -12,7 +12,6 @@ from dpkfc.terminal import warn
 SUBMISSIONS = "_submissions"
 MANIFEST_VERSION = 1
 State = Literal["finished", "running", "pending", "dead", "failed", "damaged"]
-_RESULT_KEYS = {"status", "settings", "steps", "epsilon", "test_accuracy", "data_fingerprint"}
 
 
 @dataclass(frozen=True)
@@ -25,14 +24,23 @@ class RunState:
     reason: str = ""
 
 
+def submitted(submission: Path) -> dict[str, dict[str, Any]]:
+    """The settings of a submission's runs by id, in the order of its jobs."""
+    path = submission / "manifest.json"
+    try:
+        return dict(read_versioned(path, MANIFEST_VERSION)["runs"]) if path.exists() else {}
+    except (UsageError, KeyError) as error:
+        warn(f"runs that {path} lists and that never started are not shown: {error}")
+        return {}
+
+
 def survey(sweep_folder: Path) -> list[RunState]:
     """Every run that has a folder or was ever submitted, in order of id."""
-    planned: dict[str, dict[str, Any]] = {}
-    for path in sorted(sweep_folder.glob(f"{SUBMISSIONS}/*/manifest.json")):
-        try:
-            planned |= read_versioned(path, MANIFEST_VERSION)["runs"]
-        except (UsageError, KeyError) as error:
-            warn(f"runs that {path} lists and that never started are not shown: {error}")
+    planned = {
+        run_id: settings
+        for submission in sorted((sweep_folder / SUBMISSIONS).glob("*"))
+        for run_id, settings in submitted(submission).items()
+    }
     present = {
         path.parent.name
         for name in ("result.json", "config.yaml")
@@ -45,41 +53,33 @@ def survey(sweep_folder: Path) -> list[RunState]:
         )
         hint = f"Names there: {', '.join(names)}." if names else "Check name and output_root."
         raise UsageError(f"name={sweep_folder.name} has no runs in {root}. {hint}")
-    return [inspect(RunFolder(sweep_folder / run_id), planned.get(run_id, {})) for run_id in ids]
+    return [inspect(RunFolder(sweep_folder / run_id), planned.get(run_id)) for run_id in ids]
 
 
-def inspect(folder: RunFolder, planned_settings: dict[str, Any]) -> RunState:
-    run_id = folder.path.name
+def inspect(
+    folder: RunFolder, planned: dict[str, Any] | None = None, queued: bool = False
+) -> RunState:
     # The lock first: a run that ends between the two looks is then finished, and not dead.
-    busy = folder.is_busy()
+    busy = queued or folder.is_busy()
+    result, reason = None, ""
+    state: State
     try:
         result = folder.result()
     except UsageError as error:
-        return RunState(run_id, "damaged", folder, planned_settings, None, str(error))
-    if result is None:
-        return RunState(
-            run_id,
-            "running" if busy else "pending",
-            folder,
-            planned_settings,
-            None,
-            "" if busy else "it has not started",
-        )
-    if missing := _RESULT_KEYS - result.keys():
-        reason = f"its result.json lacks {', '.join(sorted(missing))}"
-        return RunState(run_id, "damaged", folder, planned_settings, None, reason)
-    state: State
-    if result["status"] == "complete":
-        state, reason = "finished", ""
-    elif busy:
-        state, reason = "running", ""
-    elif result["status"] == "failed":
-        state, reason = "failed", str(result.get("error"))
-    elif result["status"] != "running":
-        state, reason = "damaged", f"its result.json has the unknown status {result['status']!r}"
+        state, reason = "damaged", str(error)
     else:
-        state, reason = (
-            "dead",
-            f"its process stopped after step {result['steps']}; the same command resumes it",
-        )
-    return RunState(run_id, state, folder, result["settings"], result, reason)
+        if result and result["status"] == "complete":
+            state = "finished"
+        elif busy:
+            state = "running"
+        elif result is None:
+            state, reason = "pending", "it has not started"
+        elif result["status"] == "failed":
+            state, reason = "failed", result["error"] or "it gave no reason"
+        else:
+            state = "dead"
+            reason = (
+                f"its process stopped after step {result['steps']}; the same command resumes it"
+            )
+    settings = result["settings"] if result else planned or {}
+    return RunState(folder.path.name, state, folder, settings, result, reason)

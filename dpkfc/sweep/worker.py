@@ -1,6 +1,5 @@
 """Run one frozen job: `python -m dpkfc.sweep.worker JOB.json`."""
 
-import contextlib
 import sys
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from dpkfc.config.schema import Config, validate
 from dpkfc.errors import UsageError
 from dpkfc.files import read_versioned
 from dpkfc.parts.data import fingerprints
-from dpkfc.runs.folder import RunBusyError, RunFolder
+from dpkfc.runs.folder import RunFolder
 from dpkfc.runs.group import seat
 from dpkfc.runs.recorder import record_failure
 from dpkfc.sweep.submission import JOB_VERSION, outside_code
@@ -23,21 +22,29 @@ def work(job_file: Path) -> None:
     job = read_versioned(job_file, JOB_VERSION)
     config = validate(Config, job["config"])
     sys.path += [path for path in job["import_paths"] if path not in sys.path]
-    try:
-        import_plugins(config)
-        _refuse_changes(config, job)
-        train(config)
-    except RunBusyError:
-        raise
-    except Exception as error:
-        # SLURM reports a job that raised as completed, so the run folder has to say it.
-        folder = RunFolder(config.sweep_folder / job["run_id"])
-        if seat().rank == 0:
-            with contextlib.suppress(UsageError), folder.locked():
-                result = stored_result(folder) or job["initial_result"]
-                if result["status"] != "complete":
-                    record_failure(folder, result, error)
-        raise
+    if seat().rank > 0:
+        _train(config, job)
+        return
+    with (folder := RunFolder(config.sweep_folder / job["run_id"])).locked():
+        result = stored_result(folder) or job["initial_result"]
+        if result["status"] != "complete":
+            # At once, so that a job that is killed while it sets up is dead, and not pending.
+            folder.create()
+            folder.write_result(result | {"status": "running", "error": None})
+        try:
+            _train(config, job)
+        except Exception as error:
+            # SLURM reports a job that raised as completed, so the run folder has to say it.
+            result = stored_result(folder) or result
+            if result["status"] == "running":
+                record_failure(folder, result, error)
+            raise
+
+
+def _train(config: Config, job: dict[str, Any]) -> None:
+    import_plugins(config)
+    _refuse_changes(config, job)
+    train(config)
 
 
 def _refuse_changes(config: Config, job: dict[str, Any]) -> None:

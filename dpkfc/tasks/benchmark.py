@@ -33,6 +33,8 @@ def benchmark(
 ) -> None:
     if unknown := [name for name in contenders if name not in CONTENDERS]:
         raise UsageError(f"task.contenders has {unknown[0]}; choose from {', '.join(CONTENDERS)}")
+    if config.dry_run:
+        raise UsageError("dry_run does not apply to task=benchmark; fast=true gives a short one")
     device = choose_device(config)
     require_writable(config.sweep_folder)
     data = load_private(config).resident(device)

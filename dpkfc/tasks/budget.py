@@ -2,6 +2,7 @@
 
 from typing import Annotated
 
+from dpkfc.config.identity import settings
 from dpkfc.config.schema import Config
 from dpkfc.engine.clipping import Clipping
 from dpkfc.errors import UsageError
@@ -24,6 +25,7 @@ def budget(
 ) -> None:
     if not config.method.private:
         raise UsageError(f"method={config.method.name} has no budget. Choose a private method.")
+    settings(config)  # checks the parts' options, as training would
     size = dataset_size or len(load_private(config).train)
     if steps is None:
         schedule = Schedule.for_epochs(size, config.batch_size, epochs_of(config, size))

@@ -1,6 +1,7 @@
 """task=train."""
 
 import contextlib
+from pathlib import Path
 from typing import Any
 
 from dpkfc.config.schema import Config
@@ -9,6 +10,7 @@ from dpkfc.files import NewerFormatError
 from dpkfc.parts.assemble import assemble, choose_device
 from dpkfc.parts.data import fingerprints, load_private
 from dpkfc.registry import tasks
+from dpkfc.runs.checkpoint import LATEST, WEIGHTS
 from dpkfc.runs.folder import RunFolder, require_writable
 from dpkfc.runs.group import process_group, seat
 from dpkfc.runs.progress import summary
@@ -59,17 +61,20 @@ def _claim(config: Config, folder: RunFolder, held: contextlib.ExitStack) -> boo
     return not _is_complete(config, folder)
 
 
-def set_aside(config: Config, folder: RunFolder) -> None:
+def set_aside(config: Config, folder: RunFolder) -> Path | None:
     if (old := folder.set_aside()) is not None:
         print(f"set aside: {old}")
         if config.release:
             warn("the earlier run's budget stays spent, and this run's adds to it")
+    return old
 
 
 def _is_complete(config: Config, folder: RunFolder) -> bool:
     result = None if config.rerun else stored_result(folder)
     if result is None or result.get("status") != "complete":
         return False
+    if (folder.path / LATEST).exists() and not (folder.path / WEIGHTS).exists():
+        return False  # resuming writes them again
     print(f"already complete; rerun=true trains it again\n\n{summary(result)}")
     print(f"{'folder':<20} {folder.path}")
     return True

@@ -3,9 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dpkfc.cli import main
-from dpkfc.config.compose import GROUPS, Composer
+from dpkfc.config.compose import Composer
 from dpkfc.config.identity import Fingerprints, run_id
-from dpkfc.config.schema import Config, keys_of
+from dpkfc.config.schema import GROUPS, Config, keys_of
+from dpkfc.errors import UsageError
 from tests.commands import PLUGINS, config_of, words
 
 DATA = Fingerprints("data")
@@ -102,6 +103,9 @@ def test_the_id_of_a_stored_run_does_not_change():
             "",
             "rerun=true checkpoint_seconds=1 public=mnist lora_rank=2 optimizer.momentum=0.9",
         ),
+        ("", "kfac.probe_loss=mean"),
+        ("dataset=mnist", "split_seed=1"),
+        ("method=adadps kfac.diagonal_damping=0.1", "kfac.damping=2"),
         ("method=dp_sgd", "kfac.damping=1"),
         ("method=dp_kfac_noise", "kfac.alpha=2"),
         ("method=adadps", "kfac.side=both"),
@@ -115,7 +119,7 @@ def test_keys_that_do_not_affect_the_result_stay_out_of_the_id(base, change):
 def test_keys_that_affect_the_result_change_the_id():
     changes = (
         "seed=1 epsilon=3.0000001 delta=1e-6 epochs=3 batch_size=9 lr=1 clip=1 release=true "
-        "validation=0.1 split_seed=1 kfac.rank=3 kfac.alpha=2 optimizer.momentum=0 model=mlp "
+        "validation=0.1 kfac.rank=3 kfac.alpha=2 optimizer.momentum=0 model=mlp "
         "privacy.accountant=rdp precision=bfloat16 trainable=head clipping=automatic fast=true "
         "lr_schedule=constant"
     )
@@ -135,3 +139,38 @@ def test_help_has_a_line_for_every_option(capsys):
         "experiment"
     }
     assert described >= {"launcher.partition", "optimizer.momentum", "task.steps", "model.hidden"}
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "",
+        "---\n# @package _global_\n",
+        "# mine\n# @package _global_\n",
+        "\ufeff# @package _global_\n",
+    ],
+)
+def test_an_experiment_that_hydra_would_file_away_is_refused(tmp_path, start):
+    (tmp_path / "experiment").mkdir()
+    (path := tmp_path / "experiment" / "mine.yaml").write_text(f"{start}epsilon: 0.5\n", "utf-8")
+    with pytest.raises(UsageError, match=r"mine\.yaml must begin with"):
+        config_of("experiment=mine", folders=[tmp_path])
+    path.write_bytes(b"\r\n# @package _global_ \r\nepsilon: 0.5\r\n")
+    assert config_of("experiment=mine", folders=[tmp_path]).epsilon == 0.5
+
+
+def test_a_file_that_a_built_in_one_would_hide_is_refused(tmp_path):
+    (tmp_path / "sweeps").mkdir()
+    (tmp_path / "sweeps" / "digits.yaml").touch()
+    with pytest.raises(UsageError, match="would be hidden"):
+        Composer([tmp_path]).grid(["sweeps=digits"])
+
+
+@pytest.mark.parametrize(
+    ("typed", "budgets"),
+    [("noise_multiplier=2", {(None, 2)}), ("noise_multiplier=null", {(1, None), (3, None)})],
+)
+def test_a_typed_budget_replaces_a_sweep_files(typed, budgets):
+    composer = Composer()
+    configs = map(composer.config, composer.grid(["sweeps=digits", "seed=0", typed]))
+    assert {(config.epsilon, config.noise_multiplier) for config in configs} == budgets

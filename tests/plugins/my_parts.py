@@ -46,6 +46,8 @@ class Scripted(nn.Sequential):
 
 @models.register("scripted")
 def scripted(data, *, broken: bool = False, flat: bool = False):
+    if os.environ.get("SPARE_PROCESS", str(os.getpid())) != str(os.getpid()):
+        os.kill(os.getpid(), signal.SIGKILL)
     hidden = nn.Linear(torch.Size(data.shape).numel(), 32)
     model = Scripted(nn.Flatten(), hidden, nn.Tanh(), nn.Dropout(0.1), nn.Linear(32, data.classes))
     model.broken = broken

@@ -106,6 +106,7 @@ def test_a_killed_release_run_stays_charged_and_within_its_budget(tmp_path, caps
     overrides = "release=true epsilon=8 epochs=40 eval_epochs=10 checkpoint_seconds=0.1"
     kill_at_random(tmp_path, overrides, 4)
     (folder,) = folders(tmp_path)
+    assert result_of(folder)["epsilon"] > 7.9  # never less than what the ledger has charged
     saved = load_checkpoint(folder)["training"]["steps"]
     assert RunFolder(folder).charged_steps() >= max(saved, result_of(folder)["steps"])
     train(tmp_path, *RUN, overrides)
@@ -124,11 +125,18 @@ def test_lost_release_steps_are_not_taken_again(tmp_path, capsys):
     spawn(run_with, {"SIGNAL_AT": "5", "SIGNAL": "SIGKILL"}, tmp_path, *RUN, overrides).join()
     folder = train(tmp_path, *RUN, overrides)
     assert "5 steps were lost" in capsys.readouterr().err
-    assert result_of(folder)["steps"] == 12
+    assert (result_of(folder)["steps"], result_of(folder)["steps_lost"]) == (12, 5)
     assert load_checkpoint(folder)["optimizer"]["state"][0]["step"] == 7
 
 
-@pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_text("{")])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda path: path.unlink(),
+        lambda path: path.write_text("{"),
+        lambda path: path.write_text('{"format_version": 1}'),
+    ],
+)
 def test_a_release_run_does_not_resume_without_its_ledger(tmp_path, monkeypatch, capsys, damage):
     damage(interrupted(tmp_path, monkeypatch, "release=true") / "ledger.json")
     with pytest.raises(SystemExit, match="2"):
@@ -157,6 +165,43 @@ def test_with_no_intact_checkpoint_nothing_is_overwritten(tmp_path, monkeypatch,
         run(tmp_path, *RUN)
     assert "rerun=true" in capsys.readouterr().err
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    "lost", [["result.json", "checkpoint.safetensors"], ["result.json", "ledger.json"]]
+)
+def test_a_release_model_is_never_replaced(tmp_path, capsys, lost):
+    folder = train(tmp_path, *RUN, "release=true")
+    weights = (folder / "model.safetensors").read_bytes()
+    for name in lost:
+        (folder / name).unlink()
+    with pytest.raises(SystemExit, match="2"):
+        run(tmp_path, *RUN, "release=true")
+    assert f"lost its {lost[1]}" in capsys.readouterr().err
+    assert (folder / "model.safetensors").read_bytes() == weights
+
+
+def test_a_release_run_with_only_its_result_left_does_not_start_again(
+    tmp_path, monkeypatch, capsys
+):
+    folder = interrupted(tmp_path, monkeypatch, "release=true")
+    for path in (folder / "ledger.json", *folder.glob("*.safetensors")):
+        path.unlink()
+    with pytest.raises(SystemExit, match="2"):
+        run(tmp_path, *RUN, "release=true")
+    assert "lost its ledger.json" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "change", [{"test_accuracy": "0.9"}, {"settings": None}, {"status": "done"}]
+)
+def test_a_damaged_result_and_lost_weights_are_written_again(tmp_path, change):
+    reference, folder = train(tmp_path / "whole", *RUN), train(tmp_path / "damaged", *RUN)
+    (folder / "result.json").write_text(json.dumps(result_of(folder) | change))
+    assert [state.state for state in survey(folder.parent)] == ["damaged"]
+    train(tmp_path / "damaged", *RUN)
+    (folder / "model.safetensors").unlink()
+    assert_same_run(train(tmp_path / "damaged", *RUN), reference)
 
 
 def test_a_newer_format_is_left_alone(tmp_path, capsys):

@@ -1,3 +1,4 @@
+import os
 import shutil
 import signal
 import sys
@@ -125,3 +126,19 @@ def test_edits_after_submission_never_reach_a_queued_job(tmp_path):
         folders(tmp_path / "out")[1],
         train(tmp_path / "alone", ["-cd", PLUGINS], QUICK, "model=scripted seed=1"),
     )
+
+
+def test_a_job_killed_while_it_sets_up_is_dead(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("SPARE_PROCESS", str(os.getpid()))
+    with pytest.raises(SystemExit, match="1"):
+        run(tmp_path, *SWEEP)
+    output = capsys.readouterr()
+    assert "killed by SIGKILL" in output.out
+    assert "(dead)" in output.err
+
+
+def test_a_refused_rerun_puts_the_results_back(tmp_path):
+    folder = train(tmp_path, QUICK, "name=a%b")
+    with pytest.raises(SystemExit, match="2"):
+        run(tmp_path, QUICK, "name=a%b -m launcher=slurm rerun=true")
+    assert result_of(folder)["status"] == "complete"

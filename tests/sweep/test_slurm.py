@@ -145,9 +145,21 @@ def test_a_refused_submission_says_why_and_leaves_nothing_pending(tmp_path):
 
 def test_two_slurm_tasks_train_one_run_after_the_launcher_has_left(tmp_path):
     finish(start(tmp_path / "two", SUBMIT, QUICK, "launcher.tasks_per_node=2 launcher.wait=false"))
-    wait_until(lambda: [run.state for run in survey(tmp_path / "two" / "default")] == ["finished"])
+    wait_until(
+        lambda: [found.state for found in survey(tmp_path / "two" / "default")] == ["finished"]
+    )
     logs = [path.read_text() for path in sorted(tmp_path.glob("two/*/_submissions/*/logs/*.out"))]
     assert ["test accuracy" in log for log in logs] == [True, False]
     torch.testing.assert_close(
         weights_of(folders(tmp_path / "two")[0]), weights_of(train(tmp_path / "one", QUICK))
     )
+
+
+def test_queued_runs_are_not_submitted_twice(tmp_path):
+    held = "launcher.wait=false launcher.additional_parameters.begin=now+1hour"
+    try:
+        for seeds, due in (("0", 1), ("0,1,2", 2), ("0,1,2,3", 1)):
+            assert f"{due} to run" in finish(start(tmp_path, SUBMIT, QUICK, held, f"seed={seeds}"))
+        assert len(slurm("squeue", "--array", "--noheader").splitlines()) == 4
+    finally:
+        slurm("scancel", "--user=root")

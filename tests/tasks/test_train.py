@@ -239,10 +239,12 @@ def test_a_users_own_data_model_and_method(tmp_path):
         tmp_path,
         MINE,
         QUICK,
-        "dataset=blobs dataset.features=9 model=scripted method=uniform_kfac batch_size=100",
+        "dataset=blobs dataset.features=9 release=false",
+        "model=scripted method=uniform_kfac batch_size=100",
     )
     assert result_of(folder)["test_accuracy"] > 0.8
     assert weights_of(folder)["1.weight"].shape == (32, 9)
+    assert config_of("dataset=blobs", folders=[PLUGINS]).release
 
 
 BAD_INPUT = {
@@ -257,7 +259,7 @@ BAD_INPUT = {
     "epsilon=-1": "greater than 0",
     "epsilon=nan": "epsilon=nan is not valid",
     "epsilon=inf": "finite",
-    "epsilon=abc": "epsilon=abc is not valid",
+    "epsilon=abc": "epsilon='abc' is not valid",
     "epsilon=true": "epsilon=True is not valid",
     "epsilon=null": "method=nonprivate",
     "epsilon=[1": "cannot read",
@@ -277,6 +279,15 @@ BAD_INPUT = {
     "device=tpu": "device=tpu is not valid",
     "name=../up": "one folder",
     "seed=0,1": "Add -m",
+    "seed=range(1,5,0)": "cannot read",
+    "seed=[5,6]": "without brackets",
+    "method.name=dp_sgd": "Use method=dp_sgd",
+    "plugins.mine=.x": "no module's name",
+    "wandb.tags.x=a": "cannot set wandb.tags.x",
+    "noise_multiplier=1e-200": "noise_multiplier",
+    "task=budget model.depth=1": "unknown key model.depth",
+    "task=status output_root=a,b": "one name",
+    "task=benchmark dry_run=true": "dry_run",
     "launcher=slurm": "Add -m",
     "hydra/launcher=submitit_slurm": "launcher=local or slurm",
     "plugins.mine=no_such_module": "--config-dir",
