@@ -55,6 +55,7 @@ physical_batch_size: 320
 name: default
 output_root: outputs
 data_root: null
+cache_root: null
 checkpoint_seconds: 60.0
 rerun: false
 dry_run: false

@@ -71,7 +71,7 @@ def _schema_of(builder: Callable[..., Any]) -> type[pydantic.BaseModel]:
         for name, p in inspect.signature(builder, eval_str=True).parameters.items()
         if p.kind is p.KEYWORD_ONLY
     }
-    return pydantic.create_model(builder.__name__, __config__=STRICT, **fields)
+    return pydantic.create_model("Options", __config__=STRICT, **fields)
 
 
 class LazyRegistry(Registry):
@@ -84,13 +84,17 @@ class LazyRegistry(Registry):
         return super().__getitem__(name)
 
 
-datasets = Registry("dataset", ["data.builtin", "data.idx", "data.synthetic", "data.own"])
-models = Registry("model", ["models.small", "models.vit", "models.text"])
+datasets = Registry(
+    "dataset",
+    [
+        *("data.builtin", "data.idx", "data.cifar", "data.medical", "data.synthetic"),
+        *("data.own", "data.hub", "data.corpora"),
+    ],
+)
+models = Registry("model", ["models.small", "models.vit", "models.text", "models.backbones"])
 optimizers = Registry("optimizer", ["parts.optimizers"])
 preconditioners = Registry("method.preconditioner", ["parts.methods"])
 probes = Registry("method.probes", ["parts.methods"])
 launchers = LazyRegistry("launcher", ["sweep.local", "sweep.slurm"])
-tasks = LazyRegistry(
-    "task",
-    [f"tasks.{name}" for name in ("train", "budget", "benchmark", "status", "report", "dashboard")],
-)
+_TASKS = ("train", "budget", "benchmark", "analyze", "status", "report", "dashboard")
+tasks = LazyRegistry("task", [f"tasks.{name}" for name in _TASKS])

@@ -1,26 +1,10 @@
 # @package _global_
-# MNIST with the settings behind the DP-KFC paper's tables
+# the DP-KFC paper's MNIST table
 defaults:
+  - /paper
   - override /dataset: mnist
   - override /model: cnn
   - override /optimizer: adam
 
-privacy:
-  accountant: rdp
-public: fashion_mnist
-batch_size: 256
 epochs: 5
-clip: 1.0
 lr: 1.0e-3
-lr_schedule: constant
-
-# G comes from a mean loss and vanishes under the damping, so this is in effect the input side.
-kfac:
-  side: both
-  probe_loss: mean
-  damping: 1.0e-3
-  damping_mode: absolute
-  diagonal_damping: 1.0e-8
-  rescale: false
-  probes: 256
-  rank: 256  # all that 256 probes can give

@@ -14,7 +14,7 @@ import hydra
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from yaml import YAMLError
 
 from dpkfc.config.overrides import MOST_POINTS, Axes, parse_axes
@@ -75,6 +75,10 @@ class Composer:
         try:
             values: Any = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
         except OmegaConfBaseException as error:
+            if isinstance(error, MissingMandatoryValue):
+                raise UsageError(
+                    f"{error.full_key} has no value. Set {error.full_key}=..."
+                ) from None
             raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
         for key in ("default_model", "nonprivate_lr"):  # one group's word to another
             values.pop(key, None)
@@ -82,6 +86,7 @@ class Composer:
         if config.method.private and config.epsilon is None and config.noise_multiplier is None:
             raise UsageError("epsilon is null. Set it or noise_multiplier, or method=nonprivate.")
         import_plugins(config)
+        config._origin = self, point
         return config
 
     def _with_sweep_file(self, axes: Axes) -> Axes:
@@ -119,6 +124,12 @@ class Composer:
             if path := self.options(group).get(composed.hydra.runtime.choices.get(group)):
                 _require_header(path)
         return composed
+
+
+def varied(config: Config, overrides: Point) -> Config:
+    """The config that the same command would give with these further overrides."""
+    composer, point = config._origin
+    return composer.config(point | overrides)
 
 
 def _require_header(path: Path) -> None:

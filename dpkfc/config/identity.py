@@ -1,9 +1,12 @@
 """The run id: the same command finds its own run again."""
 
+import functools
 import hashlib
 import json
+import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from dpkfc import registry
@@ -15,10 +18,16 @@ RESULTS_VERSION = 1
 _NEVER = {
     *("task", "launcher", "experiment", "wandb", "plugins", "name", "output_root", "data_root"),
     "split_seed",  # where it has an effect, the fingerprint shows it
+    "cache_root",
     *("device", "physical_batch_size", "checkpoint_seconds", "eval_epochs", "rerun", "dry_run"),
 }
 _PRIVATE_ONLY = {"epsilon", "delta", "noise_multiplier", "clip", "clipping", "privacy", "engine"}
-_PUBLIC_ONLY = {"public", "public_options"}
+_READ_BY_SOURCE: dict[str, set[str]] = {
+    "pink": {"kfac.alpha", "kfac.zipf"},
+    "white": set(),
+    "public": {"public", "public_options"},
+    "private": set(),
+}
 _KRONECKER_ONLY = {"kfac.side", "kfac.probe_loss", "kfac.rank"}
 
 
@@ -40,12 +49,34 @@ def settings(config: Config) -> dict[str, Any]:
         tree[parts.key] = {"name": part.name} | parts.options(part).model_dump(
             exclude_defaults=True
         )
+    tree["public_options"] = dict(config.public_options)
+    tree.get("text", {}).pop("tokenizer", None)  # the fingerprint shows its ids
+    for part in (tree["dataset"], tree["model"], tree["public_options"]):
+        if isinstance(source := part.get("source"), str):
+            part["source"] = _name_or_content(source, by_content=part is tree["model"])
+    if config.method.is_oracle:
+        tree["noise_of_epsilon"] = tree.pop("epsilon")
     ignored = _ignored(config)
     return {
         key.removesuffix(".name"): value
         for key, value in sorted(flatten(tree).items())
         if key not in ignored and key.partition(".")[0] not in ignored and not key.endswith("path")
     }
+
+
+@functools.cache
+def _name_or_content(source: str, by_content: bool) -> str:
+    """A name on the hub stands for itself. A folder's path is not recorded."""
+    folder = Path(os.path.expanduser(source.removeprefix("local-dir:")))  # noqa: PTH111
+    if not os.path.isdir(folder):  # noqa: PTH112 (pathlib's raises on a long name)
+        return source
+    if not by_content:
+        return "folder"
+    total = hashlib.sha256()
+    for path in sorted(path for path in folder.iterdir() if path.is_file()):
+        with path.open("rb") as file:
+            total.update(hashlib.file_digest(file, "sha256").digest())
+    return f"folder {total.hexdigest()[:12]}"
 
 
 def _ignored(config: Config) -> set[str]:
@@ -64,17 +95,13 @@ def _ignored(config: Config) -> set[str]:
         "kfac": {"kfac.diagonal_damping"},
         "diagonal": _KRONECKER_ONLY,
     }
-    by_probes = {
-        None: _PUBLIC_ONLY,
-        "pink": _PUBLIC_ONLY,
-        "white": _PUBLIC_ONLY | {"kfac.alpha"},
-        "public": {"kfac.alpha"},
-    }
-    return (
-        ignored
-        | by_preconditioner.get(method.preconditioner, set())
-        | by_probes.get(method.probes, set())
-    )
+    ignored |= by_preconditioner.get(method.preconditioner, set())
+    if set(method.sources) <= _READ_BY_SOURCE.keys():
+        read = {key for source in method.sources for key in _READ_BY_SOURCE[source]}
+        if config.text.reads_public:
+            read |= _READ_BY_SOURCE["public"]
+        ignored |= set().union(*_READ_BY_SOURCE.values()) - read
+    return ignored
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -90,11 +117,12 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def label(config: Config) -> str:
     """The readable part of the id. Unlike the whole, it says nothing of the data."""
-    budget = (
-        [f"eps{config.epsilon:g}"] if config.epsilon else [f"sigma{config.noise_multiplier or 0:g}"]
-    )
     words = [config.dataset.name, config.model.name, config.method.name]
-    words += [*(budget if config.method.private else []), f"seed{config.seed}"]
+    if config.method.private and config.epsilon:
+        words.append(f"{'noise_of_' * config.method.is_oracle}eps{config.epsilon:g}")
+    elif config.method.private:
+        words.append(f"sigma{config.noise_multiplier:g}")
+    words.append(f"seed{config.seed}")
     return "-".join(re.sub(r"[^\w.]", "_", word)[:40] for word in words)
 
 

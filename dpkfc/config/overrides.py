@@ -1,6 +1,7 @@
 """Read `key=value` arguments, with Hydra's grammar."""
 
 import itertools
+import re
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
@@ -53,7 +54,9 @@ def _parse(argument: str) -> tuple[str, list[Any]]:
 
 
 def _is_text(key: str) -> bool:
-    return key in _TEXT_KEYS or key.endswith(("path", ".label", ".text"))
+    return key in _TEXT_KEYS or bool(
+        re.fullmatch(r"\w+\.(\w*path|label|\w*text|image|source|revision)", key)
+    )
 
 
 def _plain(value: Any, key: str) -> Any:

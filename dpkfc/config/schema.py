@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 from pydantic_core import ErrorDetails
 
 from dpkfc.errors import UsageError
@@ -36,10 +36,15 @@ def _folder_name(name: str) -> str:
     return name
 
 
-def _absolute(path: str | None) -> str:
-    if not path:
-        cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-        path = os.environ.get("DPKFC_DATA") or f"{cache}/dpkfc"
+def _cache_root(path: str | None) -> str:
+    return _absolute(path or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/dpkfc")
+
+
+def _data_root(path: str | None) -> str:
+    return _cache_root(path or os.environ.get("DPKFC_DATA"))
+
+
+def _absolute(path: str) -> str:
     return str(Path(os.path.expanduser(path)).absolute())  # noqa: PTH111 (pathlib's raises)
 
 
@@ -58,7 +63,17 @@ class Method(Node):
     name: str
     private: bool = option("whether to clip and add noise", default=True)
     preconditioner: str | None = option("kfac, diagonal, or one of your own", default=None)
-    probes: str | None = option("pink, white, public, or a source of your own", default=None)
+    probes: str | None = option("pink, white, public, private, or your own source", default=None)
+    output_probes: str | None = option("another source for the output factor", default=None)
+
+    @property
+    def sources(self) -> list[str]:
+        return [source for source in (self.probes, self.output_probes) if source]
+
+    @property
+    def is_oracle(self) -> bool:
+        """It adds noise, but preconditions with the private data itself, and so has no epsilon."""
+        return "private" in self.sources
 
 
 class Privacy(Node):
@@ -78,6 +93,20 @@ class Kfac(Node):
     refresh_epochs: float | None = option("epochs between refreshes; null estimates once", gt=0)
     rank: int = option("directions kept of a factor wider than 3 rank", gt=0)
     alpha: float = option("pink noise has amplitude f^-alpha", ge=0)
+    zipf: float = option("token n is drawn with weight n^-zipf; 0 is uniform", ge=0, default=0.0)
+
+
+class Text(Node):
+    tokenizer: str | None = option("a name or folder; null gives a bag of words", default=None)
+    length: int = option("tokens kept of a text", ge=4, default=128)
+    features: int = option("the width of a bag of words", gt=0, le=2**22, default=10_000)
+    words: Literal["hashed", "hashed_idf", "public"] = option(
+        "the last two take weights, or words too, from the public set", default="hashed"
+    )
+
+    @property
+    def reads_public(self) -> bool:
+        return self.tokenizer is None and self.words != "hashed"
 
 
 class Wandb(Node):
@@ -122,11 +151,13 @@ class Config(Node):
     engine: Literal["one_pass", "opacus"] = option("opacus is a slower cross-check")
 
     validation: float = option("the share of training rows held out for tuning", ge=0, lt=1)
+    rgb: bool = option("give grey images three channels", default=False)
     split_seed: int = option("seeds the choice of held-out rows", ge=0)
     eval_epochs: float = option("epochs between evaluations", gt=0)
     diagnostics: bool = option("log unprotected training loss and norms under nonprivate/")
     fast: bool = option("a few steps only, as a smoke test")
     kfac: Kfac
+    text: Text = Text()
 
     device: str = option("auto, cpu, cuda or cuda:N")
     physical_batch_size: int = option("the most examples in memory at once", gt=0)
@@ -136,8 +167,11 @@ class Config(Node):
     output_root: Annotated[str, AfterValidator(_absolute)] = option(
         "where runs are kept", min_length=1
     )
-    data_root: Annotated[str | None, AfterValidator(_absolute)] = option(
+    data_root: Annotated[str | None, AfterValidator(_data_root)] = option(
         "where data sets are kept; null is $DPKFC_DATA, else the cache folder"
+    )
+    cache_root: Annotated[str | None, AfterValidator(_cache_root)] = option(
+        "where features of private data are cached; null is the cache folder"
     )
     checkpoint_seconds: float = option("time between checkpoints", ge=0)
     rerun: bool = option("set this run's folder aside and start anew")
@@ -146,6 +180,8 @@ class Config(Node):
         "modules that register your own parts, as plugins.LABEL=MODULE", default={}
     )
     wandb: Wandb
+
+    _origin: Any = PrivateAttr(default=None)  # set by the composer, for `varied`
 
     @property
     def sweep_folder(self) -> Path:

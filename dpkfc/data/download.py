@@ -45,3 +45,10 @@ def _fetch(target: Path, urls: Sequence[str], is_intact: Callable[[bytes], bool]
         f"{target} is missing, and its download failed ({'; '.join(dict.fromkeys(failures))}). "
         f"Fetch {urls[0]} into that folder, or set data_root to where the data is."
     )
+
+
+def damaged(path: Path, reason: str) -> UsageError:
+    return UsageError(
+        f"{path} cannot be read: {reason}. Delete it to download it again, or set data_root to a "
+        "good copy."
+    )

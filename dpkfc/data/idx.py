@@ -12,9 +12,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from dpkfc.data.download import download
+from dpkfc.data.download import damaged, download
 from dpkfc.data.types import Data, DataRequest, Pixels, Split
-from dpkfc.errors import UsageError
 from dpkfc.registry import datasets
 
 _CLASSES = 10
@@ -63,9 +62,9 @@ def load(folder: Path, publisher: Publisher, pixels: Pixels) -> Data:
         images = _read(_find(folder, f"{prefix}-images-idx3-ubyte", publisher), dims=3)
         labels = _read(path := _find(folder, f"{prefix}-labels-idx1-ubyte", publisher), dims=1)
         if len(images) != len(labels):
-            raise _damaged(path, f"it has {len(labels)} labels for {len(images)} images")
+            raise damaged(path, f"it has {len(labels)} labels for {len(images)} images")
         if labels.max() >= _CLASSES:
-            raise _damaged(path, f"it has labels above {_CLASSES - 1}")
+            raise damaged(path, f"it has labels above {_CLASSES - 1}")
         return Split(images[:, None], labels.long())
 
     return Data(split("train"), split("t10k"), _CLASSES, pixels)
@@ -99,18 +98,11 @@ def _read(path: Path, dims: int) -> Tensor:
     try:
         content = _unpack(path.read_bytes())
     except _READ_ERRORS as error:
-        raise _damaged(path, str(error)) from None
+        raise damaged(path, str(error)) from None
     header = 4 + 4 * dims
     if len(content) <= header or content[:4] != bytes([0, 0, 8, dims]):
-        raise _damaged(path, f"it is no IDX file of {dims}-dimensional bytes")
+        raise damaged(path, f"it is no IDX file of {dims}-dimensional bytes")
     shape = struct.unpack(f">{dims}I", content[4:header])
     if len(content) != header + math.prod(shape):
-        raise _damaged(path, f"its length does not match its shape {shape}")
+        raise damaged(path, f"its length does not match its shape {shape}")
     return torch.frombuffer(bytearray(content), dtype=torch.uint8, offset=header).view(shape)
-
-
-def _damaged(path: Path, reason: str) -> UsageError:
-    return UsageError(
-        f"{path} cannot be read: {reason}. Delete it to download it again, or set data_root to a "
-        "good copy."
-    )

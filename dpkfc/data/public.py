@@ -1,4 +1,4 @@
-"""A public image set as probes, brought to the private set's shape and scale."""
+"""Rows of a data set as probes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from dpkfc.precondition.probes import Probes, draw_rows
 
 @dataclass(frozen=True)
 class PublicProbes:
-    """Holds the private set only for its public description: shape, scaling and label count."""
+    """A public set, brought to the private set's shape and scale, which are public too."""
 
     public: Data
     private: Data
@@ -36,7 +36,9 @@ class PublicProbes:
 
     def draw(self, count: int, generator: torch.Generator) -> Iterator[Probes]:
         split = self.public.train
-        labels_fit = self.public.classes == self.private.classes
+        names = self.public.class_names, self.private.class_names
+        kinds = {(data.classes, data.train.targets.ndim) for data in (self.public, self.private)}
+        labels_fit = len(kinds) == 1 and (None in names or names[0] == names[1])
         for rows in draw_rows(len(split), count, generator):
             yield self._adapt(take(split.inputs, rows)), split.targets[rows] if labels_fit else None
 
@@ -48,3 +50,16 @@ class PublicProbes:
         if images.shape[1] != channels:
             images = images.mean(1, keepdim=True).expand(-1, channels, -1, -1)
         return target(functional.interpolate(images, size, mode="bilinear", antialias=True))
+
+
+@dataclass(frozen=True)
+class OracleProbes:
+    """The private rows themselves: what ideal probes would give, at the price of the guarantee."""
+
+    data: Data
+    is_private = True
+
+    def draw(self, count: int, generator: torch.Generator) -> Iterator[Probes]:
+        for rows in draw_rows(len(self.data.train), count, generator):
+            inputs, targets = take(self.data.train.inputs, rows), self.data.train.targets[rows]
+            yield self.data.prepare(inputs), targets

@@ -2,24 +2,43 @@
 
 import functools
 import hashlib
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from dpkfc.data.text.words import BagOfWords
 from dpkfc.engine.batches import Batch, count_examples, map_batch, send, take, tensors_of, to_device
 from dpkfc.precondition.probes import ProbeSource
 from dpkfc.privacy.sampling import PoissonSampler
 from dpkfc.privacy.streams import Streams
 
 
+class TextEncoder(Protocol):
+    """A text is one segment or two, such as a question and a sentence."""
+
+    @property
+    def dtype(self) -> type: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def tokens(self) -> "Tokens | None": ...
+    @property
+    def probes(self) -> ProbeSource | None: ...
+    def __hash__(self) -> int: ...
+    def encode(self, texts: Sequence[Sequence[str]]) -> NDArray[Any]: ...
+    def decode(self, stored: Tensor) -> Batch: ...
+
+
 @dataclass(frozen=True)
 class DataRequest:
     folder: Path  # <data_root>/<data set>
     split_seed: int
+    text: TextEncoder = field(default=BagOfWords(10_000))  # the form in which the model reads texts
 
 
 @dataclass(frozen=True)
@@ -29,9 +48,11 @@ class Pixels:
     top: float = 255
     mean: float = 0.5
     deviation: float = 0.5
+    rgb: bool = False  # repeat a grey image's channel three times
 
     def __call__(self, images: Tensor) -> Tensor:
-        return (images / self.top).sub_(self.mean).div_(self.deviation)
+        scaled = (images / self.top).sub_(self.mean).div_(self.deviation)
+        return scaled.repeat(1, 3, 1, 1) if self.rgb and images.shape[1] == 1 else scaled
 
 
 @dataclass(frozen=True)
@@ -49,6 +70,7 @@ class Tokens:
 class Split:
     inputs: Batch
     targets: Tensor
+    origin: "tuple[Split, Tensor] | None" = None  # the split that it was cut from, and its rows
 
     def __len__(self) -> int:
         return count_examples(self.inputs, self.targets)
@@ -68,22 +90,25 @@ class Split:
         return Split(map_batch(lambda x: x.to(device), self.inputs), self.targets.to(device))
 
     def _rows(self, rows: Tensor) -> "Split":
-        return Split(take(self.inputs, rows), self.targets[rows])
+        return Split(take(self.inputs, rows), self.targets[rows], (self, rows))
 
 
 @dataclass(frozen=True, eq=False)
 class Data:
-    """Labels are integers in [0, classes). `classes` and the inputs' shape count as public."""
+    """Labels are integers in [0, classes), or rows of 0.0 and 1.0 where several can hold at once.
+
+    `classes` and the inputs' shape count as public.
+    """
 
     train: Split
     test: Split
     classes: int
     pixels: Pixels | None = None  # for images, stored as [N, channels, height, width]
-    tokens: Tokens | None = None  # for text, stored as input_ids and attention_mask
+    tokens: Tokens | None = None  # for text that the model gets as input_ids and attention_mask
     validation: Split | None = None
     # For any other inputs: from a batch of stored rows to the model's input, row by row; and
-    # synthetic inputs that resemble those more than pink noise does. Neither may depend on the rows.
-    decode: Callable[[Tensor], Tensor] | None = None
+    # synthetic inputs that resemble those more than pink noise does. Neither may read other rows.
+    decode: Callable[[Any], Batch] | None = None
     probes: ProbeSource | None = None
     class_names: tuple[str, ...] | None = None
 
@@ -93,8 +118,17 @@ class Data:
         return tuple(tensors_of(self.prepare(take(self.train.inputs, slice(0))))[0].shape[1:])
 
     def prepare(self, stored: Batch) -> Batch:
-        convert = self.pixels or self.decode
-        return map_batch(convert, stored) if convert else stored
+        if self.pixels:
+            return map_batch(self.pixels, stored)
+        return self.decode(stored) if self.decode else stored
+
+    def example(self, device: torch.device | None = None) -> tuple[Batch, Batch]:
+        """No rows, only the shapes and types, from which the engine makes its own examples."""
+        return self.fetcher(self.train, device or torch.device("cpu"))(torch.zeros(0).long())
+
+    def of_texts(self, encoder: TextEncoder) -> "Data":
+        """For rows that `encoder` has encoded."""
+        return replace(self, decode=encoder.decode, probes=encoder.probes, tokens=encoder.tokens)
 
     @property
     def splits(self) -> dict[str, Split]:
@@ -103,12 +137,8 @@ class Data:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for split in self.splits.values():
-            for tensor in tensors_of(split.inputs, split.targets):
-                digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-                digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
-        return digest.hexdigest()
+        splits = self.splits.values()
+        return digest(x for split in splits for x in tensors_of(split.inputs, split.targets))
 
     def resident(self, device: torch.device) -> "Data":
         moved: dict[str, Any] = {
@@ -127,3 +157,11 @@ class Data:
             return self.prepare(inputs), send(split.targets[rows], device)
 
         return fetch
+
+
+def digest(tensors: Iterable[Tensor]) -> str:
+    total = hashlib.sha256()
+    for tensor in tensors:
+        total.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+        total.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return total.hexdigest()

@@ -67,3 +67,7 @@ class Block:
     @property
     def names(self) -> tuple[str, ...]:
         return (self.weight,) if self.bias is None else (self.weight, self.bias)
+
+    @property
+    def inputs(self) -> int:
+        return self.form.inputs + (self.bias is not None)

@@ -18,7 +18,7 @@ class Observer(Interceptor):
     """Factors pool all rows, so it does not matter here which axis holds the examples."""
 
     def __init__(
-        self, model: nn.Module, blocks: Collection[Block], inputs: Sink, outputs: Sink | None
+        self, model: nn.Module, blocks: Collection[Block], inputs: Sink | None, outputs: Sink | None
     ) -> None:
         super().__init__(model, trainable_parameters(model))
         self._blocks, self._inputs, self._outputs = set(blocks), inputs, outputs
@@ -32,7 +32,8 @@ class Observer(Interceptor):
         if block is None or product is None or block not in self._blocks or output.ndim < 2:
             return output
         batch, arrange = BatchAxis(0, len(output)), product.outputs
-        self._inputs(block, product.inputs(product.input, batch))
+        if self._inputs is not None:
+            self._inputs(block, product.inputs(product.input, batch))
         if sink is None:
             return output
         return tap(output, self._anchor, lambda d: sink(block, arrange(d, batch)))

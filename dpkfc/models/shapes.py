@@ -38,5 +38,5 @@ def _describe(data: Data) -> str:
 
 def _alternative(data: Data) -> str:
     if data.tokens:
-        return "model=distilgpt2" if data.tokens.next_token else "model=small_bert"
+        return "model=distilgpt2" if data.tokens.next_token else "model=distilbert"
     return "model=mlp"

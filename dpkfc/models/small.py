@@ -29,11 +29,20 @@ def mlp(
 
 
 @models.register("cnn")
-def cnn(data: Data) -> nn.Module:
+def cnn(
+    data: Data,
+    *,
+    pool_first: Annotated[bool, option("pool before ReLU: the same results, sooner")] = False,
+) -> nn.Module:
     channels, height, width = image_shape(data, "cnn", least_side=4)
+
+    def block(inputs: int, outputs: int) -> list[nn.Module]:
+        after = [nn.MaxPool2d(2), nn.ReLU()] if pool_first else [nn.ReLU(), nn.MaxPool2d(2)]
+        return [nn.Conv2d(inputs, outputs, 3, padding=1), *after]
+
     return nn.Sequential(
-        *(nn.Conv2d(channels, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+        *block(channels, 16),
+        *block(16, 32),
         *(nn.Flatten(), nn.Linear(32 * (height // 4) * (width // 4), 128), nn.ReLU()),
         nn.Linear(128, data.classes),
     )

@@ -8,6 +8,7 @@ from dpkfc.data import Data
 from dpkfc.errors import UsageError
 from dpkfc.extras import require
 from dpkfc.models.shapes import tokens
+from dpkfc.pretrained import from_hub
 from dpkfc.registry import models, option
 
 
@@ -43,13 +44,4 @@ def distilgpt2(
         raise UsageError(f"model=distilgpt2 needs dataset.vocabulary={config.vocab_size}")
     if not pretrained:
         return transformers.GPT2LMHeadModel(config)
-    try:
-        model = transformers.GPT2LMHeadModel.from_pretrained(
-            "distilbert/distilgpt2", use_cache=False
-        )
-    except OSError:
-        raise UsageError(
-            "model=distilgpt2 could not download distilbert/distilgpt2. Run once with access to "
-            "huggingface.co, or set model.pretrained=false."
-        ) from None
-    return model.train()
+    return from_hub("GPT2LMHeadModel", "distilbert/distilgpt2", use_cache=False).train()

@@ -1,7 +1,9 @@
 """Join the parts of a run. Everything that can be refused is refused here, before training."""
 
 import re
+from dataclasses import dataclass
 from fractions import Fraction
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -10,11 +12,13 @@ from dpkfc import registry
 from dpkfc.allocator import keep_freed_memory
 from dpkfc.config.schema import Config
 from dpkfc.data import Data
-from dpkfc.engine.batches import Batch, example_losses, trainable_parameters
+from dpkfc.data.features import Features
+from dpkfc.engine.batches import device_of, example_losses, trainable_parameters
 from dpkfc.engine.examples import synthetic_like
 from dpkfc.engine.independence import evaluating
 from dpkfc.engine.numerics import seeded
 from dpkfc.errors import UsageError
+from dpkfc.models.classifier import with_frozen_backbone
 from dpkfc.models.trainable import set_trainable
 from dpkfc.parts.methods import build_preconditioner
 from dpkfc.privacy.plan import Schedule
@@ -51,12 +55,7 @@ def choose_device(config: Config, local_rank: int = 0) -> torch.device:
 
 def epochs_of(config: Config, dataset_size: int) -> float:
     few_steps = Fraction(FAST_STEPS * config.batch_size, dataset_size)
-    return min(config.epochs, few_steps) if config.fast else config.epochs
-
-
-def example_of(data: Data, device: torch.device) -> tuple[Batch, Batch]:
-    """No rows, only the shapes and types, from which the engine makes its own examples."""
-    return data.fetcher(data.train, device)(torch.zeros(0, dtype=torch.long))
+    return few_steps if config.fast and few_steps < config.epochs else config.epochs  # type: ignore[return-value]
 
 
 def build_model(config: Config, data: Data, device: torch.device, channels_last: bool) -> nn.Module:
@@ -64,12 +63,14 @@ def build_model(config: Config, data: Data, device: torch.device, channels_last:
         model: nn.Module = registry.models.build(config.model, data)
         if config.trainable != "all":  # "all" leaves frozen what the builder froze
             set_trainable(model, config.trainable, lora_rank=config.lora_rank)
+    if with_frozen_backbone(model):
+        model.backbone.eval()
     model.to(device)
     if channels_last:
         for layer in model.modules():
             if isinstance(layer, nn.Conv2d):
-                layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    inputs, targets = synthetic_like(*example_of(data, device), varied=False)
+                layer.to(memory_format=torch.channels_last)
+    inputs, targets = synthetic_like(*data.example(device), varied=False)
     try:
         with torch.no_grad(), evaluating(model):
             example_losses(model, cross_entropy, inputs, torch.full_like(targets, data.classes - 1))  # type: ignore[arg-type]
@@ -91,15 +92,25 @@ def autocast_of(config: Config) -> torch.dtype | None:
     return torch.bfloat16 if config.precision == "bfloat16" else None
 
 
-def build_training(config: Config, data: Data, model: nn.Module, device: torch.device) -> Training:
+def build_training(
+    config: Config,
+    data: Data,
+    model: nn.Module,
+    device: torch.device,
+    features: Features | None = None,
+) -> Training:
     if config.release and not (config.method.private and config.noise_multiplier != 0):
         raise UsageError("release=true needs noise: choose a private method, or set release=false")
+    if config.release and config.method.is_oracle:
+        raise UsageError(
+            f"method={config.method.name} has no guarantee, which release=true forbids"
+        )
     if config.release and config.diagnostics:
         raise UsageError(
             "diagnostics=true reads the data without noise, which release=true forbids"
         )
     size, optimizer = len(data.train), build_optimizer(config, model)
-    epochs, preconditioner = epochs_of(config, size), build_preconditioner(config, data)
+    epochs, preconditioner = epochs_of(config, size), build_preconditioner(config, data, features)
     if not config.method.private:
         schedule = Schedule.for_epochs(size, config.batch_size, epochs)
         limit, autocast = config.physical_batch_size, autocast_of(config)
@@ -123,12 +134,32 @@ def build_training(config: Config, data: Data, model: nn.Module, device: torch.d
         seed=None if config.release else config.seed,
         physical_batch_size=config.physical_batch_size,
         autocast=autocast_of(config),
-        example=example_of(data, device),
+        example=(features.view(data) if features else data).example(device),
         engine=config.engine,
     )
 
 
-def assemble(config: Config, data: Data, device: torch.device) -> Training:
+@dataclass(frozen=True)
+class Assembly:
+    """Behind a frozen backbone, `training` holds only the head of `model`, and reads features."""
+
+    model: nn.Module
+    training: Training
+    data: Data
+    features: Features | None
+
+    def training_data(self) -> Data:
+        """This may compute the features, which is left to the job and not to its launcher."""
+        data = self.data if self.features is None else self.features.of(self.data)
+        return data.resident(device_of(self.model))
+
+
+def assemble(config: Config, data: Data, device: torch.device) -> Assembly:
     # Channels-last convolutions are faster, but Opacus computes wrong gradients for them.
     model = build_model(config, data, device, channels_last=config.engine != "opacus")
-    return build_training(config, data, model, device)
+    if not with_frozen_backbone(model):
+        return Assembly(model, build_training(config, data, model, device), data, None)
+    folder = None if config.fast else Path(str(config.cache_root), "features")
+    features = Features(model, folder, device, autocast_of(config), config.physical_batch_size)
+    training = build_training(config, data, model.head, device, features)
+    return Assembly(model, training, data, features)

@@ -8,30 +8,22 @@ import torch
 
 from dpkfc import registry
 from dpkfc.config.identity import Fingerprints
-from dpkfc.config.schema import Config, Part
+from dpkfc.config.schema import Config, Part, Text
 from dpkfc.data import Data, DataRequest
+from dpkfc.data.text.tokens import Tokenized
+from dpkfc.data.text.words import BagOfWords, WordCensus
+from dpkfc.data.types import TextEncoder, digest
 from dpkfc.engine.batches import tensors_of
 from dpkfc.errors import UsageError
 
 
 def load_private(config: Config) -> Data:
-    return _load(
-        config.dataset.model_dump_json(), config.data_root, config.split_seed, config.validation
-    )
+    part, text = config.dataset.model_dump_json(), _text_encoder(config)
+    return _load(part, config.data_root, text, config.split_seed, config.validation, config.rgb)
 
 
 def load_public(config: Config) -> Data:
-    """`public_options` go to its builder, on top of the private set's if the builder is the same."""
-    same, names = config.public == config.dataset.name, registry.datasets.names()
-    if config.public not in names or (same and not config.public_options):
-        raise UsageError(
-            f"method={config.method.name} needs public data, and public={config.public or 'null'} "
-            f"{'is the private set itself' if same else 'is no data set'}. Set public to another of "
-            f"{', '.join(names)}, name a file with public_options.path, or use method=dp_kfac_pink."
-        )
-    inherited = config.dataset.model_dump(exclude={"test_path"}) if same else {}
-    part = Part(**inherited | config.public_options | {"name": config.public})
-    public = _load(part.model_dump_json(), config.data_root, 0, 0.0)
+    public = _load(_public_part(config), config.data_root, _text_encoder(config))
     if _overlap(public, load_private(config)):
         raise UsageError(
             f"public={config.public} holds examples of the private set, which would then go "
@@ -41,14 +33,63 @@ def load_public(config: Config) -> Data:
 
 
 def fingerprints(config: Config) -> Fingerprints:
-    public = load_public(config).fingerprint if config.method.probes == "public" else None
-    return Fingerprints(load_private(config).fingerprint, public)
+    private, text = load_private(config).fingerprint, _text_encoder(config)
+    if isinstance(text, BagOfWords) and text.idf is not None:
+        return Fingerprints(private, digest([text.idf])[:8] + load_public(config).fingerprint)
+    reads_public = "public" in config.method.sources
+    return Fingerprints(private, load_public(config).fingerprint if reads_public else None)
+
+
+def _public_part(config: Config) -> str:
+    """`public_options` go to its builder, on top of the private set's if that is the same."""
+    same, names = config.public == config.dataset.name, registry.datasets.names()
+    if config.public not in names or (same and not config.public_options):
+        reader = (
+            f"text.words={config.text.words}"
+            if config.text.reads_public
+            else f"method={config.method.name}"
+        )
+        raise UsageError(
+            f"{reader} needs public data, and public={config.public or 'null'} "
+            f"{'is the private set itself' if same else 'is no data set'}. Set public to another "
+            f"of {', '.join(names)}, or name a file with public_options.path."
+        )
+    inherited = config.dataset.model_dump(exclude={"test_path"}) if same else {}
+    return Part(**inherited | config.public_options | {"name": config.public}).model_dump_json()
+
+
+def _text_encoder(config: Config) -> TextEncoder:
+    public = _public_part(config) if config.text.reads_public else None
+    return _encoder(config.text, public, config.data_root)
+
+
+@functools.lru_cache(maxsize=4)
+def _encoder(text: Text, public_json: str | None, root: str) -> TextEncoder:
+    if text.tokenizer:
+        return Tokenized(text.tokenizer, text.length)
+    if public_json is None:
+        return BagOfWords(text.features)
+    _load(public_json, root, census := WordCensus(1))
+    if not any(census.texts):
+        raise UsageError(f"text.words={text.words} needs a public set of texts. Change public.")
+    return census.fitted(text.features, own_vocabulary=text.words == "public")
 
 
 @functools.lru_cache(maxsize=4)  # the points of a sweep share their data
-def _load(part_json: str, root: str, split_seed: int, validation: float) -> Data:
+def _load(
+    part_json: str,
+    root: str,
+    text: TextEncoder,
+    split_seed: int = 0,
+    validation: float = 0.0,
+    rgb: bool = False,
+) -> Data:
     part = Part.model_validate_json(part_json)
-    data: Data = registry.datasets.build(part, DataRequest(Path(root, part.name), split_seed))
+    data: Data = registry.datasets.build(part, DataRequest(Path(root, part.name), split_seed, text))
+    if rgb:
+        if data.pixels is None:
+            raise UsageError(f"rgb=true is for images, and dataset={part.name} has none")
+        data = replace(data, pixels=replace(data.pixels, rgb=True))
     if validation:
         train, held_out = data.train.hold_out(validation, split_seed, "validation")
         data = replace(data, train=train, validation=held_out)
@@ -57,7 +98,8 @@ def _load(part_json: str, root: str, split_seed: int, validation: float) -> Data
             remedy = "Change validation" if validation and name != "test" else "Check its files"
             raise UsageError(f"dataset={part.name} has no {name} examples. {remedy}.")
         labels = split.targets[split.targets != -100] if data.tokens else split.targets
-        if labels.dtype != torch.int64 or labels.min() < 0 or labels.max() >= data.classes:
+        is_index = labels.dtype == torch.int64 and 0 <= labels.min() <= labels.max() < data.classes
+        if not (is_index or (labels.is_floating_point() and labels.shape[1:] == (data.classes,))):
             raise UsageError(f"dataset={part.name} needs int64 labels from 0 to {data.classes - 1}")
         stored = [tuple(tensors_of(s.inputs)[0].shape[1:]) for s in (split, data.train)]
         if stored[0] != stored[1]:
@@ -76,8 +118,6 @@ def _overlap(public: Data, private: Data) -> bool:
         stored = tensors_of(data.train.inputs)[0].contiguous().flatten(1).view(torch.uint8)
         return {hash(row.tobytes()) for row in stored.numpy()}
 
-    if public.shape != private.shape:
-        return False
     share = 0.01 if private.pixels else 0.5  # rows of a table can be equal by chance
     ours, theirs = rows(private), rows(public)
     return len(ours & theirs) > max(1, share * min(len(ours), len(theirs)))

@@ -1,10 +1,11 @@
 """The parts that a method's YAML file names: a probe source and a preconditioner."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from dpkfc.config.schema import Config
 from dpkfc.data import Data
-from dpkfc.data.public import PublicProbes
+from dpkfc.data.features import FeatureProbes, Features
+from dpkfc.data.public import OracleProbes, PublicProbes
 from dpkfc.errors import UsageError
 from dpkfc.parts.data import load_public
 from dpkfc.precondition.adadps import AdaDps
@@ -18,17 +19,26 @@ _SHARED = {"probes", "refresh_epochs", "exponent", "damping", "damping_mode", "r
 
 @probes.register("pink")
 def pink(config: Config, data: Data) -> ProbeSource:
-    return data.probes or _random_tokens(data) or PinkNoise(data.shape, config.kfac.alpha)
+    return (
+        data.probes
+        or _random_tokens(data, config.kfac.zipf)
+        or PinkNoise(data.shape, config.kfac.alpha)
+    )
 
 
 @probes.register("white")
 def white(config: Config, data: Data) -> ProbeSource:
-    return _random_tokens(data) or WhiteNoise(data.shape)
+    return _random_tokens(data, 0.0) or WhiteNoise(data.shape)
 
 
 @probes.register("public")
 def public(config: Config, data: Data) -> ProbeSource:
     return PublicProbes(load_public(config), data)
+
+
+@probes.register("private")
+def private(config: Config, data: Data) -> ProbeSource:
+    return OracleProbes(data)
 
 
 @preconditioners.register("kfac")
@@ -43,16 +53,35 @@ def diagonal(config: Config, source: ProbeSource) -> Preconditioner:
     return AdaDps(source, **options)
 
 
-def build_preconditioner(config: Config, data: Data) -> Preconditioner | None:
+def build_source(
+    config: Config, name: str, data: Data, features: Features | None = None
+) -> ProbeSource:
+    source: ProbeSource = probes[name](config, data)
+    return source if features is None else FeatureProbes(source, features)
+
+
+def build_preconditioner(
+    config: Config, data: Data, features: Features | None = None
+) -> Preconditioner | None:
     method = config.method
-    if method.preconditioner is None and method.probes is None:
+    if method.preconditioner is None and not method.sources:
         return None
     if not (method.private and method.preconditioner and method.probes):
         raise UsageError(
             "method.preconditioner and method.probes go together, and need method.private=true"
         )
-    return preconditioners[method.preconditioner](config, probes[method.probes](config, data))
+    source = build_source(config, method.probes, data, features)
+    built: Preconditioner = preconditioners[method.preconditioner](config, source)
+    if method.output_probes is None:
+        return built
+    if not isinstance(built, Kfac):
+        raise UsageError("method.output_probes needs method.preconditioner=kfac")
+    return replace(built, output_source=build_source(config, method.output_probes, data, features))
 
 
-def _random_tokens(data: Data) -> RandomTokens | None:
-    return RandomTokens(length=data.shape[0], **asdict(data.tokens)) if data.tokens else None
+def _random_tokens(data: Data, zipf: float) -> RandomTokens | None:
+    return (
+        RandomTokens(length=data.shape[0], zipf=zipf, **asdict(data.tokens))
+        if data.tokens
+        else None
+    )

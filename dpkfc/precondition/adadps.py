@@ -12,7 +12,7 @@ from dpkfc.engine.numerics import precise
 from dpkfc.engine.slow import gradients_of
 from dpkfc.engine.terms import Term
 from dpkfc.engine.uses import Transform, Use, combine
-from dpkfc.precondition.base import Preconditioner, ProbeBatch, require_finite
+from dpkfc.precondition.base import Draw, Preconditioner, ProbeBatch, require_finite
 
 MINIBATCH = 64
 
@@ -42,11 +42,11 @@ class AdaDps(Preconditioner):
     def transforms(self, state: Any) -> list[Transform]:
         return [Diagonal(name, gains) for name, gains in state.items()]
 
-    def _estimate(self, model: nn.Module, loss_fn: LossFn, batches: Iterator[ProbeBatch]) -> Any:
+    def _estimate(self, model: nn.Module, loss_fn: LossFn, draw: Draw) -> Any:
         parameters = trainable_parameters(model)
         squares = {name: precise(torch.zeros_like(p)) for name, p in parameters.items()}
         count = 0
-        for gradients in _minibatch_gradients(model, loss_fn, batches):
+        for gradients in _minibatch_gradients(model, loss_fn, draw(self.source)):
             count += 1
             for name, gradient in gradients.items():
                 squares[name].addcmul_(gradient, gradient)

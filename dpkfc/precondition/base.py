@@ -2,9 +2,10 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -52,6 +53,9 @@ class ProbeBatch:
         return loss_fn(outputs, (self.label_draws * logits.shape[1]).long())
 
 
+Draw: TypeAlias = Callable[[ProbeSource], Iterator[ProbeBatch]]
+
+
 @dataclass(frozen=True)
 class Preconditioner(ABC):
     """Sees the model's current weights and the probes, and nothing private.
@@ -77,7 +81,7 @@ class Preconditioner(ABC):
     rescale: bool = True
 
     def __post_init__(self) -> None:
-        if not hasattr(self.source, "draw"):
+        if not all(hasattr(source, "draw") for source in self.sources):
             raise UsageError("source must be a probe source, such as PinkNoise or PublicData")
         require_count("probes", self.probes)
         require_number("exponent", self.exponent, zero_allowed=True)
@@ -85,6 +89,10 @@ class Preconditioner(ABC):
         require_choice("damping_mode", self.damping_mode, ("relative", "absolute"))
         if self.refresh_epochs is not None:
             require_number("refresh_epochs", self.refresh_epochs)
+
+    @property
+    def sources(self) -> tuple[ProbeSource, ...]:
+        return (self.source,)
 
     def estimate(self, model: nn.Module, loss_fn: LossFn, seed: int, batch_limit: int) -> Any:
         """The state that `transforms` needs: tensors in plain containers, to be saved or sent."""
@@ -97,15 +105,15 @@ class Preconditioner(ABC):
             plain_autograd(),
             _without_cudnn_rnns(model),
         ):
-            return self._estimate(model, loss_fn, self._batches(model, seed, batch_limit))
+            return self._estimate(
+                model, loss_fn, partial(probe_batches, model, self.probes, seed, batch_limit)
+            )
 
     @abstractmethod
     def transforms(self, state: Any) -> list[Transform]: ...
 
     @abstractmethod
-    def _estimate(
-        self, model: nn.Module, loss_fn: LossFn, batches: Iterator[ProbeBatch]
-    ) -> Any: ...
+    def _estimate(self, model: nn.Module, loss_fn: LossFn, draw: Draw) -> Any: ...
 
     def gains(self, moments: Tensor) -> Tensor:
         """u for each l, in float64. Moments that are all zero give the identity."""
@@ -113,26 +121,26 @@ class Preconditioner(ABC):
         mean = moments.mean()
         if not mean > 0:
             return torch.ones_like(moments)
-        gains = (
-            moments + self.damping * (mean if self.damping_mode == "relative" else 1)
-        ) ** -self.exponent
+        damping = self.damping * (mean if self.damping_mode == "relative" else 1)
+        gains = (moments + damping) ** -self.exponent
         return gains * (mean / (moments * gains.square()).mean()).sqrt() if self.rescale else gains
 
-    def _batches(self, model: nn.Module, seed: int, limit: int) -> Iterator[ProbeBatch]:
-        device = device_of(model)
-        dtype = next(p.dtype for p in model.parameters() if p.is_floating_point())
-        generator = torch.Generator().manual_seed(seed)
 
-        def prepare(batch: Batch) -> Batch:
-            batch = to_device(batch, device)
-            return map_batch(lambda x: x.to(dtype) if x.is_floating_point() else x, batch)
+def probe_batches(
+    model: nn.Module, count: int, seed: int, limit: int, source: ProbeSource
+) -> Iterator[ProbeBatch]:
+    device = device_of(model)
+    dtype = next(p.dtype for p in model.parameters() if p.is_floating_point())
+    generator = torch.Generator().manual_seed(seed)
 
-        for inputs, targets in self.source.draw(self.probes, generator):
-            draws = torch.rand(count_examples(inputs), generator=generator).to(device)
-            drawn = ProbeBatch(
-                prepare(inputs), None if targets is None else prepare(targets), draws
-            )
-            yield from (drawn[rows] for rows in even_slices(len(drawn), limit))
+    def prepare(batch: Batch) -> Batch:
+        batch = to_device(batch, device)
+        return map_batch(lambda x: x.to(dtype) if x.is_floating_point() else x, batch)
+
+    for inputs, targets in source.draw(count, generator):
+        draws = torch.rand(count_examples(inputs), generator=generator).to(device)
+        drawn = ProbeBatch(prepare(inputs), None if targets is None else prepare(targets), draws)
+        yield from (drawn[rows] for rows in even_slices(len(drawn), limit))
 
 
 @contextlib.contextmanager

@@ -45,6 +45,11 @@ class Moment:
         self._product.addmm_(rows.T, right)
         self._count += len(rows)
 
+    def mean(self) -> Tensor:
+        assert self.is_exact
+        assert self._product is not None
+        return self._product.double() / self._count
+
     def spectrum(self) -> Spectrum | None:
         """Uses the moment up. None if it saw no rows."""
         product, sketch, self._product, self._sketch = self._product, self._sketch, None, None

@@ -18,6 +18,8 @@ _DRAW = 128
 
 
 class ProbeSource(Protocol):
+    """One that reads private rows must have `is_private = True`, which voids the guarantee."""
+
     def draw(self, count: int, generator: torch.Generator) -> Iterator[Probes]:
         """Up to `count` probes in all, in batches, on the CPU."""
 
@@ -85,10 +87,11 @@ class PinkNoise:
 
 @dataclass(frozen=True)
 class RandomTokens:
-    """Uniformly random texts of random length, as `input_ids` and `attention_mask`.
+    """Random texts of random length, as `input_ids` and `attention_mask`.
 
-    `first` and `last` are the ids that the tokenizer puts round a text, if any. With
-    `next_token`, the targets are the ids themselves, and -100 under the padding.
+    Id n is drawn with weight (n + 1)^-zipf: 0 is uniform, and 1 resembles natural text if the ids
+    are in order of frequency. `first` and `last` are the ids that the tokenizer puts round a text,
+    if any. With `next_token`, the targets are the ids themselves, and -100 under the padding.
     """
 
     vocabulary: int
@@ -97,14 +100,17 @@ class RandomTokens:
     last: int | None = None
     padding: int = 0
     next_token: bool = False
+    zipf: float = 0.0
 
     def __post_init__(self) -> None:
         require_count("vocabulary", self.vocabulary, least=2)
         require_count("length", self.length, least=3)
+        require_number("zipf", self.zipf, zero_allowed=True)
 
     def draw(self, count: int, generator: torch.Generator) -> Iterator[Probes]:
+        weights = torch.arange(1, self.vocabulary + 1, dtype=torch.float64) ** -self.zipf
         for size in _sizes(count):
-            ids = torch.randint(self.vocabulary, (size, self.length), generator=generator)
+            ids = weights.multinomial(size * self.length, True, generator=generator).view(size, -1)
             lengths = torch.randint(3, self.length + 1, (size, 1), generator=generator)
             mask = torch.arange(self.length) < lengths
             if self.first is not None:

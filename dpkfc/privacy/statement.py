@@ -11,7 +11,8 @@ _ACCOUNTANTS = {
 
 _NO_GUARANTEE = """# Privacy statement
 
-**This run has no privacy guarantee.** It added no noise, and its weights can reveal its data.
+**This run has no privacy guarantee.** It added no noise, or it took its preconditioner from the
+private data itself. Its weights can reveal that data.
 """
 
 
@@ -20,9 +21,9 @@ def statement(
 ) -> str:
     """For the whole plan, so that it holds for a run that stops at any point.
 
-    `probes` names the preconditioner's source, if there is one.
+    `plan` is None for a run without a guarantee. `probes` names the preconditioner's sources.
     """
-    if plan is None or plan.noise_multiplier == 0:
+    if plan is None:
         return _NO_GUARANTEE
     steps = plan.schedule.steps
     schedule, bound = plan.schedule, plan.spent(steps)

@@ -1,6 +1,5 @@
 """Accuracy against epsilon, and learning curves. Only a cell's own runs are ever averaged."""
 
-import io
 import math
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -16,19 +15,11 @@ from matplotlib.figure import Figure
 from dpkfc.privacy.rounding import format_epsilon
 from dpkfc.report.cells import Cell, Panel, grouped, mean_and_deviation, method_order
 from dpkfc.report.escape import plain
+from dpkfc.report.style import STYLE, render
 
 MOST_LINES = 10
 MOST_FACETS = 12
 _MARKERS = "osD^vPX<>p"
-_STYLE: dict[Any, Any] = {
-    **sns.axes_style("ticks", {"axes.grid": True, "grid.color": "0.92"}),
-    **sns.plotting_context("paper"),
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
-    "text.parse_math": False,  # a name may hold $
-    "text.usetex": False,
-}
 _Point = tuple[float, float, float]  # x, mean, deviation
 _Looks = dict[str, dict[str, Any]]  # by label
 
@@ -47,7 +38,7 @@ def pictures(panel: Panel, all_panels: Sequence[Panel]) -> list[Picture]:
     everywhere = [cell for other in all_panels for cell in other.cells]
     looks = _looks(everywhere if len(_labels(everywhere)) <= MOST_LINES else cells)
     found = []
-    with mpl.rc_context(_STYLE):
+    with mpl.rc_context(STYLE):
         for metric in panel.metrics:
             split = metric.partition("_")[0]
             for kind, draw in (("accuracy", accuracy_figure), ("curves", curves_figure)):
@@ -55,7 +46,7 @@ def pictures(panel: Panel, all_panels: Sequence[Panel]) -> list[Picture]:
                     figure, caption = drawn
                     _finish(figure, panel.title, _labels(cells))
                     caption += f" Bands are one sample deviation over seeds.{omitted}"
-                    found.append(Picture(f"{split}-{kind}", caption, *_render(figure)))
+                    found.append(Picture(f"{split}-{kind}", caption, *render(figure)))
     return found
 
 
@@ -204,14 +195,6 @@ def _finish(figure: Figure, title: str, labels: list[str]) -> None:
     figure.suptitle(textwrap.fill(plain(title), letters - 7), fontsize=10)
     rows = math.ceil(sum(text.count("\n") + 1 for text in texts) / columns)
     figure.set_size_inches(width, height + 0.18 * rows)
-
-
-def _render(figure: Figure) -> tuple[bytes, bytes]:
-    pdf, png = io.BytesIO(), io.BytesIO()
-    figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-    figure.set_layout_engine("none")  # laying out is most of the cost, and is done
-    figure.savefig(png, format="png", dpi=200)
-    return pdf.getvalue(), png.getvalue()
 
 
 def _words(metric: str) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from dpkfc.report.cells import BASELINE, Panel, mean_and_deviation
 from dpkfc.report.comparison import Comparison
 from dpkfc.report.differences import Pairing, interval, pairings
+from dpkfc.report.published import published
 from dpkfc.report.settings import ACCOUNTING, differing, labelled, only, shown
 
 MINUS = "\N{MINUS SIGN}"
@@ -36,13 +37,13 @@ def summary_table(panel: Panel) -> Table:
         + [_spread(list(cell.percent(metric).values())) for metric in metrics]
         for cell in panel.cells
     ]
-    return Table(
-        panel.title,
-        f"Accuracy as mean ± sample deviation over n seeds{_accounting(panel)}.",
-        ["epsilon", "method", "n", *(f"{metric.replace('_', ' ')} (%)" for metric in metrics)],
-        "llr" + "r" * len(metrics),
-        rows,
-    )
+    caption = f"Accuracy as mean ± sample deviation over n seeds{_accounting(panel)}."
+    header = ["epsilon", "method", "n", *(f"{metric.replace('_', ' ')} (%)" for metric in metrics)]
+    if any(figures := [published(cell) for cell in panel.cells]):
+        header.append("published (%)")
+        rows = [[*row, f"{x:.1f}" if x else ""] for row, x in zip(rows, figures, strict=True)]
+        caption += " Published figures are the DP-KFC paper's, under its own settings and data."
+    return Table(panel.title, caption, header, "ll" + "r" * (len(header) - 2), rows)
 
 
 def flag_table(comparison: Comparison) -> Table:

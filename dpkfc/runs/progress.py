@@ -56,6 +56,9 @@ def summary(result: Mapping[str, Any]) -> str:
     for split in ("validation", "test"):
         if (accuracy := result.get(f"{split}_accuracy")) is not None:
             lines[f"{split} accuracy"] = f"{accuracy:.2%}"
+        if (auc := result.get(f"{split}_auc")) is not None:
+            balanced = result[f"{split}_balanced_accuracy"]
+            lines[f"{split} accuracy"] += f" (class-balanced {balanced:.2%}, AUC {auc:.3f})"
     if result["epsilon"] is None:
         lines["privacy"] = "no guarantee"
     else:

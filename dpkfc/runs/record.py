@@ -1,6 +1,5 @@
 """What `result.json` says."""
 
-import math
 from importlib import metadata
 from typing import Any
 
@@ -11,7 +10,7 @@ from dpkfc.training.steps import Training
 
 def initial_result(config: Config, data: Fingerprints) -> dict[str, Any]:
     """Every key, as far as the config alone can fill it."""
-    private = config.method.private
+    private = config.method.private and not config.method.is_oracle
     return {
         "status": "running",
         "run_id": run_id(config, data),
@@ -55,7 +54,7 @@ def spending(training: Training, all_charged: bool = False) -> dict[str, Any]:
     if plan is None:
         return spent
     epsilon, accountant = plan.spent(schedule.steps if all_charged else training.steps_taken)
-    guaranteed = plan.noise_multiplier > 0 and math.isfinite(epsilon)
+    guaranteed = training.has_guarantee
     return spent | {
         "epsilon": epsilon if guaranteed else None,
         "accountant": accountant if guaranteed else None,

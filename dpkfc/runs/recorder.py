@@ -48,12 +48,12 @@ class Recorder:
     def begin(self, training: Training, metrics: Sequence[Mapping[str, Any]]) -> None:
         config, folder = self._config, self._folder
         folder.create()
-        probes = config.method.probes and f"`{config.method.probes}` probes"
-        if config.method.probes == "public":
-            probes = f"the public set `{config.public}`"
-        text = statement(
-            training.plan, secure=config.release, probes=probes, diagnostics=config.diagnostics
+        probes = " and ".join(
+            f"the public set `{config.public}`" if source == "public" else f"`{source}` probes"
+            for source in config.method.sources
         )
+        plan = training.plan if training.has_guarantee else None
+        text = statement(plan, secure=config.release, probes=probes, diagnostics=config.diagnostics)
         write_text(folder.path / "privacy.md", text)
         write_text(folder.path / "config.yaml", OmegaConf.to_yaml(config.model_dump()))
         folder.write_metrics(metrics)

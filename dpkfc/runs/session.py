@@ -5,6 +5,7 @@ import warnings
 from typing import Any
 
 import torch
+from torch import nn
 
 from dpkfc.config.schema import Config
 from dpkfc.data import Data
@@ -40,7 +41,7 @@ class Session:
         self._lost = 0  # steps that were charged, and whose result a hard kill took
         self._started = self._saved_at = time.monotonic()
 
-    def run(self) -> None:
+    def run(self, whole_model: nn.Module) -> None:
         config, training, recorder = self._config, self._training, self._recorder
         self._restore()
         if recorder:
@@ -50,7 +51,7 @@ class Session:
         self._evaluate()
         self._save()
         if recorder:
-            recorder.complete(training.model)
+            recorder.complete(whole_model)
 
     def before_step(self) -> None:
         if self._recorder:
@@ -128,9 +129,9 @@ class Session:
                     "nonprivate/" * (name == "train"),
                 )
                 count = min(len(split), _FAST_ROWS) if config.fast else len(split)
-                scores = evaluate(
-                    training.model, fetch, count, config.physical_batch_size, autocast_of(config)
-                )
+                rows, limit = _spread(len(split), count), config.physical_batch_size
+                by_class = self._data.class_names is not None
+                scores = evaluate(training.model, fetch, rows, limit, autocast_of(config), by_class)
                 row |= {f"{prefix}{name}_{score}": value for score, value in scores.items()}
         self._metrics.append(row | self._norm_diagnostics())
         if self._recorder:
@@ -141,11 +142,16 @@ class Session:
         config, training, rows = self._config, self._training, len(self._data.train)
         if not (config.diagnostics and isinstance(training, PrivateTraining)):
             return {}
-        spread = torch.linspace(0, rows - 1, min(rows, _DIAGNOSTIC_ROWS)).long()
+        spread = _spread(rows, min(rows, _DIAGNOSTIC_ROWS))
         fetch = self._data.fetcher(self._data.train, self._device)
         parts = spread.split(config.physical_batch_size)
-        norms = torch.cat([training.unprotected_norms(*fetch(part)) for part in parts])
+        norms = training.unprotected_sum(map(fetch, parts)).norms
         return {
             "nonprivate/median_norm": float(norms.median()),
             "nonprivate/clipped_share": float((norms > config.clip).float().mean()),
         }
+
+
+def _spread(size: int, count: int) -> torch.Tensor:
+    """`count` rows from all over a split, which may be sorted by label."""
+    return torch.arange(count) * size // count

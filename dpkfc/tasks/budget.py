@@ -23,7 +23,7 @@ def budget(
     ] = None,
     steps: Annotated[int | None, option("in place of epochs", gt=0)] = None,
 ) -> None:
-    if not config.method.private:
+    if not config.method.private or config.method.is_oracle:
         raise UsageError(f"method={config.method.name} has no budget. Choose a private method.")
     settings(config)  # checks the parts' options, as training would
     size = dataset_size or len(load_private(config).train)

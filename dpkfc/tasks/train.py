@@ -39,14 +39,14 @@ def train(config: Config) -> None:
             raise UsageError("the ranks have different settings or data. Give each the same.")
         if ranks.from_leader(lambda: _is_complete(config, folder)):
             return
-        data = load_private(config).resident(device)
-        training = assemble(config, data, device)
+        assembly = assemble(config, load_private(config), device)
         if not ranks.from_leader(lambda: _claim(config, folder, held)):
             return
+        data = assembly.training_data()
         recorder = Recorder(config, folder, result) if ranks.leads else None
         with deferring_signals() as signals:
             try:
-                Session(config, data, training, recorder, signals).run()
+                Session(config, data, assembly.training, recorder, signals).run(assembly.model)
             except BaseException as error:
                 if recorder:
                     recorder.abandon(error)

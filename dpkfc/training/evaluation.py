@@ -1,4 +1,6 @@
-"""Loss and accuracy on held-out rows."""
+"""Metrics on held-out rows."""
+
+import math
 
 import torch
 from torch import Tensor, nn
@@ -13,19 +15,49 @@ from dpkfc.training.steps import Fetch
 
 @torch.no_grad()
 def evaluate(
-    model: nn.Module, fetch: Fetch, count: int, batch_limit: int, autocast: torch.dtype | None
+    model: nn.Module,
+    fetch: Fetch,
+    rows: Tensor,
+    batch_limit: int,
+    autocast: torch.dtype | None,
+    by_class: bool = False,
 ) -> dict[str, float]:
-    """Means over the first `count` rows, which the ranks share between them."""
+    """The ranks share `rows` between them. `by_class` adds metrics that weigh all classes alike."""
     device, ranks = device_of(model), Ranks.current()
-    rows = ranks.shard(torch.arange(count))
+    own, predictions = ranks.shard(rows), []
     totals = torch.zeros(2, dtype=torch.float64, device=device)
     with evaluating(model), numerics.autocast(device, autocast):
-        for part in even_slices(len(rows), batch_limit):
-            inputs, targets = fetch(rows[part])
+        for part in even_slices(len(own), batch_limit):
+            inputs, targets = fetch(own[part])
             assert isinstance(targets, Tensor)
             outputs = forward(model, inputs)
-            totals += torch.stack(
-                [score(outputs, targets).sum() for score in (accuracy, cross_entropy)]
-            )
+            totals += torch.stack([f(outputs, targets).sum() for f in (accuracy, cross_entropy)])
+            if by_class:
+                logits = getattr(outputs, "logits", outputs)
+                predictions.append((logits.double().cpu(), targets.cpu()))
     ranks.add_up([totals])
-    return dict(zip(("accuracy", "loss"), (totals / count).tolist(), strict=True))
+    metrics = dict(zip(("accuracy", "loss"), (totals / len(rows)).tolist(), strict=True))
+    if by_class:
+        everyone = [pair for pairs in ranks.gather(predictions) for pair in pairs]
+        metrics |= class_metrics(*(torch.cat(parts) for parts in zip(*everyone, strict=True)))
+    return metrics
+
+
+def class_metrics(logits: Tensor, labels: Tensor) -> dict[str, float]:
+    """Means over the classes that occur in `labels`: of recall, and of one-against-the-rest AUC.
+
+    Where several labels can hold at once, each is a task with two classes.
+    """
+    from sklearn.metrics import roc_auc_score
+
+    if labels.is_floating_point():
+        pairs = torch.stack([torch.zeros_like(logits), logits], dim=2)
+        tasks = [class_metrics(pairs[:, n], labels[:, n].long()) for n in range(labels.shape[1])]
+        return {key: float(torch.tensor([t[key] for t in tasks]).nanmean()) for key in tasks[0]}
+    present, scores, predicted = labels.unique().tolist(), logits.log_softmax(1), logits.argmax(1)
+    recall = [float((predicted[labels == c] == c).double().mean()) for c in present]
+    defined = len(present) > 1 and bool(scores.isfinite().all())
+    auc = [
+        float(roc_auc_score(labels == c, scores[:, c])) if defined else math.nan for c in present
+    ]
+    return {"balanced_accuracy": sum(recall) / len(present), "auc": sum(auc) / len(present)}

@@ -1,4 +1,4 @@
-"""One loss an example, for labels and for next tokens."""
+"""One loss an example, for a label, several labels at once, or next tokens."""
 
 from typing import Any
 
@@ -19,12 +19,18 @@ def logits_and_labels(outputs: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
 
 def cross_entropy(outputs: Any, targets: Tensor) -> Tensor:
     """The mean over an example's own positions, so that padding changes nothing."""
+    if targets.is_floating_point():
+        return functional.binary_cross_entropy_with_logits(outputs, targets, reduction="none").mean(
+            1
+        )
     logits, labels = logits_and_labels(outputs, targets)
     losses = functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
     return _mean_over_positions(losses.view(labels.shape), labels)
 
 
 def accuracy(outputs: Any, targets: Tensor) -> Tensor:
+    if targets.is_floating_point():
+        return ((outputs > 0) == (targets > 0.5)).to(torch.float32).mean(1)
     logits, labels = logits_and_labels(outputs, targets)
     return _mean_over_positions((logits.argmax(2) == labels).to(torch.float32), labels)
 

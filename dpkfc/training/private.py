@@ -1,6 +1,7 @@
 """The private step: precondition, clip, sum, add noise, divide."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from dpkfc.engine.batches import Batch, device_of
+from dpkfc.engine.clipping import ClippedSum
 from dpkfc.engine.core import Engine
 from dpkfc.engine.uses import Transform
 from dpkfc.errors import UsageError
@@ -50,13 +52,19 @@ class PrivateTraining(Training):
     def noise_multiplier(self) -> float:
         return self._plan.noise_multiplier
 
-    def epsilon(self) -> float:
-        return self._plan.spent(self._steps_taken).epsilon
+    @property
+    def has_guarantee(self) -> bool:
+        sources = self._preconditioner.sources if self._preconditioner else ()
+        return self.noise_multiplier > 0 and not any(
+            getattr(s, "is_private", False) for s in sources
+        )
 
-    def unprotected_norms(self, inputs: Batch, targets: Batch) -> Tensor:
-        """Each example's norm before clipping, as a diagnostic. The guarantee does not cover it."""
-        batches = [(inputs, targets)]
-        return self._engine.clipped_sum(batches, self._plan.clipping, self._transforms).norms
+    def epsilon(self) -> float:
+        return self._plan.spent(self._steps_taken).epsilon if self.has_guarantee else math.inf
+
+    def unprotected_sum(self, batches: Iterable[tuple[Batch, Batch]]) -> ClippedSum:
+        """What a step would add its noise to, as a diagnostic. The guarantee does not cover it."""
+        return self._engine.clipped_sum(batches, self._plan.clipping, self._transforms)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"estimate": self._estimate, "period": self._estimated_in}
@@ -75,7 +83,7 @@ class PrivateTraining(Training):
 
     def _gradients(self, batches: Iterator[tuple[Batch, Batch]]) -> dict[str, Tensor]:
         self._refresh_if_due()
-        sums = self._engine.clipped_sum(batches, self._plan.clipping, self._transforms).gradients
+        sums = self.unprotected_sum(batches).gradients
         self._ranks.add_up(sums.values())
         # All ranks hold one key, so each adds the same single draw to the same total.
         self._noise.add_to(list(sums.values()), self._steps_taken)

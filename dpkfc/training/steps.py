@@ -54,6 +54,10 @@ class Training(ABC):
         return None
 
     @property
+    def has_guarantee(self) -> bool:
+        return False
+
+    @property
     def steps(self) -> int:
         """The length of the run, for a learning-rate schedule."""
         return self._schedule.steps

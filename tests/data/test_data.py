@@ -1,9 +1,6 @@
 import gzip
 import hashlib
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
@@ -20,25 +17,14 @@ IMAGES = "train-images-idx3-ubyte"
 
 
 @pytest.fixture
-def publisher(tmp_path):
-    """A loopback server with a missing mirror and a good one. Yields it, its files and its log."""
-    files, requests = write_idx(tmp_path / "served" / "good"), []
-
-    class Handler(SimpleHTTPRequestHandler):
-        def log_request(self, code="-", size="-"):
-            requests.append((self.path, int(code)))
-
-    with ThreadingHTTPServer(
-        ("127.0.0.1", 0), partial(Handler, directory=tmp_path / "served")
-    ) as server:
-        threading.Thread(target=server.serve_forever, args=(0.02,)).start()
-        mirrors = [f"http://127.0.0.1:{server.server_port}/{name}/" for name in ("gone", "good")]
-        sums = {
-            name.partition("-idx")[0]: hashlib.sha256(idx_bytes(tensor)).hexdigest()
-            for name, tensor in files.items()
-        }
-        yield idx.Publisher(mirrors, sums), files, requests
-        server.shutdown()
+def publisher(tmp_path, server):
+    """With a missing mirror and a good one. Also gives its files and its log."""
+    files, (address, requests) = write_idx(tmp_path / "served" / "good"), server
+    sums = {
+        name.partition("-idx")[0]: hashlib.sha256(idx_bytes(tensor)).hexdigest()
+        for name, tensor in files.items()
+    }
+    return idx.Publisher([f"{address}gone/", f"{address}good/"], sums), files, requests
 
 
 def test_many_jobs_download_each_file_once(publisher, tmp_path):

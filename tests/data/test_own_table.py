@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from dpkfc.data import DataRequest
 from dpkfc.data.own import storage
-from dpkfc.data.own.spelling import bucket, number
 from dpkfc.data.own.table import table
+from dpkfc.data.spelling import bucket, number
 from dpkfc.errors import UsageError
 from tests.commands import QUICK, result_of, train
 

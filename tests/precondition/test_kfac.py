@@ -208,6 +208,21 @@ def test_an_exponent_of_zero_is_dp_sgd(method):
     torch.testing.assert_close(same.gradients, plain.gradients)
 
 
+def test_a_hybrid_takes_each_factor_from_its_own_source():
+    model, one, other = (
+        small_cnn().double(),
+        *[dpkfc.PublicData(*small_images(9)) for _ in range(2)],
+    )
+    from_one, from_other, hybrid = (
+        transforms_of(dpkfc.Kfac(source, side="both", output_source=second), model, cross_entropy)
+        for source, second in ((one, None), (other, None), (one, other))
+    )
+    for a, g, both in zip(from_one, from_other, hybrid, strict=True):
+        torch.testing.assert_close(matrix_of(both.inputs), matrix_of(a.inputs))
+        torch.testing.assert_close(matrix_of(both.outputs), matrix_of(g.outputs))
+        assert not torch.allclose(matrix_of(both.outputs), matrix_of(a.outputs))
+
+
 def test_clear_errors():
     with pytest.raises(dpkfc.UsageError, match="no trainable linear"):
         estimate(nn.LayerNorm(3), None, torch.randn(4, 3))

@@ -38,3 +38,13 @@ def test_public_rows_are_drawn_without_replacement_and_keep_their_labels():
     inputs, targets = (torch.cat(parts) for parts in zip(*batches, strict=True))
     assert sorted(targets.tolist()) == list(range(300))
     assert torch.equal(inputs.long(), targets)
+
+
+@pytest.mark.parametrize("zipf", [0.0, 1.0])
+def test_token_frequencies(zipf):
+    batches = drawn(dpkfc.RandomTokens(8, 50, zipf=zipf), 2000)
+    ids = torch.cat([x["input_ids"][x["attention_mask"].bool()] for x, _ in batches])
+    expected = torch.arange(1, 9) ** -zipf
+    torch.testing.assert_close(
+        ids.bincount() / len(ids), expected / expected.sum(), rtol=0.06, atol=0
+    )

@@ -29,7 +29,7 @@ from tests.commands import (
 )
 
 METHODS = sorted(Composer().options("method"))
-PRIVATE = [method for method in METHODS if method != "nonprivate"]
+PRIVATE = [method for method in METHODS if method not in ("nonprivate", "dp_kfac_oracle")]
 MINE = ["-cd", PLUGINS]
 
 
@@ -113,11 +113,38 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
     assert "step 6/12" not in output
 
 
-@pytest.mark.parametrize("overrides", ["method=nonprivate", "noise_multiplier=0"])
+@pytest.mark.parametrize(
+    "overrides", ["method=nonprivate", "noise_multiplier=0", "method=dp_kfac_oracle"]
+)
 def test_a_run_without_noise_claims_no_epsilon(tmp_path, overrides):
     folder = train(tmp_path, QUICK, overrides)
     assert result_of(folder)["epsilon"] is None
+    assert {row["epsilon_spent"] for row in metrics_of(folder)} == {None}
     assert "no privacy guarantee" in (folder / "privacy.md").read_text()
+
+
+def test_the_oracle_has_the_noise_of_its_epsilon_and_shows_none(tmp_path, capsys):
+    for overrides in (
+        "method=dp_sgd epsilon=2",
+        "method=dp_kfac_oracle epsilon=1",
+        "method=dp_kfac_oracle epsilon=2",
+    ):
+        run(tmp_path, QUICK, overrides)
+    output = capsys.readouterr().out
+    assert "epsilon" not in output[
+        output.index("training: digits-logreg-dp_kfac_oracle") :
+    ].replace(str(tmp_path), "")
+    _, oracle, sgd = map(result_of, folders(tmp_path))
+    assert oracle["noise_multiplier"] == sgd["noise_multiplier"]
+    assert (oracle["epsilon_target"], oracle["delta"], oracle["settings"].get("epsilon")) == (
+        None,
+        None,
+        None,
+    )
+    run(tmp_path, "task=report")
+    rows = [line for line in capsys.readouterr().out.splitlines() if "dp_kfac_oracle" in line]
+    assert len(rows) == 2
+    assert all(row.startswith("no guarantee") for row in rows)
 
 
 def test_a_finished_run_is_skipped_and_a_rerun_keeps_the_old_one(tmp_path, capsys):
@@ -179,7 +206,8 @@ def test_the_engines_agree(tmp_path, method):
     "overrides",
     [
         "experiment=paper_mnist method=dp_kfac_public",
-        "experiment=paper_mnist method=adadps",
+        "experiment=paper_adadps method=adadps",
+        "experiment=paper_transfer method=dp_kfac_public",
         "dataset=fashion_mnist model=tanh_cnn precision=bfloat16 clipping=automatic",
         "model=mlp model.hidden=[16] trainable=bias",
         "model=tiny_vit trainable=film",
@@ -275,6 +303,9 @@ BAD_INPUT = {
     "method=adadps public=null": "needs public data",
     "release=true diagnostics=true": "release=true forbids",
     "release=true method=nonprivate": "release=true needs noise",
+    "release=true method=dp_kfac_oracle": "release=true forbids",
+    "task=budget method=dp_kfac_oracle": "has no budget",
+    "method=dp_kfac_pink_public kfac.side=input": "needs side=both",
     "device=cuda:99": "device=cpu",
     "device=tpu": "device=tpu is not valid",
     "name=../up": "one folder",

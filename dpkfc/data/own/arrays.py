@@ -13,8 +13,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from dpkfc.data.own.examples import Examples, Labels, TestPath, TestShare, assemble, report
-from dpkfc.data.own.spelling import listing, word
 from dpkfc.data.own.storage import Array, chunks, locate, require_within, store
+from dpkfc.data.spelling import listing, word
 from dpkfc.data.types import Data, DataRequest, Pixels
 from dpkfc.errors import UsageError
 from dpkfc.registry import datasets, option

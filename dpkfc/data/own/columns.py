@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from dpkfc.data.own.rows import Row
-from dpkfc.data.own.spelling import DecimalMark, bucket, listing, number, quote, word
 from dpkfc.data.own.storage import Array
+from dpkfc.data.spelling import DecimalMark, bucket, listing, number, quote, word
 from dpkfc.errors import UsageError
 from dpkfc.precondition.probes import Probes, draw_rows
 

@@ -9,8 +9,8 @@ from typing import Annotated
 import numpy as np
 import torch
 
-from dpkfc.data.own.spelling import listing, quote
 from dpkfc.data.own.storage import Array, chunks, require_within, store
+from dpkfc.data.spelling import listing, quote
 from dpkfc.data.types import Data, DataRequest, Split
 from dpkfc.errors import UsageError
 from dpkfc.registry import option
@@ -22,7 +22,7 @@ TestShare = Annotated[float, option("the share held out if there is no test set"
 class Labels:
     """One file's labels, numbered as they first appear until all the classes are known."""
 
-    def __init__(self, source: Path) -> None:
+    def __init__(self, source: Path | str) -> None:
         self.source = source
         self.names: dict[str, int] = {}
         self._codes = array("i")

@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 import numpy as np
 
 from dpkfc.data.own.examples import Examples, Labels, TestPath, TestShare, assemble, report
-from dpkfc.data.own.spelling import listing, word
 from dpkfc.data.own.storage import Array, locate, require_within, store
+from dpkfc.data.spelling import listing, word
 from dpkfc.data.types import Data, DataRequest, Pixels
 from dpkfc.errors import UsageError
 from dpkfc.registry import datasets, option

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from dpkfc.config.schema import suggestion
 from dpkfc.data.own.examples import report
-from dpkfc.data.own.spelling import column_name, listing, quote
+from dpkfc.data.spelling import column_name, listing, quote
 from dpkfc.errors import UsageError
 
 _SEPARATORS = ",\t;|"

@@ -10,9 +10,8 @@ from pydantic import PositiveInt
 from dpkfc.data.own.columns import Buckets, Categories, Column, Columns, Range
 from dpkfc.data.own.examples import Examples, Labels, TestPath, TestShare, assemble
 from dpkfc.data.own.rows import Row, TableFile
-from dpkfc.data.own.spelling import MISSING, DecimalMark, column_name, listing, quote, word
 from dpkfc.data.own.storage import Array, locate, require_within, store
-from dpkfc.data.own.words import BagOfWords
+from dpkfc.data.spelling import MISSING, DecimalMark, column_name, fold, listing, quote, word
 from dpkfc.data.types import Data, DataRequest
 from dpkfc.errors import UsageError
 from dpkfc.registry import datasets, option
@@ -31,7 +30,6 @@ def table(
     buckets: Annotated[dict[str, PositiveInt], option("hashes, as buckets.city=32")] = {},  # noqa: B006
     ignore: Annotated[list[Word], option("columns to leave out")] = [],  # noqa: B006
     text: Annotated[str | None, option("a column of text, in place of other features")] = None,
-    text_buckets: Annotated[int, option("features that words are hashed to", gt=0)] = 8192,
     missing: Annotated[list[Word], option("cells that count as empty")] = [*MISSING],  # noqa: B006
     decimal: Annotated[DecimalMark | None, option("point or comma; settles 1,234")] = None,
     encoding: Annotated[str, option("of a file with no byte-order mark")] = "utf-8",
@@ -58,17 +56,21 @@ def table(
     label, blanks = column_name(label), frozenset(["", *map(word, missing)])
     # Sorted, so that the order of neither the options nor the file's columns changes a model.
     columns = Columns(dict(sorted((column_name(name), kind) for name, kind in stated)), blanks)
-    features = columns if text is None else BagOfWords(column_name(text), text_buckets)
-    require_within("values an example", features.width, "the sum of buckets and categories")
+    require_within("values an example", columns.width, "the sum of buckets and categories")
+
+    def encode(row: Row) -> Array:
+        if text is None:
+            return columns.encode(row)
+        return request.text.encode([[_text(row, column_name(text))]])
 
     def encoded(file: TableFile, labels: Labels) -> Iterator[Array]:
         for row in file.rows():
             if not row.cells.keys() <= roles.keys():
                 raise _no_role(file, [name for name in row.cells if name not in roles])
-            if not features.width:
+            if text is None and not columns.width:
                 raise UsageError("no column is a feature. Set dataset.ranges or dataset.text.")
             try:
-                name, encoding = _label(row, label, blanks), features.encode(row)
+                name, encoding = _label(row, label, blanks), encode(row)
             except UsageError as error:
                 raise file.error(row.number, str(error)) from None
             labels.append(name)
@@ -76,11 +78,13 @@ def table(
 
     def read(path: str) -> Examples:
         file = TableFile(locate(path), needed, encoding, quotes)
-        labels = Labels(file.path)
+        labels, features = Labels(file.path), columns if text is None else request.text
         return Examples(store(encoded(file, labels), features.shape, features.dtype), labels)
 
     data = assemble(read(path), None if test_path is None else read(test_path), test_share, request)
-    return replace(data, decode=features.decode, probes=features)
+    if text is not None:
+        return data.of_texts(request.text)
+    return replace(data, decode=columns.decode, probes=columns)
 
 
 def _range(name: str, ends: list[float], decimal: DecimalMark | None) -> Range:
@@ -101,6 +105,14 @@ def _label(row: Row, column: str, blanks: frozenset[str]) -> str:
         hint = f". If {quote(name)} is a class, set dataset.missing without it" if name else ""
         raise UsageError(f"column {column} has no label. Fill it in or delete the row{hint}")
     return name
+
+
+def _text(row: Row, column: str) -> str:
+    cell = row.cells.get(column)
+    try:
+        return str(cell) if fold(cell) else ""
+    except UsageError as error:
+        raise UsageError(f"in column {column}, {error}") from None
 
 
 def _no_role(file: TableFile, names: list[str]) -> UsageError:

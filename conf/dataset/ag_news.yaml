@@ -1,0 +1,8 @@
+# @package _global_
+# AG News, by topic (extra: nlp)
+dataset:
+  name: ag_news
+default_model: logreg
+public: imdb
+lr: 20.0
+release: false

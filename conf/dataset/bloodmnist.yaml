@@ -1,0 +1,8 @@
+# @package _global_
+# MedMNIST: blood cells (extra: medical)
+dataset:
+  name: bloodmnist
+public: mnist
+epochs: 10
+lr: 3.0
+release: false

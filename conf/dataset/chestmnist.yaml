@@ -1,0 +1,6 @@
+# @package _global_
+# MedMNIST: chest X-rays, each with 14 labels (extra: medical)
+dataset:
+  name: chestmnist
+public: mnist
+release: false

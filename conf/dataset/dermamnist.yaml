@@ -1,0 +1,8 @@
+# @package _global_
+# MedMNIST: skin lesions (extra: medical)
+dataset:
+  name: dermamnist
+public: mnist
+epochs: 10
+lr: 3.0
+release: false

@@ -1,0 +1,9 @@
+# @package _global_
+# IMDB film reviews, by sentiment (extra: nlp)
+dataset:
+  name: imdb
+default_model: logreg
+public: ag_news
+epochs: 10
+lr: 20.0
+release: false

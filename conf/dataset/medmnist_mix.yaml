@@ -1,0 +1,7 @@
+# @package _global_
+# MedMNIST: six sets in grey, 47 classes (extra: medical)
+dataset:
+  name: medmnist_mix
+public: mnist
+delta: 1.0e-6
+release: false

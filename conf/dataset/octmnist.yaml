@@ -1,0 +1,6 @@
+# @package _global_
+# MedMNIST: retinal OCT (extra: medical)
+dataset:
+  name: octmnist
+public: mnist
+release: false

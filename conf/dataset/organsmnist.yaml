@@ -1,0 +1,8 @@
+# @package _global_
+# MedMNIST: abdominal CT, sagittal (extra: medical)
+dataset:
+  name: organsmnist
+public: mnist
+epochs: 10
+lr: 3.0
+release: false

@@ -1,0 +1,6 @@
+# @package _global_
+# MedMNIST: colon pathology (extra: medical)
+dataset:
+  name: pathmnist
+public: mnist
+release: false

@@ -1,0 +1,8 @@
+# @package _global_
+# MedMNIST: chest X-rays (extra: medical)
+dataset:
+  name: pneumoniamnist
+public: mnist
+epochs: 10
+lr: 3.0
+release: false

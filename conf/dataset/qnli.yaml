@@ -1,0 +1,8 @@
+# @package _global_
+# QNLI: does a sentence answer a question? (extra: nlp)
+dataset:
+  name: qnli
+default_model: distilbert
+public: ag_news
+lr: 1.0
+release: false

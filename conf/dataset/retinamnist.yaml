@@ -1,0 +1,9 @@
+# @package _global_
+# MedMNIST: fundus photographs (extra: medical)
+dataset:
+  name: retinamnist
+public: mnist
+batch_size: 256
+epochs: 10
+lr: 1.0
+release: false

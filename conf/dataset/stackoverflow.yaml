@@ -1,0 +1,8 @@
+# @package _global_
+# pairs of StackOverflow titles, duplicate or not (extra: nlp)
+dataset:
+  name: stackoverflow
+default_model: bert
+public: ag_news
+lr: 1.0
+release: false

@@ -1,0 +1,7 @@
+# @package _global_
+# CrossViT-Tiny from timm, frozen (extra: vision)
+model:
+  name: crossvit
+  source: crossvit_tiny_240.in1k
+trainable: head
+physical_batch_size: 64

@@ -1,0 +1,102 @@
+"""A figure for each analysis."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import seaborn as sns
+from matplotlib.figure import Figure, SubFigure
+
+from dpkfc.analysis.studies import REFERENCE
+from dpkfc.report.escape import plain
+
+_MOST_LAYERS = 6
+_FACTORS = {"A": "A", "G": "G", "product": "A ⊗ G"}
+
+
+def spectrum(tables: Mapping[str, pd.DataFrame]) -> Figure:
+    factors = tables["factors"].query("when == 'after training'")
+    largest = factors.groupby(["source", "layer", "factor"]).eigenvalue.transform("max")
+    factors = factors[factors.eigenvalue > 1e-7 * largest]  # the rest is float32's rounding
+    layers = _some_layers(factors)
+    figure = Figure((max(7, 2.3 * len(layers)), 8.4), layout="constrained")
+    upper, lower = figure.subfigures(2, 1, height_ratios=[3.2, 1])
+    rows = [(factor, "eigenvalue", f"{name} after training") for factor, name in _FACTORS.items()]
+    _grid(upper, factors, layers, rows, "rank", xscale="log", yscale="log")
+    hessians = tables["hessian"].groupby("when", sort=False)
+    for axes, (when, nodes) in zip(lower.subplots(1, 2, sharey=True), hessians, strict=True):
+        axes.hist(nodes.eigenvalue, 60, weights=nodes.weight, log=True, color="0.35")
+        axes.set(title=f"Hessian {when}", xlabel="eigenvalue", ylabel="share of the spectrum")
+        axes.label_outer()
+    return figure
+
+
+def tracking(tables: Mapping[str, pd.DataFrame]) -> Figure:
+    layers = _some_layers(table := tables["tracking"])
+    figure = Figure((max(7, 2.3 * len(layers)), 10), layout="constrained")
+    rows = [(factor, "cosine", f"cosine of {name}") for factor, name in _FACTORS.items()]
+    rows += [(factor, "relative_error", f"error of {name}") for factor, name in _FACTORS.items()]
+    grid = _grid(figure, table, layers, rows, "epoch")
+    for axes in grid[:3].flat:
+        axes.set_ylim(0, 1.03)
+    for axes in grid[3:].flat:
+        axes.set_yscale("log")
+        axes.minorticks_off()
+    return figure
+
+
+def snr(tables: Mapping[str, pd.DataFrame]) -> Figure:
+    table = tables["snr"]
+    layers = list(dict.fromkeys(table.layer))
+    figure = Figure((max(7, 0.3 * len(layers)), 3.6), layout="constrained")
+    axes = figure.subplots()
+    sns.barplot(
+        table, x="layer", y="snr", hue="method", errorbar=("pi", 100), palette="colorblind", ax=axes
+    )
+    axes.set(ylabel="signal / noise (mean and range over training)")
+    axes.tick_params("x", labelrotation=90 * (max(map(len, layers)) > 6))
+    sns.move_legend(axes, "upper right", title=None, frameon=False)
+    return figure
+
+
+DRAW: dict[str, Callable[[Mapping[str, pd.DataFrame]], Figure]] = {
+    "spectrum": spectrum,
+    "tracking": tracking,
+    "snr": snr,
+}
+
+
+def _some_layers(table: pd.DataFrame) -> list[str]:
+    """Evenly spread through the network. The data has all."""
+    layers = list(dict.fromkeys(table.layer))
+    places = np.linspace(0, len(layers) - 1, min(len(layers), _MOST_LAYERS))
+    return [layers[round(place)] for place in places]
+
+
+def _grid(
+    figure: Figure | SubFigure,
+    table: pd.DataFrame,
+    layers: Sequence[str],
+    rows: Sequence[tuple[str, str, str]],
+    x: str,
+    **scales: Any,
+) -> Any:
+    """A column a layer, a line a source, and a row for each (factor, quantity, label)."""
+    others = [source for source in dict.fromkeys(table.source) if source != REFERENCE]
+    colours = dict(zip(others, sns.color_palette("colorblind", len(others)), strict=True))
+    grid = figure.subplots(len(rows), len(layers), squeeze=False, sharey="row")
+    for (row, column), axes in np.ndenumerate(grid):
+        factor, y, label = rows[row]
+        own = table[(table.layer == layers[column]) & (table.factor == factor)]
+        for source, line in own.groupby("source", sort=False):
+            axes.plot(line[x], line[y], label=plain(source), color=colours.get(source, "black"))
+        axes.set(
+            title="" if row else f"layer {plain(layers[column])}",
+            xlabel=x if row == len(rows) - 1 else "",
+            ylabel="" if column else label,
+            **scales,
+        )
+    handles, names = grid[0, 0].get_legend_handles_labels()
+    figure.legend(handles, names, loc="outside lower center", ncols=5, frameon=False)
+    return grid

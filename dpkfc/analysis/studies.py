@@ -1,0 +1,142 @@
+"""The DP-KFC paper's three analyses. Each trains in memory, and returns tidy tables by name."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from dpkfc.analysis.factors import Factors, agreement, eigenvalues, layer_of, measure_factors
+from dpkfc.analysis.hessian import Hessian, lanczos_quadrature
+from dpkfc.errors import UsageError
+from dpkfc.precondition.probes import ProbeSource
+from dpkfc.privacy.streams import Streams
+from dpkfc.training.losses import cross_entropy
+from dpkfc.training.private import PrivateTraining
+from dpkfc.training.steps import Fetch, Training
+
+Tables: TypeAlias = dict[str, list[dict[str, Any]]]
+REFERENCE = "private"
+_MOST_RANKS = 300  # of a spectrum, evenly spaced in their logarithm
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A run that has not begun. `train(look)` runs it, and calls `look` at each evaluation."""
+
+    training: Training
+    fetch: Fetch
+    train: Callable[[Callable[[], None]], None]
+    streams: Streams
+    batch_limit: int
+
+    @property
+    def epoch(self) -> float:
+        return self.training.steps_taken * self.training.schedule.rate
+
+    def batches(self, count: int) -> list[Any]:
+        """The same private rows at every call."""
+        generator = torch.Generator().manual_seed(self.streams.seed("analysis"))
+        rows = torch.randperm(self.training.schedule.dataset_size, generator=generator)[:count]
+        return [self.fetch(part) for part in rows.split(self.batch_limit)]
+
+    def factors(self, source: ProbeSource, probes: int, widest: int) -> dict[str, Factors]:
+        found = measure_factors(
+            self.training.model,
+            cross_entropy,
+            source,
+            probes=probes,
+            seed=self.streams.seed("analysis", self.training.steps_taken),
+            batch_limit=self.batch_limit,
+            widest=widest,
+        )
+        kept = {layer: factors for layer, factors in found.items() if factors}
+        if not kept:
+            raise UsageError(
+                f"no trainable layer has factors within task.widest={widest}. Raise it."
+            )
+        if wide := [layer for layer in found if layer not in kept]:
+            warnings.warn(f"left out, as wider than task.widest: {', '.join(wide)}", stacklevel=1)
+        return kept
+
+
+def spectrum(
+    subject: Subject,
+    sources: Mapping[str, ProbeSource],
+    *,
+    rows: int,
+    widest: int,
+    lanczos_steps: int,
+    lanczos_starts: int,
+) -> Tables:
+    tables: Tables = {"factors": [], "hessian": []}
+    model = subject.training.model
+
+    def look(when: str) -> None:
+        for name, source in sources.items():
+            for layer, factors in subject.factors(source, rows, widest).items():
+                for factor, values in eigenvalues(factors):
+                    place = {"when": when, "source": name, "layer": layer, "factor": factor}
+                    tables["factors"] += [place | point for point in _thinned(values)]
+        hessian = Hessian(model, cross_entropy, subject.batches(rows))
+        generator = torch.Generator().manual_seed(subject.streams.seed("lanczos"))
+        for _ in range(lanczos_starts):
+            start = hessian.random_signs(generator)
+            nodes, weights = lanczos_quadrature(hessian.times, start, lanczos_steps)
+            tables["hessian"] += [
+                {"when": when, "eigenvalue": node, "weight": weight / lanczos_starts}
+                for node, weight in zip(nodes.tolist(), weights.tolist(), strict=True)
+            ]
+
+    look("before training")
+    subject.train(lambda: None)
+    look("after training")
+    return tables
+
+
+def tracking(
+    subject: Subject, sources: Mapping[str, ProbeSource], *, rows: int, widest: int
+) -> Tables:
+    table: list[dict[str, Any]] = []
+
+    def look() -> None:
+        reference = subject.factors(sources[REFERENCE], rows, widest)
+        for name in (name for name in sources if name != REFERENCE):
+            for layer, factors in subject.factors(sources[name], rows, widest).items():
+                place = {"epoch": subject.epoch, "source": name, "layer": layer}
+                table.extend(
+                    place | {"factor": factor, "cosine": cosine, "relative_error": error}
+                    for factor, cosine, error in agreement(factors, reference[layer])
+                )
+
+    look()
+    subject.train(look)
+    return {"tracking": table}
+
+
+def signal_to_noise(subject: Subject, method: str) -> list[dict[str, Any]]:
+    """A layer's clipped sum over its noise, in norm: |sum| / (sigma C sqrt(parameters))."""
+    training, table = subject.training, []
+    if not (isinstance(training, PrivateTraining) and training.noise_multiplier):
+        raise UsageError(f"method={method} adds no noise to compare with. Change task.methods.")
+    deviation = training.noise_multiplier * training.plan.clipping.norm
+
+    def look() -> None:
+        layers: dict[str, list[Tensor]] = {}
+        sums = training.unprotected_sum(subject.batches(training.schedule.batch_size)).gradients
+        for name, total in sums.items():
+            layers.setdefault(layer_of(name), []).append(total.flatten())
+        for layer, parts in layers.items():
+            ratio = float(torch.cat(parts).square().mean().sqrt()) / deviation
+            table.append({"epoch": subject.epoch, "method": method, "layer": layer, "snr": ratio})
+
+    subject.train(look)
+    return table
+
+
+def _thinned(values: Tensor) -> Iterator[dict[str, float]]:
+    ranks = (len(values) ** torch.linspace(0, 1, _MOST_RANKS).double()).round().long().unique()
+    for rank, value in zip(ranks.tolist(), values[ranks - 1].tolist(), strict=True):
+        yield {"rank": rank, "eigenvalue": value}

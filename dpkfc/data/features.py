@@ -1,0 +1,205 @@
+"""A frozen backbone's output, computed once and cached by content.
+
+The cache holds features of private examples, so only its owner can read it.
+"""
+
+import functools
+import hashlib
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import FileLock
+from torch import Tensor
+
+from dpkfc.data.types import Data, Split, digest
+from dpkfc.engine import numerics
+from dpkfc.engine.batches import (
+    Batch,
+    count_examples,
+    even_slices,
+    map_batch,
+    take,
+    tensors_of,
+    to_device,
+)
+from dpkfc.engine.examples import synthetic_like
+from dpkfc.engine.independence import check_independence, refuse_known_layers
+from dpkfc.errors import UsageError
+from dpkfc.models.classifier import Classifier
+from dpkfc.precondition.probes import Probes, ProbeSource, PublicData
+
+VERSION = 1
+_LENGTH_STEP = 4  # tokens
+_NOTICE = """\
+These files hold features of training examples, computed without noise. Guard them as you guard the
+data. They can be deleted at any time, and are then computed again.
+"""
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    model: Classifier
+    folder: Path | None  # None computes each batch when it is needed
+    device: torch.device
+    autocast: torch.dtype | None
+    batch_limit: int
+
+    def view(self, data: Data) -> Data:
+        """The same rows, which pass through the backbone as they are fetched."""
+        inputs, _ = synthetic_like(*data.example(self.device), varied=False)
+        no_rows = self._forward(inputs)[:0]
+        if self.folder is None:
+            self._refuse_mixing(inputs)
+
+        def decode(stored: Batch) -> Tensor:
+            if not count_examples(stored):
+                return no_rows.to(tensors_of(stored)[0].device)
+            return self._forward(data.prepare(stored))
+
+        return replace(data, pixels=None, tokens=None, probes=None, decode=decode)
+
+    def of(self, data: Data) -> Data:
+        if self.folder is None:
+            return self.view(data)
+
+        @functools.cache
+        def split(rows: Split) -> Split:
+            if rows.origin is not None:  # so that every validation split shares one file
+                whole, kept = rows.origin
+                return Split(take(split(whole).inputs, kept), rows.targets)
+            return Split(self.cached(rows.inputs, data.prepare), rows.targets)
+
+        splits: dict[str, Any] = {name: split(rows) for name, rows in data.splits.items()}
+        return replace(data, **splits, pixels=None, tokens=None, probes=None, decode=None)
+
+    def cached(self, stored: Batch, prepare: Callable[[Batch], Batch]) -> Tensor:
+        if self.folder is None:
+            return self._compute(stored, prepare)
+        # A few prepared rows stand for whatever `prepare` does.
+        content = digest(tensors_of(stored, prepare(take(stored, slice(8)))))
+        name = hashlib.sha256(f"{VERSION} {self._identity} {content}".encode()).hexdigest()[:32]
+        path = self.folder / f"{name}.npy"
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.folder.chmod(0o700)
+            (self.folder / "README.txt").write_text(_NOTICE)
+            with FileLock(path.with_suffix(".lock"), mode=0o600):
+                if (found := _read(path, count_examples(stored))) is None:
+                    where = f"{self.folder}, which holds private data and is yours alone"
+                    print(f"caching {count_examples(stored)} features in {where}", file=sys.stderr)
+                    _write(path, found := self._compute(stored, prepare))
+        except OSError as error:
+            raise UsageError(
+                f"features cannot be cached in {self.folder}: {error.strerror or error}. Set "
+                "cache_root to a folder of your own that has room."
+            ) from None
+        return found
+
+    @functools.cached_property
+    def _identity(self) -> str:
+        backbone = self.model.backbone
+        return f"{backbone!r} {self.autocast} {digest(backbone.state_dict().values())}"
+
+    @torch.no_grad()
+    def _refuse_mixing(self, like: Batch) -> None:
+        """The engine's self-check sees only the head."""
+        inputs, targets = synthetic_like(like, torch.zeros(0, device=self.device), varied=True)
+        refuse_known_layers(self.model)
+        check_independence(self.model, lambda logits, _: logits.norm(dim=1), inputs, targets)
+
+    def _compute(self, stored: Batch, prepare: Callable[[Batch], Batch]) -> Tensor:
+        features, count = None, count_examples(stored)
+        for rows, inputs in self._batches(stored, prepare):
+            if features is None:
+                self._refuse_mixing(to_device(inputs, self.device))
+            found = self._forward(inputs).cpu()
+            features = found.new_empty(count, *found.shape[1:]) if features is None else features
+            features[rows] = found
+        assert features is not None
+        return features
+
+    def _batches(
+        self, stored: Batch, prepare: Callable[[Batch], Batch]
+    ) -> Iterator[tuple[Tensor, Batch]]:
+        """Texts go with those of their own length, and without their padding."""
+        everything = torch.arange(count_examples(stored))
+        if not isinstance(prepare(take(stored, slice(1))), Mapping):
+            for part in even_slices(len(everything), self.batch_limit):
+                yield everything[part], prepare(take(stored, part))
+            return
+        lengths = torch.cat([_lengths(prepare(take(stored, x))) for x in everything.split(4096)])
+        for length in lengths.unique().tolist():
+            for rows in everything[lengths == length].split(self.batch_limit):
+                inputs = prepare(take(stored, rows))
+                yield rows, map_batch(lambda x, end=length: x[:, :end], inputs)  # type: ignore[misc]
+
+    @torch.no_grad()
+    def _forward(self, inputs: Batch) -> Tensor:
+        with numerics.autocast(self.device, self.autocast):
+            return self.model.backbone(to_device(inputs, self.device)).float()
+
+
+@dataclass(frozen=True, eq=False)
+class FeatureProbes:
+    """Probes that have been through the backbone. One draw serves every refresh and every seed."""
+
+    source: ProbeSource
+    features: Features
+
+    @property
+    def is_private(self) -> bool:
+        return getattr(self.source, "is_private", False)
+
+    def draw(self, count: int, generator: torch.Generator) -> Iterator[Probes]:
+        return _pool(self, count).draw(count, generator)
+
+
+@functools.lru_cache(maxsize=4)
+def _pool(probes: FeatureProbes, count: int) -> PublicData:
+    inputs, targets = zip(*probes.source.draw(count, torch.Generator().manual_seed(0)), strict=True)
+    features = probes.features.cached(_joined(inputs), lambda batch: batch)
+    return PublicData(features, None if targets[0] is None else _joined(targets))
+
+
+def _joined(batches: tuple[Any, ...]) -> Batch:
+    if isinstance(batches[0], Mapping):
+        return {key: torch.cat([batch[key] for batch in batches]) for key in batches[0]}
+    return torch.cat(batches)
+
+
+def _lengths(inputs: Any) -> Tensor:
+    mask = inputs["attention_mask"]
+    last = (mask * torch.arange(1, mask.shape[1] + 1)).amax(1).clamp(min=1)
+    return -(-last // _LENGTH_STEP) * _LENGTH_STEP
+
+
+def _read(path: Path, count: int) -> Tensor | None:
+    if not path.exists():
+        return None
+    try:
+        array = np.load(path, mmap_mode="c")  # jobs on one machine share the pages
+        if len(array) == count:
+            return torch.from_numpy(array)
+    except (ValueError, EOFError, TypeError):
+        pass
+    warnings.warn(f"{path} is damaged, and is computed again", stacklevel=2)
+    return None
+
+
+def _write(path: Path, features: Tensor) -> None:
+    partial = path.with_suffix(".partial")
+    try:
+        with open(partial, "wb", opener=functools.partial(os.open, mode=0o600)) as file:
+            np.save(file, features.numpy())
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,170 @@
+import hashlib
+import pickle
+import shutil
+import struct
+from dataclasses import replace
+from fractions import Fraction
+
+import numpy as np
+import pytest
+import torch
+
+from dpkfc.config.compose import Composer
+from dpkfc.data import DataRequest, cifar, medical
+from dpkfc.errors import UsageError
+from dpkfc.training.evaluation import class_metrics
+from tests.commands import QUICK, metrics_of, result_of, train
+
+
+def python2_pickle(pixels, labels, label_key):
+    """As Python 2 wrote it: byte strings for text, and NumPy's old module name."""
+
+    def text(content):
+        return b"T" + struct.pack("<I", len(content)) + content
+
+    def number(value):
+        return b"J" + struct.pack("<i", value)
+
+    dtype = (
+        b"cnumpy\ndtype\n"
+        + text(b"u1")
+        + b"K\x00K\x01\x87R(K\x03"
+        + text(b"|")
+        + b"NNN"
+        + 2 * number(-1)
+        + b"K\x00tb"
+    )
+    array = (
+        b"cnumpy.core.multiarray\n_reconstruct\ncnumpy\nndarray\nK\x00\x85"
+        + text(b"b")
+        + b"\x87R(K\x01"
+    )
+    array += (
+        number(len(pixels))
+        + number(3072)
+        + b"\x86"
+        + dtype
+        + b"\x89"
+        + text(pixels.tobytes())
+        + b"tb"
+    )
+    listed = b"](" + b"".join(map(number, labels)) + b"e"
+    return b"\x80\x02}(" + text(b"data") + array + text(label_key.encode()) + listed + b"u."
+
+
+def write_cifar(folder, archive):
+    """Batch n has the label n, and its first image is 200 at channel 1, row 2, column 3."""
+    (folder / archive.unpacked).mkdir(parents=True)
+    for label, name in enumerate([*archive.train, archive.test]):
+        pixels = np.zeros((2, 3072), np.uint8)
+        pixels[0, 1024 + 2 * 32 + 3] = 200
+        (folder / archive.unpacked / name).write_bytes(
+            python2_pickle(pixels, [label] * 2, archive.label_key)
+        )
+    shutil.make_archive(
+        folder / archive.name.removesuffix(".tar.gz"), "gztar", folder, archive.unpacked
+    )
+    return replace(archive, md5=hashlib.md5((folder / archive.name).read_bytes()).hexdigest())
+
+
+@pytest.mark.parametrize("archive", [cifar.CIFAR10, cifar.CIFAR100])
+def test_cifar_downloaded_or_unpacked(tmp_path, server, archive):
+    archive = write_cifar(tmp_path / "served", archive)
+    for folder in ("empty", "served"):
+        data = cifar.load(tmp_path / folder, archive, (server[0],))
+        assert data.train.targets.tolist() == [n // 2 for n in range(2 * len(archive.train))]
+        assert data.test.inputs.nonzero().tolist() == [[0, 1, 2, 3]]
+        assert data.test.inputs.max() == 200
+    assert len(server[1]) == 1
+
+
+def test_a_cifar_file_can_hold_only_arrays(tmp_path):
+    write_cifar(tmp_path, cifar.CIFAR100)
+    (tmp_path / cifar.CIFAR100.unpacked / "test").write_bytes(pickle.dumps(Fraction(1, 2)))
+    with pytest.raises(UsageError, match="not only arrays"):
+        cifar.load(tmp_path, cifar.CIFAR100, ())
+
+
+def test_a_truncated_cifar_archive(tmp_path):
+    write_cifar(tmp_path, cifar.CIFAR10)
+    shutil.rmtree(tmp_path / cifar.CIFAR10.unpacked)
+    path = tmp_path / cifar.CIFAR10.name
+    path.write_bytes(path.read_bytes()[:200])
+    with pytest.raises(UsageError, match=r"tar\.gz cannot be read"):
+        cifar.load(tmp_path, cifar.CIFAR10, ())
+
+
+@pytest.fixture
+def info(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))  # the package makes a folder there
+    import medmnist
+
+    return medmnist.INFO
+
+
+def write_medmnist(folder, name, info, count=40):
+    """Every label in turn, and images that are 30 in the first channel and 90 in the others."""
+    folder.mkdir(exist_ok=True)
+    image = np.full((28, 28, 3), [30, 90, 90], np.uint8)
+    images = np.stack([image if info[name]["n_channels"] == 3 else image[:, :, 0]] * count)
+    labels = (np.arange(count) % len(info[name]["label"])).astype(np.uint8)[:, None]
+    arrays = {
+        f"{part}_{kind}": array
+        for part in ("train", "val", "test")
+        for kind, array in (("images", images), ("labels", labels))
+    }
+    np.savez(folder / f"{name}.npz", **arrays)
+    return folder / f"{name}.npz"
+
+
+def test_every_single_label_2d_set_is_offered(info):
+    expected = {
+        name for name in info if not name.endswith("3d") and "multi-label" not in info[name]["task"]
+    }
+    assert set(medical.NAMES) == expected <= set(Composer().options("dataset"))
+
+
+def test_medmnist_is_downloaded_and_reports_class_metrics(tmp_path, server, info, monkeypatch):
+    path = write_medmnist(tmp_path / "served", "retinamnist", info)
+    monkeypatch.setitem(info["retinamnist"], "url", server[0] + path.name)
+    monkeypatch.setitem(info["retinamnist"], "MD5", hashlib.md5(path.read_bytes()).hexdigest())
+    folder = train(
+        tmp_path / "out",
+        QUICK,
+        "dataset=retinamnist batch_size=10",
+        [f"data_root={tmp_path / 'data'}"],
+    )
+    # All images are alike, so one of the five classes is always predicted.
+    assert (result_of(folder)["test_balanced_accuracy"], result_of(folder)["test_auc"]) == (
+        0.2,
+        0.5,
+    )
+    assert "validation_auc" in metrics_of(folder)[0]
+
+
+def test_the_mix_has_47_grey_classes(tmp_path, info):
+    for name in medical.MIXED:
+        write_medmnist(tmp_path / "medmnist", name, info)
+    data = medical.medmnist_mix(DataRequest(tmp_path / "medmnist_mix", 0))
+    assert (data.classes, data.shape) == (47, (1, 28, 28))
+    assert data.train.targets.unique().tolist() == list(range(47))
+    assert data.train.inputs[::40, 0, 0, 0].tolist() == [70, 70, 70, 30, 30, 30]
+    assert data.class_names[9].startswith("bloodmnist: ")
+
+
+def test_a_damaged_medmnist_file(tmp_path, info):
+    path = write_medmnist(tmp_path / "octmnist", "octmnist", info)
+    path.write_bytes(path.read_bytes()[:999])
+    with pytest.raises(UsageError, match=r"octmnist\.npz cannot be read"):
+        medical.load("octmnist", DataRequest(path.parent, 0))
+
+
+def test_class_metrics_by_hand():
+    positive = torch.tensor([0.1, 0.2, 0.6, 0.4, 0.9])
+    scores, labels = (
+        torch.stack([1 - positive, positive, 0 * positive], 1),
+        torch.tensor([0, 0, 0, 1, 1]),
+    )
+    assert class_metrics(scores, labels) == pytest.approx(
+        {"balanced_accuracy": (2 / 3 + 1 / 2) / 2, "auc": 5 / 6}
+    )
