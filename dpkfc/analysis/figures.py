@@ -21,7 +21,7 @@ def spectrum(tables: Mapping[str, pd.DataFrame]) -> Figure:
     factors = factors[factors.eigenvalue > 1e-7 * largest]  # the rest is float32's rounding
     layers = _some_layers(factors)
     figure = Figure((max(7, 2.3 * len(layers)), 8.4), layout="constrained")
-    upper, lower = figure.subfigures(2, 1, height_ratios=[3.2, 1])
+    upper, lower = figure.subfigures(2, 1, squeeze=False, height_ratios=[3.2, 1]).flat
     rows = [(factor, "eigenvalue", f"{name} after training") for factor, name in _FACTORS.items()]
     _grid(upper, factors, layers, rows, "rank", xscale="log", yscale="log")
     hessians = tables["hessian"].groupby("when", sort=False)
@@ -41,8 +41,8 @@ def tracking(tables: Mapping[str, pd.DataFrame]) -> Figure:
     for axes in grid[:3].flat:
         axes.set_ylim(0, 1.03)
     for axes in grid[3:].flat:
-        axes.set_yscale("log")
-        axes.minorticks_off()
+        axes.set_yscale("symlog", linthresh=1)
+        axes.set_ylim(bottom=0)
     return figure
 
 
@@ -56,7 +56,7 @@ def snr(tables: Mapping[str, pd.DataFrame]) -> Figure:
     )
     axes.set(ylabel="signal / noise (mean and range over training)")
     axes.tick_params("x", labelrotation=90 * (max(map(len, layers)) > 6))
-    sns.move_legend(axes, "upper right", title=None, frameon=False)
+    sns.move_legend(axes, "upper left", bbox_to_anchor=(1, 1), title=None, frameon=False)
     return figure
 
 

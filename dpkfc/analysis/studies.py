@@ -65,7 +65,6 @@ class Subject:
 def spectrum(
     subject: Subject,
     sources: Mapping[str, ProbeSource],
-    *,
     rows: int,
     widest: int,
     lanczos_steps: int,
@@ -97,7 +96,7 @@ def spectrum(
 
 
 def tracking(
-    subject: Subject, sources: Mapping[str, ProbeSource], *, rows: int, widest: int
+    subject: Subject, sources: Mapping[str, ProbeSource], rows: int, widest: int
 ) -> Tables:
     table: list[dict[str, Any]] = []
 

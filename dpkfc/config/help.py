@@ -62,7 +62,8 @@ def _option(key: str, value: Any, field: Any) -> str:
     )
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
     return _line(
-        f"{key}={shown}", (field.description or "") + (f" ({'|'.join(choices)})" if choices else "")
+        f"{key}={shown}",
+        (field.description or "") + (f" ({'|'.join(map(str, choices))})" if choices else ""),
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import matplotlib as mpl
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter
 
 from dpkfc.files import write_atomically, writing
 from dpkfc.report.escape import plain, spreadsheet
@@ -28,6 +29,15 @@ def write_exhibit(
             write_atomically(folder / f"{name}.csv", safe.to_csv(index=False).encode())
         with mpl.rc_context(STYLE):
             figure = draw(frames)
+            _plain_logarithms(figure)
             figure.suptitle("\n".join(map(plain, title)), fontsize=10)
             for suffix, content in zip(("pdf", "png"), render(figure), strict=True):
                 write_atomically(folder / f"figure.{suffix}", content)
+
+
+def _plain_logarithms(figure: Figure) -> None:
+    """Matplotlib writes these ticks as mathematics, which the style leaves unparsed."""
+    for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)):
+        if axis.get_scale() != "linear":
+            axis.set_major_formatter("{x:g}")
+            axis.set_minor_formatter(NullFormatter())

@@ -59,9 +59,10 @@ def analyze(
     else:
         subject, assembly = _subject(config, device)
         named = _sources(config, assembly, sources, mismatched)
-        lanczos = {"lanczos_steps": lanczos_steps, "lanczos_starts": lanczos_starts}
-        study = partial(studies.spectrum, **lanczos) if kind == "spectrum" else studies.tracking
-        tables = study(subject, named, rows=rows, widest=widest)
+        if kind == "tracking":
+            tables = studies.tracking(subject, named, rows, widest)
+        else:
+            tables = studies.spectrum(subject, named, rows, widest, lanczos_steps, lanczos_starts)
 
     from dpkfc.analysis.figures import DRAW
     from dpkfc.report.exhibit import write_exhibit

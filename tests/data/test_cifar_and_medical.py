@@ -52,11 +52,11 @@ def python2_pickle(pixels, labels, label_key):
     return b"\x80\x02}(" + text(b"data") + array + text(label_key.encode()) + listed + b"u."
 
 
-def write_cifar(folder, archive):
+def write_cifar(folder, archive, ground=0):
     """Batch n has the label n, and its first image is 200 at channel 1, row 2, column 3."""
     (folder / archive.unpacked).mkdir(parents=True)
     for label, name in enumerate([*archive.train, archive.test]):
-        pixels = np.zeros((2, 3072), np.uint8)
+        pixels = np.full((2, 3072), ground, np.uint8)
         pixels[0, 1024 + 2 * 32 + 3] = 200
         (folder / archive.unpacked / name).write_bytes(
             python2_pickle(pixels, [label] * 2, archive.label_key)
@@ -117,10 +117,8 @@ def write_medmnist(folder, name, info, count=40):
     return folder / f"{name}.npz"
 
 
-def test_every_single_label_2d_set_is_offered(info):
-    expected = {
-        name for name in info if not name.endswith("3d") and "multi-label" not in info[name]["task"]
-    }
+def test_every_2d_set_is_offered(info):
+    expected = {name for name in info if not name.endswith("3d")}
     assert set(medical.NAMES) == expected <= set(Composer().options("dataset"))
 
 
@@ -150,6 +148,24 @@ def test_the_mix_has_47_grey_classes(tmp_path, info):
     assert data.train.targets.unique().tolist() == list(range(47))
     assert data.train.inputs[::40, 0, 0, 0].tolist() == [70, 70, 70, 30, 30, 30]
     assert data.class_names[9].startswith("bloodmnist: ")
+
+
+def test_chest_x_rays_have_several_labels_at_once(tmp_path, info):
+    """One finding shows in the image, and the other thirteen never occur."""
+    labels = np.zeros((200, 14), np.uint8)
+    labels[::2, 3] = 1
+    images = np.full((200, 28, 28), 255, np.uint8) * labels[:, 3, None, None]
+    arrays = {
+        f"{part}_{kind}": array
+        for part in ("train", "val", "test")
+        for kind, array in (("images", images), ("labels", labels))
+    }
+    (tmp_path / "medmnist").mkdir()
+    np.savez(tmp_path / "medmnist" / "chestmnist.npz", **arrays)
+    options = "dataset=chestmnist batch_size=50 epochs=5 lr=1 epsilon=20"
+    result = result_of(train(tmp_path / "out", QUICK, options, [f"data_root={tmp_path}"]))
+    assert result["test_auc"] == 1
+    assert result["test_accuracy"] > 0.5
 
 
 def test_a_damaged_medmnist_file(tmp_path, info):

@@ -14,14 +14,14 @@ from dpkfc.data import DataRequest
 from dpkfc.data.own import storage
 from dpkfc.data.own.table import table
 from dpkfc.data.spelling import bucket, number
+from dpkfc.data.text.words import BagOfWords
 from dpkfc.errors import UsageError
 from tests.commands import QUICK, result_of, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*one example or none")
 
-REQUEST = DataRequest(Path(), split_seed=0)
 ROLES = {"label": "ill", "ranges": {"age": [0, 100]}, "categories": {"sex": ["f", "m"]}}
-TEXT = {"label": "ill", "text": "note", "text_buckets": 61}
+TEXT = {"label": "ill", "text": "note"}
 CLEAN = "age,sex,ill\n25,f,1\n62.5,m,0\n,m,1\n130,,0\n"
 # age, age is missing, f, m, sex is missing
 FEATURES = [[-0.5, 0, 1, 0, 0], [0.25, 0, 0, 1, 0], [0, 1, 0, 1, 0], [1, 0, 0, 0, 1]]
@@ -31,10 +31,11 @@ FEATURES = [[-0.5, 0, 1, 0, 0], [0.25, 0, 0, 1, 0], [0, 1, 0, 1, 0], [1, 0, 0, 0
 def read(tmp_path):
     """The file is its own test set, so that every row is in the training split."""
 
-    def read(content, name="t.csv", roles=ROLES, **options):
+    def read(content, name="t.csv", roles=ROLES, words=61, **options):
         path = tmp_path / name
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return table(REQUEST, **{"path": str(path), "test_path": str(path)} | roles | options)
+        request = DataRequest(Path(), split_seed=0, text=BagOfWords(words))
+        return table(request, **{"path": str(path), "test_path": str(path)} | roles | options)
 
     return read
 
@@ -152,9 +153,10 @@ def test_too_many_classes_are_refused(read, monkeypatch):
 def test_a_text_is_its_hashed_words_at_norm_one(read):
     data = read(as_csv(["note", "ill"], ['Dry cough,\n"DRY"', 1], ["", 0]), roles=TEXT)
     expected = torch.zeros(2, 61)
-    expected[0, [bucket("dry", 61), bucket("cough", 61)]] = 1 / math.sqrt(2)
+    weights = torch.tensor([1 + math.log(2), 1])
+    expected[0, [bucket("dry", 61), bucket("cough", 61)]] = weights / weights.norm()
     torch.testing.assert_close(features(data), expected)
-    assert (data.shape, data.train.inputs.shape) == ((61,), (2, 8))
+    assert (data.shape, data.train.inputs.shape) == ((61,), (2, 31))
     assert bucket("cough", 8192) == 7341  # saved models depend on it
 
 
@@ -205,7 +207,7 @@ def test_probes_follow_the_schema_alone(read):
     assert torch.equal(rows, probes(read("age,sex,ill\n1,f,a\n2,f,b")))
     assert rows.mean(0).tolist() == pytest.approx([0, 0, 0.5, 0.5, 0], abs=0.1)
     assert 0.9 < rows[:, 0].abs().max() <= 1
-    texts = probes(read("note,ill\na,0\nb,1", roles=TEXT, text_buckets=4096))
+    texts = probes(read("note,ill\na,0\nb,1", roles=TEXT, words=4096))
     torch.testing.assert_close(texts.norm(dim=1), torch.ones(300))
     assert texts.count_nonzero(dim=1).max() <= 256
 

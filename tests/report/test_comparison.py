@@ -102,11 +102,11 @@ def test_other_data_or_models_get_panels_of_their_own(tmp_path):
     add_run(tmp_path, SGD, data="old")
     add_run(tmp_path, PINK, data="new")
     add_run(tmp_path, PUBLIC, data="either")
-    for options in ("model=mlp", "model=mlp split_seed=1", "dataset=mnist fast=true"):
+    for options in ("model=mlp", "model=mlp validation=0.1", "dataset=mnist fast=true"):
         add_run(tmp_path, f"{PINK} {options}")
     assert list(tables(tmp_path, 0)) == [
         *(f"digits, cnn (data={data})" for data in ("either", "new", "old")),
-        *(f"digits, mlp (split_seed={seed})" for seed in (0, 1)),
+        *(f"digits, mlp (validation={share})" for share in (0.0, 0.1)),
         "mnist, cnn (fast=true)",
     ]
     assert {row[2] for rows in tables(tmp_path, 1).values() for row in rows} == {"0"}

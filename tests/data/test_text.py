@@ -1,0 +1,77 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.feature_extraction.text import TfidfVectorizer
+
+from dpkfc.config.identity import run_id
+from dpkfc.data.text.tokens import Tokenized
+from dpkfc.data.text.words import WordCensus
+from dpkfc.errors import UsageError
+from dpkfc.parts.data import fingerprints, load_private
+from tests import standins
+from tests.commands import config_of
+
+TEXT = st.lists(st.sampled_from(["aa", "bb", "cc", "dd", "ee"]), max_size=12).map(" ".join)
+
+
+@given(
+    public=st.lists(TEXT.filter(bool), min_size=1, max_size=6), private=st.lists(TEXT, min_size=1)
+)
+def test_a_public_vocabulary_gives_what_scikit_learn_gives(public, private):
+    census = WordCensus(1)
+    census.encode([[text] for text in public])
+    words = census.fitted(100, own_vocabulary=True)
+    theirs = TfidfVectorizer(sublinear_tf=True, vocabulary=words.slots).fit(public)
+    ours = words.decode(torch.from_numpy(words.encode([[text] for text in private])))
+    torch.testing.assert_close(ours, torch.tensor(theirs.transform(private).toarray()).float())
+
+
+@pytest.mark.parametrize("words", ["hashed_idf", "public"])
+def test_weights_come_from_the_public_set_alone(tmp_path, words):
+    def config(name, private, public):
+        standins.write_imdb(tmp_path / name / "imdb", private)
+        standins.write_ag_news(tmp_path / name / "ag_news", public)
+        return config_of(
+            f"dataset=imdb method=dp_sgd text.words={words}", [f"data_root={tmp_path / name}"]
+        )
+
+    def first_row(config):
+        data = load_private(config)
+        return data.prepare(data.train.inputs[:1])
+
+    base, more_private, more_public = config("a", 8, 8), config("b", 10, 8), config("c", 8, 12)
+    assert torch.equal(first_row(base), first_row(more_private))
+    assert not torch.equal(first_row(base), first_row(more_public))
+    assert run_id(base, fingerprints(base)) != run_id(more_public, fingerprints(more_public))
+
+
+def test_the_private_set_cannot_give_the_vocabulary(tmp_path):
+    config = config_of("dataset=imdb public=imdb text.words=public", [f"data_root={tmp_path}"])
+    with pytest.raises(UsageError, match="is the private set itself"):
+        load_private(config)
+
+
+def test_a_copy_of_the_private_set_cannot_give_it_either(tmp_path):
+    standins.write_imdb(tmp_path / "imdb")
+    options = "dataset=imdb method=dp_sgd public=imdb public_options.test_share=0.3"
+    config = config_of(options, "text.words=public", [f"data_root={tmp_path}"])
+    with pytest.raises(UsageError, match="holds examples of the private set"):
+        fingerprints(config)
+
+
+@pytest.mark.parametrize("segments", [1, 2])
+def test_stored_tokens_decode_to_the_tokenizers_own(tmp_path, segments):
+    encoder = Tokenized(str(standins.write_bert(tmp_path)), 8)
+    texts = [["good", "so bad"], ["", ""], ["the film is " * 5, "what"]]
+    texts = [text[:segments] for text in texts]
+    expected = encoder.tokenizer(
+        *map(list, zip(*texts, strict=True)),
+        truncation=True,
+        max_length=8,
+        padding="max_length",
+        return_tensors="pt",
+    )
+    found = encoder.decode(torch.from_numpy(encoder.encode(texts)))
+    torch.testing.assert_close(found, dict(expected))
+    assert (encoder.tokens.first, encoder.tokens.last) == (2, 3)
