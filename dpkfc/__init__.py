@@ -9,13 +9,20 @@ if TYPE_CHECKING:
     from dpkfc.models.trainable import set_trainable
     from dpkfc.precondition.adadps import AdaDps
     from dpkfc.precondition.kfac import Kfac
+    from dpkfc.precondition.private import PrivateKfac
     from dpkfc.precondition.probes import PinkNoise, PublicData, RandomTokens, WhiteNoise
     from dpkfc.training.api import clipped_sum, make_private
+    from dpkfc.training.augment import Augment
+    from dpkfc.training.optimizers import AdamBC, DiSK
 
 __all__ = [
     "AdaDps",
+    "AdamBC",
+    "Augment",
+    "DiSK",
     "Kfac",
     "PinkNoise",
+    "PrivateKfac",
     "PublicData",
     "RandomTokens",
     "UnsupportedModelError",
@@ -35,6 +42,9 @@ _HOMES = {
     "precondition.adadps": ("AdaDps",),
     "precondition.kfac": ("Kfac",),
     "precondition.probes": ("PinkNoise", "PublicData", "RandomTokens", "WhiteNoise"),
+    "precondition.private": ("PrivateKfac",),
+    "training.augment": ("Augment",),
+    "training.optimizers": ("AdamBC", "DiSK"),
     "training.api": ("clipped_sum", "make_private"),
 }
 

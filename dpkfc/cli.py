@@ -42,6 +42,8 @@ def _run(arguments: Sequence[str]) -> None:
         registry.tasks.build(first.task, first)  # the whole sweep, whatever its other axes
     elif not flags.multirun and len(configs) > 1:
         raise UsageError(f"these values make a grid of {len(configs)} runs. Add -m to run it.")
+    elif first.task.name == "tune":
+        registry.tasks.build(first.task, configs)
     elif flags.multirun and all(config.task.name == "train" for config in configs):
         from dpkfc.sweep.launch import launch
 

@@ -91,10 +91,12 @@ datasets = Registry(
         *("data.own", "data.hub", "data.corpora"),
     ],
 )
-models = Registry("model", ["models.small", "models.vit", "models.text", "models.backbones"])
+models = Registry(
+    "model", ["models.small", "models.vit", "models.text", "models.backbones", "models.scattering"]
+)
 optimizers = Registry("optimizer", ["parts.optimizers"])
 preconditioners = Registry("method.preconditioner", ["parts.methods"])
 probes = Registry("method.probes", ["parts.methods"])
 launchers = LazyRegistry("launcher", ["sweep.local", "sweep.slurm"])
-_TASKS = ("train", "budget", "benchmark", "analyze", "status", "report", "dashboard")
+_TASKS = ("train", "budget", "benchmark", "analyze", "tune", "status", "report", "dashboard")
 tasks = LazyRegistry("task", [f"tasks.{name}" for name in _TASKS])

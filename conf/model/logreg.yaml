@@ -2,3 +2,4 @@
 # logistic regression
 model:
   name: logreg
+trainable: head

@@ -56,12 +56,16 @@ class Composer:
             raise UsageError(f"a grid needs between 1 and {MOST_POINTS} points; check its ranges")
         return [dict(zip(axes, values, strict=True)) for values in points]
 
-    def config(self, point: Point) -> Config:
+    def groups(self, point: Point) -> DictConfig:
         choices = tuple((key, point[key]) for key in GROUPS if key in point)
         composed = self._compose(choices)
         if composed.hydra.runtime.choices.model is None:
             # Hydra lets no group choose one that comes after it.
-            composed = self._compose((*choices, ("model", composed.default_model)))
+            return self._compose((*choices, ("model", composed.default_model)))
+        return composed
+
+    def config(self, point: Point) -> Config:
+        composed = self.groups(point)
         kept = [str(key) for key in composed if key != "hydra"]
         tree = copy.deepcopy(OmegaConf.masked_copy(composed, kept))
         OmegaConf.set_struct(tree, False)
@@ -126,10 +130,21 @@ class Composer:
         return composed
 
 
-def varied(config: Config, overrides: Point) -> Config:
-    """The config that the same command would give with these further overrides."""
+def varied(config: Config, overrides: Point, dropping: str = "task.") -> Config:
+    """What the same command gives with these overrides, and without the keys under `dropping`."""
     composer, point = config._origin
-    return composer.config(point | overrides)
+    kept = {key: value for key, value in point.items() if not key.startswith(dropping)}
+    return composer.config(kept | overrides)
+
+
+def choices_of(config: Config) -> dict[str, str]:
+    """The file that was chosen in each group."""
+    composer, point = config._origin
+    return dict(composer.groups(point).hydra.runtime.choices)
+
+
+def folders_of(config: Config) -> tuple[Path, ...]:
+    return config._origin[0].folders
 
 
 def _require_header(path: Path) -> None:

@@ -22,8 +22,9 @@ _NEVER = {
     *("device", "physical_batch_size", "checkpoint_seconds", "eval_epochs", "rerun", "dry_run"),
 }
 _PRIVATE_ONLY = {"epsilon", "delta", "noise_multiplier", "clip", "clipping", "privacy", "engine"}
+_PRIVATE_FACTOR_ONLY = {"kfac.directions", "kfac.private_damping"}
 _READ_BY_SOURCE: dict[str, set[str]] = {
-    "pink": {"kfac.alpha", "kfac.zipf"},
+    "pink": {"kfac.alpha", "kfac.zipf", "kfac.brightness", "kfac.contrast"},
     "white": set(),
     "public": {"public", "public_options"},
     "private": set(),
@@ -82,18 +83,21 @@ def _name_or_content(source: str, by_content: bool) -> str:
 def _ignored(config: Config) -> set[str]:
     method, ignored = config.method, set()
     if not method.private:
-        ignored |= _PRIVATE_ONLY
+        ignored |= {*_PRIVATE_ONLY, "lr_over_noise"}
+    if not config.augment.views:
+        ignored.add("augment")
     if config.trainable != "lora":
         ignored.add("lora_rank")
-    if method.preconditioner == "kfac" and config.kfac.side == "input":
+    if method.preconditioner in ("kfac", "private_kfac") and config.kfac.side == "input":
         ignored.add("kfac.probe_loss")
     if method.preconditioner == "diagonal" and config.kfac.diagonal_damping:
         ignored.add("kfac.damping")
     # Parts that users register may read any key, so only ours narrow the set.
     by_preconditioner = {
         None: {"kfac"},
-        "kfac": {"kfac.diagonal_damping"},
-        "diagonal": _KRONECKER_ONLY,
+        "kfac": {"kfac.diagonal_damping", *_PRIVATE_FACTOR_ONLY},
+        "private_kfac": {"kfac.diagonal_damping"},
+        "diagonal": _KRONECKER_ONLY | _PRIVATE_FACTOR_ONLY,
     }
     ignored |= by_preconditioner.get(method.preconditioner, set())
     if set(method.sources) <= _READ_BY_SOURCE.keys():

@@ -62,7 +62,9 @@ class Part(Node):
 class Method(Node):
     name: str
     private: bool = option("whether to clip and add noise", default=True)
-    preconditioner: str | None = option("kfac, diagonal, or one of your own", default=None)
+    preconditioner: str | None = option(
+        "kfac, private_kfac, diagonal, or one of your own", default=None
+    )
     probes: str | None = option("pink, white, public, private, or your own source", default=None)
     output_probes: str | None = option("another source for the output factor", default=None)
 
@@ -94,6 +96,19 @@ class Kfac(Node):
     rank: int = option("directions kept of a factor wider than 3 rank", gt=0)
     alpha: float = option("pink noise has amplitude f^-alpha", ge=0)
     zipf: float = option("token n is drawn with weight n^-zipf; 0 is uniform", ge=0, default=0.0)
+    brightness: float | None = option(
+        "pink images get this mean in [0, 1], and are clamped", ge=0, le=1, default=None
+    )
+    contrast: float = option("and this deviation, if brightness is set", gt=0, default=0.35)
+    repeat: bool = option("transform the update too, after the noise", default=False)
+    directions: int = option("the width of a private factor", gt=0, default=600)
+    private_damping: float = option("the relative damping of a private factor", gt=0, default=0.1)
+
+
+class Augmentation(Node):
+    views: int = option("random copies of an image, averaged before clipping", ge=0, default=0)
+    shift: int = option("pixels that a copy may move", ge=0, default=2)
+    flip: bool = option("mirror half of the copies", default=False)
 
 
 class Text(Node):
@@ -145,6 +160,10 @@ class Config(Node):
     lr_schedule: Literal["hold_then_linear", "constant"] = option(
         "hold_then_linear falls to zero over the second half"
     )
+    lr_over_noise: bool = option("divide lr by the noise multiplier", default=False)
+    averaging: float = option("average the weights over this last share", ge=0, le=1, default=0.0)
+    pretrain_steps: int = option("of contrastive training on synthetic images", ge=0, default=0)
+    augment: Augmentation = Augmentation()
     trainable: Literal["all", "head", "lora", "bias", "film"] = option("which parameters train")
     lora_rank: int = option("the rank of the adapters, with trainable=lora", gt=0)
     precision: Literal["float32", "bfloat16"] = option("of the model; norms and noise stay float32")
@@ -155,6 +174,7 @@ class Config(Node):
     split_seed: int = option("seeds the choice of held-out rows", ge=0)
     eval_epochs: float = option("epochs between evaluations", gt=0)
     diagnostics: bool = option("log unprotected training loss and norms under nonprivate/")
+    trial: bool = option("leave the test set unread, as task=tune does", default=False)
     fast: bool = option("a few steps only, as a smoke test")
     kfac: Kfac
     text: Text = Text()

@@ -15,6 +15,7 @@ from dpkfc.engine.batches import (
     LossFn,
     count_examples,
     device_of,
+    even_slices,
     example_losses,
     take,
     to_device,
@@ -35,7 +36,8 @@ from dpkfc.engine.independence import (
 from dpkfc.engine.slow import looped_gradients, vectorised_gradients
 from dpkfc.engine.terms import Dense, Term
 from dpkfc.engine.trace import Route, find_placements
-from dpkfc.engine.uses import Transform, Use
+from dpkfc.engine.uses import Transform, Use, combine
+from dpkfc.engine.views import PLAIN, View
 from dpkfc.errors import SlowPathWarning, UnsupportedModelError, UsageError
 
 _Setup = TypeVar("_Setup")
@@ -63,7 +65,7 @@ class Engine(ABC, Generic[_Setup]):
             raise UsageError(f"example must hold at least {CHECK_EXAMPLES} different examples")
         refuse_known_layers(model)
         self.model, self.loss_fn, self.autocast = model, loss_fn, autocast
-        self._example = example
+        self.example = example
         self._setups: dict[object, _Setup] = {}
         if example is not None:
             with numerics.plain_autograd():
@@ -75,6 +77,7 @@ class Engine(ABC, Generic[_Setup]):
         batches: Iterable[tuple[Batch, Batch]],
         clipping: Clipping,
         transforms: Sequence[Transform] = (),
+        views: Sequence[View] = PLAIN,
     ) -> ClippedSum:
         """The sum over several physical batches, of which there may be none."""
         device = device_of(self.model)
@@ -84,7 +87,12 @@ class Engine(ABC, Generic[_Setup]):
             if not count_examples(inputs, targets):
                 continue
             batch = to_device(inputs, device), to_device(targets, device)
-            for count, terms in self._terms(self._setup_for(*batch), *batch, transforms):
+            setup = self._setup_for(*batch)
+            for count, terms in (
+                self._terms(setup, *batch, transforms)
+                if tuple(views) == PLAIN
+                else self._over_views(setup, *batch, transforms, views)
+            ):
                 with numerics.full_precision(device):
                     zeros = torch.zeros(count, device=device)
                     norms.append(clip_and_sum(terms, clipping, zeros, totals))
@@ -101,6 +109,32 @@ class Engine(ABC, Generic[_Setup]):
     ) -> Iterator[tuple[int, dict[str, Term]]]:
         """The batch's gradients, in one part or several, each with its number of examples."""
 
+    def _over_views(
+        self,
+        setup: _Setup,
+        inputs: Batch,
+        targets: Batch,
+        transforms: Sequence[Transform],
+        views: Sequence[View],
+    ) -> Iterator[tuple[int, dict[str, Term]]]:
+        """The transforms are linear, so each pass can go through them before all are added."""
+        count, loss_fn, total = count_examples(inputs), self.loss_fn, dict[str, Term]()
+        for view in views:
+            self.loss_fn = view.weighted(loss_fn)
+            try:
+                with view.shifted():
+                    taken, terms = next(self._terms(setup, view.alter(inputs), targets, transforms))
+            finally:
+                self.loss_fn = loss_fn
+            if taken < count:  # this pass went one example at a time, so all must
+                for row in even_slices(count, 1):
+                    one = take(inputs, row), take(targets, row)
+                    yield from self._over_views(setup, *one, transforms, views)
+                return
+            with numerics.full_precision(device_of(self.model)):
+                total = {n: term.compact() for n, term in combine([Use(total), Use(terms)]).items()}
+        yield count, total
+
     def _setup_for(self, inputs: Batch, targets: Batch) -> _Setup:
         shapes = signature(inputs), signature(targets)
         modes = tuple(layer.training for layer in self.model.modules())
@@ -111,7 +145,7 @@ class Engine(ABC, Generic[_Setup]):
         return self._setups[key]
 
     def _first_setup(self, inputs: Batch, targets: Batch) -> _Setup:
-        example, shapes = self._example, (signature(inputs), signature(targets))
+        example, shapes = self.example, (signature(inputs), signature(targets))
         if example and count_examples(*example) and tuple(map(signature, example)) == shapes:
             return self._checked_setup(*example)
         try:

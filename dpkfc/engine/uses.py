@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from dpkfc.engine.layout import Block
-from dpkfc.engine.terms import EVERY, Dense, Lookup, Outer, Term, Tied, join
+from dpkfc.engine.terms import EVERY, Dense, Lookup, Outer, Scaled, Term, Tied, join
 
 
 @dataclass
@@ -38,6 +38,14 @@ def combine(uses: Sequence[Use]) -> dict[str, Term]:
 
 
 def _add(terms: list[Term]) -> Term:
+    scaled = [term for term in terms if isinstance(term, Scaled)]
+    if len(scaled) == len(terms) and all(term.gains is scaled[0].gains for term in scaled):
+        return _add([term.term for term in scaled]).scaled(scaled[0].gains)
+    terms = [part for t in terms for part in ((t.lookup, t.head) if isinstance(t, Tied) else (t,))]
+    if forms := {t.form if isinstance(t, Dense) else None for t in terms} - {None}:
+        stored = [t.values for t in terms if isinstance(t, Dense) and {t.form} == forms]
+        if len(stored) == len(terms):
+            return Dense(sum(stored[1:], stored[0]), *forms)
     outers = [term for term in terms if isinstance(term, Outer)]
     lookups = [term for term in terms if isinstance(term, Lookup)]
     if len(outers) + len(lookups) == len(terms) and len({term.form for term in outers}) <= 1:

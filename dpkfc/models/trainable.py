@@ -24,7 +24,7 @@ def set_trainable(model: nn.Module, trainable: Trainable, *, lora_rank: int = 8)
     if trainable == "all":
         model.requires_grad_(True)
         return
-    head = _head(model)
+    head = head_of(model)
     counts = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
     in_head = [p for layer in head for p in layer.parameters()]
     if trainable == "head":
@@ -60,7 +60,7 @@ def without_adapters(model: nn.Module) -> nn.Module:
     return model
 
 
-def _head(model: Any) -> list[nn.Module]:
+def head_of(model: Any) -> list[nn.Module]:
     if hasattr(model, "get_classifier"):  # timm
         return [model.get_classifier()]
     if getattr(model, "base_model", model) is not model:  # transformers

@@ -1,7 +1,7 @@
 """Join the parts of a run. Everything that can be refused is refused here, before training."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 
@@ -19,13 +19,16 @@ from dpkfc.engine.independence import evaluating
 from dpkfc.engine.numerics import seeded
 from dpkfc.errors import UsageError
 from dpkfc.models.classifier import with_frozen_backbone
-from dpkfc.models.trainable import set_trainable
+from dpkfc.models.trainable import head_of, set_trainable
 from dpkfc.parts.methods import build_preconditioner
 from dpkfc.privacy.plan import Schedule
 from dpkfc.privacy.streams import Streams
 from dpkfc.training.api import make_private
+from dpkfc.training.augment import Augment
 from dpkfc.training.losses import cross_entropy
 from dpkfc.training.plain import PlainTraining
+from dpkfc.training.pretraining import pretrain
+from dpkfc.training.ranks import Ranks
 from dpkfc.training.steps import Training
 
 FAST_STEPS = 3
@@ -111,11 +114,20 @@ def build_training(
         )
     size, optimizer = len(data.train), build_optimizer(config, model)
     epochs, preconditioner = epochs_of(config, size), build_preconditioner(config, data, features)
+    augment = Augment(**dict(config.augment)) if config.augment.views else None
     if not config.method.private:
         schedule = Schedule.for_epochs(size, config.batch_size, epochs)
         limit, autocast = config.physical_batch_size, autocast_of(config)
         return PlainTraining(
-            model, optimizer, cross_entropy, schedule, config.seed, limit, autocast
+            model,
+            optimizer,
+            cross_entropy,
+            schedule,
+            config.seed,
+            limit,
+            autocast,
+            augment,
+            config.averaging,
         )
     return make_private(
         model,
@@ -136,6 +148,8 @@ def build_training(
         autocast=autocast_of(config),
         example=(features.view(data) if features else data).example(device),
         engine=config.engine,
+        augment=augment,
+        averaging=config.averaging,
     )
 
 
@@ -143,13 +157,20 @@ def build_training(
 class Assembly:
     """Behind a frozen backbone, `training` holds only the head of `model`, and reads features."""
 
+    config: Config
     model: nn.Module
     training: Training
     data: Data
     features: Features | None
 
-    def training_data(self) -> Data:
-        """This may compute the features, which is left to the job and not to its launcher."""
+    def prepare(self, resuming: bool = False) -> Data:
+        """The slow part, left to the job and not to its launcher. Returns what `training` reads."""
+        config, pixels = self.config, self.data.pixels
+        if config.pretrain_steps and pixels and not resuming:
+            steps = min(config.pretrain_steps, FAST_STEPS) if config.fast else config.pretrain_steps
+            seed, head = Streams.create(config.seed).seed("pretraining"), head_of(self.model)[-1]
+            pretrain(self.model, head, self.data.shape, replace(pixels, top=1), steps, seed)
+            Ranks.current().copy_leader(self.model)
         data = self.data if self.features is None else self.features.of(self.data)
         return data.resident(device_of(self.model))
 
@@ -157,9 +178,27 @@ class Assembly:
 def assemble(config: Config, data: Data, device: torch.device) -> Assembly:
     # Channels-last convolutions are faster, but Opacus computes wrong gradients for them.
     model = build_model(config, data, device, channels_last=config.engine != "opacus")
-    if not with_frozen_backbone(model):
-        return Assembly(model, build_training(config, data, model, device), data, None)
+    _check_image_options(config, data, model)
+    if not with_frozen_backbone(model) or config.augment.views:  # views have no cached features
+        return Assembly(config, model, build_training(config, data, model, device), data, None)
     folder = None if config.fast else Path(str(config.cache_root), "features")
     features = Features(model, folder, device, autocast_of(config), config.physical_batch_size)
     training = build_training(config, data, model.head, device, features)
-    return Assembly(model, training, data, features)
+    return Assembly(config, model, training, data, features)
+
+
+def learning_rate(config: Config, training: Training) -> float:
+    noise = training.plan.noise_multiplier if training.plan else 0
+    return config.lr / noise if config.lr_over_noise and noise else config.lr
+
+
+def _check_image_options(config: Config, data: Data, model: nn.Module) -> None:
+    if config.augment.views:
+        Augment(**dict(config.augment))(synthetic_like(*data.example(), varied=False)[0])
+    if config.pretrain_steps:
+        in_head = {p for layer in head_of(model) for p in layer.parameters()}
+        if not (data.pixels and in_head and set(trainable_parameters(model).values()) - in_head):
+            raise UsageError(
+                "pretrain_steps needs images, and a model with trainable layers before a linear "
+                "head. Set pretrain_steps=0, or choose a model such as cnn."
+            )

@@ -11,19 +11,23 @@ from dpkfc.parts.data import load_public
 from dpkfc.precondition.adadps import AdaDps
 from dpkfc.precondition.base import Preconditioner
 from dpkfc.precondition.kfac import Kfac
+from dpkfc.precondition.private import PrivateKfac
 from dpkfc.precondition.probes import PinkNoise, ProbeSource, RandomTokens, WhiteNoise
 from dpkfc.registry import preconditioners, probes
 
-_SHARED = {"probes", "refresh_epochs", "exponent", "damping", "damping_mode", "rescale"}
+_SHARED = {"probes", "refresh_epochs", "exponent", "damping", "damping_mode", "rescale", "repeat"}
+_KRONECKER = _SHARED | {"side", "probe_loss", "rank"}
 
 
 @probes.register("pink")
 def pink(config: Config, data: Data) -> ProbeSource:
-    return (
-        data.probes
-        or _random_tokens(data, config.kfac.zipf)
-        or PinkNoise(data.shape, config.kfac.alpha)
-    )
+    kfac, pixels = config.kfac, data.pixels
+    if kfac.brightness is None:
+        return data.probes or _random_tokens(data, kfac.zipf) or PinkNoise(data.shape, kfac.alpha)
+    if pixels is None:
+        raise UsageError(f"kfac.brightness is for images, and {config.dataset.name} has none")
+    black, white, mean = ((x - pixels.mean) / pixels.deviation for x in (0, 1, kfac.brightness))
+    return PinkNoise(data.shape, kfac.alpha, kfac.contrast / pixels.deviation, mean, (black, white))
 
 
 @probes.register("white")
@@ -43,7 +47,15 @@ def private(config: Config, data: Data) -> ProbeSource:
 
 @preconditioners.register("kfac")
 def kfac(config: Config, source: ProbeSource) -> Preconditioner:
-    return Kfac(source, **config.kfac.model_dump(include=_SHARED | {"side", "probe_loss", "rank"}))
+    return Kfac(source, **config.kfac.model_dump(include=_KRONECKER))
+
+
+@preconditioners.register("private_kfac")
+def private_kfac(config: Config, source: ProbeSource) -> Preconditioner:
+    options = config.kfac.model_dump(include=_KRONECKER | {"directions", "private_damping"})
+    if config.trainable == "head":  # its inputs never change, so one release is enough
+        options["refresh_epochs"] = None
+    return PrivateKfac(source, **options)
 
 
 @preconditioners.register("diagonal")

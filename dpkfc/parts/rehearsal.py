@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from dpkfc.config.schema import Config
+from dpkfc.parts.assemble import learning_rate
 from dpkfc.training.loop import train
 from dpkfc.training.steps import Fetch, Training
 
@@ -26,4 +27,4 @@ class _AtEvaluations:
 def rehearse(config: Config, training: Training, fetch: Fetch, look: Callable[[], None]) -> None:
     """Calls `look` wherever a run would evaluate."""
     listener = _AtEvaluations(training, training.schedule.steps_in(config.eval_epochs), look)
-    train(training, fetch, config.lr, config.lr_schedule, listener)
+    train(training, fetch, learning_rate(config, training), config.lr_schedule, listener)

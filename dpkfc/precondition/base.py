@@ -58,7 +58,7 @@ Draw: TypeAlias = Callable[[ProbeSource], Iterator[ProbeBatch]]
 
 @dataclass(frozen=True)
 class Preconditioner(ABC):
-    """Sees the model's current weights and the probes, and nothing private.
+    """`estimate` sees the model's current weights and the probes, and nothing private.
 
     A direction whose second moment is l gets the gain u = (l + damping)^-exponent.
 
@@ -69,6 +69,8 @@ class Preconditioner(ABC):
         damping_mode: "relative" multiplies `damping` by the mean of l.
         rescale: scale the gains so that sum(l u^2) = sum(l). Each layer then keeps the share of
             the norm that it has under DP-SGD, and one clip norm suits every method.
+        repeat: send the optimizer's update through the transform as well. That is the same as
+            training in whitened coordinates.
     """
 
     source: ProbeSource
@@ -79,6 +81,7 @@ class Preconditioner(ABC):
     damping: float = 0.3
     damping_mode: Literal["relative", "absolute"] = "relative"
     rescale: bool = True
+    repeat: bool = False
 
     def __post_init__(self) -> None:
         if not all(hasattr(source, "draw") for source in self.sources):
@@ -93,6 +96,10 @@ class Preconditioner(ABC):
     @property
     def sources(self) -> tuple[ProbeSource, ...]:
         return (self.source,)
+
+    def releases(self, refreshes: int) -> int:
+        """How often it reads the private data, and is charged for that."""
+        return 0
 
     def estimate(self, model: nn.Module, loss_fn: LossFn, seed: int, batch_limit: int) -> Any:
         """The state that `transforms` needs: tensors in plain containers, to be saved or sent."""

@@ -57,10 +57,9 @@ class Kfac(Preconditioner):
     def transforms(self, state: Any) -> list[Transform]:
         found: list[Transform] = []
         for entry in state:
-            block, inputs = entry["block"], load_factor(entry["inputs"])
+            inputs = load_factor(entry["inputs"])
             assert inputs is not None
-            block = Block(block["weight"], block["bias"], MatrixForm(**block["form"]))
-            found.append(Kronecker(block, inputs, load_factor(entry["outputs"])))
+            found.append(Kronecker(block_of(entry), inputs, load_factor(entry["outputs"])))
         return found
 
     def _estimate(self, model: nn.Module, loss_fn: LossFn, draw: Draw) -> Any:
@@ -70,7 +69,7 @@ class Kfac(Preconditioner):
                 "Kfac found no trainable linear or convolutional weight to precondition. "
                 "Use method=dp_sgd (preconditioner=None) for this model."
             )
-        inputs = {b: Moment(b.inputs, self.rank) for b in blocks}
+        inputs = {b: Moment(b.inputs, self._input_rank) for b in blocks}
         outputs = {b: Moment(b.form.outputs, self.rank) for b in blocks if self.side == "both"}
         if self.output_source is None:
             count = gather_moments(model, loss_fn, draw(self.source), inputs, outputs)
@@ -81,13 +80,25 @@ class Kfac(Preconditioner):
         state = []
         for block, moment in inputs.items():
             dtype = precise_dtype(model.get_parameter(block.weight))
-            if factor := self._factor(moment, 1, dtype):
+            if factor := self._input_factor(moment, dtype):
                 other = self._factor(outputs[block], loss_scale**2, dtype) if outputs else None
                 state.append({"block": asdict(block), "inputs": factor, "outputs": other})
         return state
+
+    @property
+    def _input_rank(self) -> int:
+        return self.rank
+
+    def _input_factor(self, moment: Moment, dtype: torch.dtype) -> dict[str, Any] | None:
+        return self._factor(moment, 1, dtype)
 
     def _factor(self, moment: Moment, scale: float, dtype: torch.dtype) -> dict[str, Any] | None:
         spectrum = moment.spectrum()
         if spectrum is None:
             return None
         return vars(make_factor(spectrum, self.gains(spectrum.values * scale), dtype))
+
+
+def block_of(entry: dict[str, Any]) -> Block:
+    fields = entry["block"]
+    return Block(fields["weight"], fields["bias"], MatrixForm(**fields["form"]))

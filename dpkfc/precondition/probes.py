@@ -1,5 +1,6 @@
 """Inputs that can be sent through the model at no privacy cost."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
@@ -53,13 +54,15 @@ class WhiteNoise:
 class PinkNoise:
     """Noise whose Fourier amplitude falls as f^-alpha, as that of natural images does.
 
-    `shape` is (channels, *space), or (length,) for a plain signal. Each probe has mean zero and
-    the given `deviation`, in the units of the model's input.
+    `shape` is (channels, *space), or (length,) for a plain signal. Each probe has the given `mean`
+    and `deviation`, and is then clamped to `limits`, all in the units of the model's input.
     """
 
     shape: Sequence[int]
     alpha: float = 1.0
     deviation: float = 0.5
+    mean: float = 0.0
+    limits: tuple[float, float] = (-math.inf, math.inf)
 
     def __post_init__(self) -> None:
         _require_shape(self.shape)
@@ -82,7 +85,8 @@ class PinkNoise:
             white = torch.randn(size, *self.shape, generator=generator)
             pink = torch.fft.irfftn(torch.fft.rfftn(white, dim=dims) * amplitude, space, dims)
             scale = self.deviation / pink.flatten(1).std(dim=1, correction=0)
-            yield pink * scale.view(-1, *[1] * len(self.shape)), None
+            probes = pink * scale.view(-1, *[1] * len(self.shape)) + self.mean
+            yield probes.clamp_(*self.limits), None
 
 
 @dataclass(frozen=True)

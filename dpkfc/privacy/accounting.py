@@ -1,4 +1,4 @@
-"""Epsilon of the Poisson-subsampled Gaussian mechanism, for adding or removing one example."""
+"""Epsilon of Poisson-subsampled Gaussian mechanisms, for adding or removing one example."""
 
 import contextlib
 import functools
@@ -6,6 +6,7 @@ import logging
 import math
 import warnings
 from collections.abc import Iterator
+from dataclasses import astuple, dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from dpkfc.errors import UsageError
@@ -25,33 +26,55 @@ class Bound(NamedTuple):
     accountant: Accountant
 
 
+@dataclass(frozen=True)
+class Releases:
+    """`count` sums of sensitivity 1, each over a fresh Poisson sample and with Gaussian noise."""
+
+    noise_multiplier: float
+    rate: float
+    count: int
+
+
 @functools.lru_cache(maxsize=1024)
 def epsilon_bound(
-    noise_multiplier: float, rate: float, steps: int, delta: float, accountant: Accountant = "pld"
+    noise_multiplier: float,
+    rate: float,
+    steps: int,
+    delta: float,
+    accountant: Accountant = "pld",
+    beside: Releases | None = None,
 ) -> Bound:
     """Where the chosen accountant fails or is the looser one, the bound is RDP's, and says so."""
     if steps == 0:
         return Bound(0.0, accountant)
-    if noise_multiplier == 0:
+    parts = [Releases(noise_multiplier, rate, steps), *([beside] if beside else [])]
+    if any(part.noise_multiplier == 0 for part in parts):
         return Bound(math.inf, accountant)
     with _quiet():
-        rough = _rdp(noise_multiplier, rate, steps, delta)
+        rough = _rdp(parts, delta)
         if accountant == "rdp" or delta < _LEAST_DELTA or not 0 < rough < _MOST_EPSILON:
             return Bound(rough, "rdp")
-        tight = (_pld if accountant == "pld" else _prv)(noise_multiplier, rate, steps, delta, rough)
+        tight = (_pld if accountant == "pld" else _prv)(parts, delta, rough)
     return Bound(max(tight, 0.0), accountant) if tight <= rough else Bound(rough, "rdp")
 
 
 @functools.lru_cache(maxsize=256)
 def calibrate(
-    epsilon: float, rate: float, steps: int, delta: float, accountant: Accountant = "pld"
+    epsilon: float,
+    rate: float,
+    steps: int,
+    delta: float,
+    accountant: Accountant = "pld",
+    beside: Releases | None = None,
 ) -> float:
     """The noise multiplier that meets `epsilon`, rounded up to five significant digits."""
     from scipy.optimize import brentq
 
+    def spent(noise: float) -> float:
+        return epsilon_bound(noise, rate, steps, delta, accountant, beside).epsilon
+
     def excess(log_noise: float) -> float:
-        spent = epsilon_bound(math.exp(log_noise), rate, steps, delta, accountant).epsilon
-        return math.log(max(spent, 1e-12) / epsilon)
+        return math.log(max(spent(math.exp(log_noise)), 1e-12) / epsilon)
 
     least, most = map(math.log, _NOISE_RANGE)
     # Start near the answer, by the central limit theorem: small multipliers are slow to account.
@@ -70,47 +93,51 @@ def calibrate(
     noise = math.exp(brentq(excess, low, high, xtol=1e-6))
     digits = 4 - math.floor(math.log10(noise))
     noise, increment = round(math.ceil(noise * 10**digits) / 10**digits, digits), 10.0**-digits
-    while epsilon_bound(noise, rate, steps, delta, accountant).epsilon > epsilon:
+    while spent(noise) > epsilon:
         noise, increment = round(noise + increment, digits), 2 * increment
     return float(noise)
 
 
-def _event(noise: float, rate: float, steps: int) -> object:
+def _event(parts: list[Releases]) -> object:
     import dp_accounting as dp
 
-    step = dp.GaussianDpEvent(noise)
-    return dp.SelfComposedDpEvent(
-        step if rate == 1 else dp.PoissonSampledDpEvent(rate, step), steps
-    )
+    def event(noise: float, rate: float, count: int) -> object:
+        if rate == 1:  # full batches compose exactly into one Gaussian
+            return dp.GaussianDpEvent(noise / math.sqrt(count))
+        return dp.SelfComposedDpEvent(
+            dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(noise)), count
+        )
+
+    return dp.ComposedDpEvent([event(*astuple(part)) for part in parts])
 
 
-def _rdp(noise: float, rate: float, steps: int, delta: float) -> float:
+def _rdp(parts: list[Releases], delta: float) -> float:
     from dp_accounting.rdp import RdpAccountant
 
-    return float(RdpAccountant().compose(_event(noise, rate, steps)).get_epsilon(delta))
+    return float(RdpAccountant().compose(_event(parts)).get_epsilon(delta))
 
 
-def _pld(noise: float, rate: float, steps: int, delta: float, rough: float) -> float:
+def _pld(parts: list[Releases], delta: float, rough: float) -> float:
     from dp_accounting.pld import PLDAccountant
 
-    if rate == 1:  # full batches compose exactly into one Gaussian
-        noise, steps = noise / math.sqrt(steps), 1
     # Any grid gives an upper bound. This one keeps the number of points, and so time and memory,
     # bounded: it covers the composed privacy loss, and the range of one step's.
+    noise = min(p.noise_multiplier / math.sqrt(p.count if p.rate == 1 else 1) for p in parts)
     one_step = 1 / (2 * noise**2) + 10 / noise
     interval = 2.0 ** math.floor(math.log2(max(rough / 10_000, one_step / 100_000)))
     accountant = PLDAccountant(value_discretization_interval=interval)
-    return float(accountant.compose(_event(noise, rate, steps)).get_epsilon(delta))
+    return float(accountant.compose(_event(parts)).get_epsilon(delta))
 
 
-def _prv(noise: float, rate: float, steps: int, delta: float, rough: float) -> float:
+def _prv(parts: list[Releases], delta: float, rough: float) -> float:
     from opacus.accountants import PRVAccountant
 
     # The mesh is error / sqrt(steps ln(12 / delta_error) / 2). Keep it to a few million points.
+    steps = sum(part.count for part in parts)
     points_at_unit_error = 2 * (2 * rough + 5) * math.sqrt(steps * math.log(12_000 / delta) / 2)
     error = max(0.01 * min(1, rough), points_at_unit_error / 4e6)
     accountant = PRVAccountant()
-    accountant.history = [(noise, rate, steps)]
+    accountant.history = [astuple(part) for part in parts]
     try:
         return float(accountant.get_epsilon(delta, eps_error=error))
     except (ArithmeticError, RuntimeError, ValueError):

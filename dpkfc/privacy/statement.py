@@ -1,5 +1,8 @@
 """The privacy statement, `privacy.md`."""
 
+from dataclasses import astuple
+
+from dpkfc.privacy.accounting import epsilon_bound
 from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.rounding import format_epsilon
 
@@ -30,14 +33,27 @@ def statement(
     epsilon, accountant = format_epsilon(bound.epsilon), _ACCOUNTANTS[bound.accountant]
     if bound.accountant != plan.accountant:
         accountant += f"; `{plan.accountant}` gave no tighter bound at these settings"
+
+    def alone(noise: float, rate: float, count: int) -> str:
+        return format_epsilon(
+            epsilon_bound(noise, rate, count, plan.delta, plan.accountant).epsilon
+        )
+
     releases = [
         f"| {steps} noisy sums of gradients, each example's clipped to norm {plan.clipping.norm:g} "
         f"({plan.clipping.style}), with Gaussian noise of {plan.noise_multiplier:g} times that "
-        f"| epsilon {epsilon} |"
+        f"| epsilon {alone(plan.noise_multiplier, schedule.rate, steps)} |"
     ]
+    if factor := plan.factor:
+        releases.append(
+            f"| {factor.count} noisy sums of the layers' input moments, each over a Poisson sample "
+            f"at rate {factor.rate:g}, each example's of Frobenius norm at most 1, with Gaussian "
+            f"noise of {factor.noise_multiplier:g} | epsilon {alone(*astuple(factor))} |"
+        )
+        releases.append(f"| Both, composed | epsilon {epsilon} |")
     if probes:
         releases.append(
-            f"| The preconditioner, from {probes} and weights already released | none |"
+            f"| The preconditioner, from {probes} and what is already released | none |"
         )
     not_covered = [
         "Tuning. Choosing settings by their results on this data is not charged.",

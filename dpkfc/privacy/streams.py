@@ -24,6 +24,10 @@ class Streams:
         require_count("seed", seed, least=0)
         return cls(hashlib.sha256(f"dpkfc seed {int(seed)}".encode()).digest(), secure=False)
 
+    def branch(self, purpose: str) -> "Streams":
+        """Streams for another kind of release, independent of these."""
+        return Streams(self._derive(f"branch/{purpose}"), self.secure)
+
     def keystream(self, purpose: str, step: int = 0) -> Keystream:
         return Keystream(self._derive(f"keystream/{purpose}/{step}"))
 

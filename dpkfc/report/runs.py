@@ -69,6 +69,8 @@ def _load(found: RunState) -> Run:
     run = Run(found.run_id, found.state, reason, settings, found.result or {})
     if run.state != "finished":
         return run
+    if settings.get("trial"):
+        return replace(run, state="trial", reason="a tuning trial has no test accuracy")
     try:
         version = _Result.model_validate(run.result).results_version
     except ValidationError as error:

@@ -11,7 +11,7 @@ from dpkfc.config.schema import Config
 from dpkfc.data import Data
 from dpkfc.engine.batches import device_of
 from dpkfc.errors import UsageError
-from dpkfc.parts.assemble import autocast_of
+from dpkfc.parts.assemble import autocast_of, learning_rate
 from dpkfc.runs.record import spending
 from dpkfc.runs.recorder import Recorder
 from dpkfc.runs.signals import Interrupted
@@ -47,7 +47,7 @@ class Session:
         if recorder:
             recorder.begin(training, self._metrics)
         fetch = self._data.fetcher(self._data.train, self._device)
-        train(training, fetch, config.lr, config.lr_schedule, self)
+        train(training, fetch, learning_rate(config, training), config.lr_schedule, self)
         self._evaluate()
         self._save()
         if recorder:
@@ -65,7 +65,8 @@ class Session:
             self._evaluate()
         stopping = torch.tensor(len(self._signals))
         self._ranks.add_up([stopping])
-        if stopping or time.monotonic() - self._saved_at >= self._config.checkpoint_seconds:
+        is_due = time.monotonic() - self._saved_at >= self._config.checkpoint_seconds
+        if stopping or is_due or training.made_release:
             self._save()
         if stopping:
             raise Interrupted(set().union(*self._ranks.gather(self._signals)))
@@ -122,8 +123,9 @@ class Session:
             "epsilon_spent": spending(training).get("epsilon"),
             "lr": training.optimizer.param_groups[0]["lr"],
         }
+        wanted = {"train": config.diagnostics, "validation": True, "test": not config.trial}
         for name, split in self._data.splits.items():
-            if name != "train" or config.diagnostics:
+            if wanted[name]:
                 fetch, prefix = (
                     self._data.fetcher(split, self._device),
                     "nonprivate/" * (name == "train"),

@@ -36,7 +36,7 @@ def launch(configs: Sequence[Config], config_folders: Sequence[Path]) -> None:
         raise UsageError("start a sweep from one process, and set launcher.tasks_per_node")
     launcher: Launcher = registry.launchers.build(first.launcher)
     require_writable(folder)
-    runs = _validate(configs)
+    runs = validated(configs)
 
     def states() -> list[RunState]:
         queued = launcher.queued(folder)
@@ -62,7 +62,7 @@ def launch(configs: Sequence[Config], config_folders: Sequence[Path]) -> None:
     _conclude(states(), first)
 
 
-def _validate(configs: Sequence[Config]) -> dict[str, Config]:
+def validated(configs: Sequence[Config]) -> dict[str, Config]:
     """The distinct runs by id. Building each kind of run once also fetches its data."""
     runs: dict[str, Config] = {}
     problems: dict[str, str] = {}

@@ -11,7 +11,7 @@ from dpkfc.terminal import warn
 
 SUBMISSIONS = "_submissions"
 MANIFEST_VERSION = 1
-State = Literal["finished", "running", "pending", "dead", "failed", "damaged"]
+State = Literal["finished", "running", "pending", "dead", "failed", "damaged", "trial"]
 
 
 @dataclass(frozen=True)

@@ -80,7 +80,7 @@ def analyze(
 
 def _subject(config: Config, device: torch.device) -> tuple[studies.Subject, Assembly]:
     assembly = assemble(config, load_private(config), device)
-    data, training = assembly.training_data(), assembly.training
+    data, training = assembly.prepare(), assembly.training
     fetch = data.fetcher(data.train, device)
     train = partial(rehearse, config, training, fetch)
     streams = Streams.create(config.seed)

@@ -8,10 +8,13 @@ from dpkfc.engine.clipping import Clipping
 from dpkfc.errors import UsageError
 from dpkfc.parts.assemble import epochs_of
 from dpkfc.parts.data import load_private
+from dpkfc.precondition.base import Preconditioner
+from dpkfc.precondition.probes import WhiteNoise
 from dpkfc.privacy.plan import PrivacyPlan, Schedule
 from dpkfc.privacy.rounding import format_epsilon
-from dpkfc.registry import option, tasks
+from dpkfc.registry import option, preconditioners, tasks
 from dpkfc.terminal import print_table
+from dpkfc.training.refresh import factor_releases
 
 
 @tasks.register("budget")
@@ -38,6 +41,7 @@ def budget(
         noise_multiplier=config.noise_multiplier,
         delta=config.delta,
         accountant=config.privacy.accountant,
+        factor_releases=factor_releases(_without_probes(config), schedule),
     )
     epsilon, accountant = plan.spent(schedule.steps)
     note = "" if accountant == plan.accountant else f" ({plan.accountant} gave no tighter bound)"
@@ -49,4 +53,14 @@ def budget(
         "steps": schedule.steps,
         "accountant": accountant + note,
     }
+    if factor := plan.factor:
+        rows["private factor"] = (
+            f"{factor.count} x noise {factor.noise_multiplier:g} at rate {factor.rate:g}, included"
+        )
     print_table((), rows.items())
+
+
+def _without_probes(config: Config) -> Preconditioner | None:
+    """Its releases do not depend on them, and so need no data."""
+    name = config.method.preconditioner
+    return preconditioners[name](config, WhiteNoise((1,))) if name else None

@@ -42,7 +42,7 @@ def train(config: Config) -> None:
         assembly = assemble(config, load_private(config), device)
         if not ranks.from_leader(lambda: _claim(config, folder, held)):
             return
-        data = assembly.training_data()
+        data = assembly.prepare(resuming=ranks.from_leader((folder.path / LATEST).exists))
         recorder = Recorder(config, folder, result) if ranks.leads else None
         with deferring_signals() as signals:
             try:

@@ -9,11 +9,14 @@ from dpkfc.checks import require_choice, require_count
 from dpkfc.engine.batches import Batch, LossFn, count_examples, even_slices, take
 from dpkfc.engine.clipping import ClippedSum, Clipping, ClippingStyle
 from dpkfc.engine.core import Engine, OnePassEngine
+from dpkfc.errors import UsageError
 from dpkfc.precondition.base import Preconditioner
 from dpkfc.privacy.accounting import Accountant
 from dpkfc.privacy.plan import PrivacyPlan, Schedule
 from dpkfc.privacy.streams import Streams
+from dpkfc.training.augment import Augment
 from dpkfc.training.private import PrivateTraining
+from dpkfc.training.refresh import factor_releases
 from dpkfc.training.steps import PHYSICAL_BATCH_SIZE
 
 EngineName = Literal["one_pass", "opacus"]
@@ -39,6 +42,8 @@ def make_private(
     autocast: torch.dtype | None = None,
     example: tuple[Batch, Batch] | None = None,
     engine: EngineName = "one_pass",
+    augment: Augment | None = None,
+    averaging: float = 0.0,
 ) -> PrivateTraining:
     """Plan a private run. The model stays your own object, with no hooks or wrappers on it.
 
@@ -57,7 +62,7 @@ def make_private(
         epochs: the run has ceil(epochs * dataset_size / batch_size) steps.
         clip: the bound on the norm of each example's preconditioned gradient.
         epsilon: the budget for the whole run. Give this or `noise_multiplier`.
-        preconditioner: `Kfac(...)` or `AdaDps(...)`; None gives DP-SGD.
+        preconditioner: `Kfac(...)`, `PrivateKfac(...)` or `AdaDps(...)`; None gives DP-SGD.
         seed: makes the run reproducible, noise included, so it is for experiments only. Without
             it, sampling and noise are cryptographically random.
         physical_batch_size: the most examples in memory at once. It does not change the result.
@@ -65,17 +70,23 @@ def make_private(
         example: three or more public or synthetic `(inputs, targets)` for the engine's self-check.
             Given none, or zero rows, it makes its own from the batch's shapes and types.
         engine: "opacus" takes per-example gradients from Opacus, as a cross-check.
+        augment: average each image's gradient over random views, before it is clipped.
+        averaging: the model ends with its mean weights over this last share of the steps.
     """
+    schedule = Schedule.for_epochs(dataset_size, batch_size, epochs)
     plan = PrivacyPlan.create(
-        Schedule.for_epochs(dataset_size, batch_size, epochs),
+        schedule,
         Clipping(clip, clipping),
         epsilon=epsilon,
         noise_multiplier=noise_multiplier,
         delta=delta,
         accountant=accountant,
+        factor_releases=factor_releases(preconditioner, schedule),
     )
     checked = _engine_type(engine)(model, loss_fn, example=example, autocast=autocast)
-    return PrivateTraining(checked, optimizer, plan, preconditioner, seed, physical_batch_size)
+    return PrivateTraining(
+        checked, optimizer, plan, preconditioner, seed, physical_batch_size, augment, averaging
+    )
 
 
 def clipped_sum(
@@ -102,6 +113,8 @@ def clipped_sum(
     checked = _engine_type(engine)(model, loss_fn, example=example, autocast=autocast)
     transforms = []
     if preconditioner is not None:
+        if preconditioner.releases(1):
+            raise UsageError("a private factor needs a budget, which only make_private has")
         probe_seed = Streams.create(seed).seed("probes")
         estimate = preconditioner.estimate(model, loss_fn, probe_seed, physical_batch_size)
         transforms = preconditioner.transforms(estimate)

@@ -16,7 +16,8 @@ from dpkfc.engine.batches import (
     trainable_parameters,
 )
 from dpkfc.privacy.plan import Schedule
-from dpkfc.training.steps import Training
+from dpkfc.training.augment import Augment
+from dpkfc.training.steps import Fetch, Training
 
 
 class PlainTraining(Training):
@@ -29,20 +30,28 @@ class PlainTraining(Training):
         seed: int | None,
         physical_batch_size: int,
         autocast: torch.dtype | None = None,
+        augment: Augment | None = None,
+        averaging: float = 0.0,
     ) -> None:
-        super().__init__(model, optimizer, schedule, seed, physical_batch_size)
+        super().__init__(model, optimizer, schedule, seed, physical_batch_size, augment, averaging)
         self._loss_fn, self._autocast = loss_fn, autocast
 
     def epsilon(self) -> float:
         return math.inf
 
-    def _gradients(self, batches: Iterator[tuple[Batch, Batch]]) -> dict[str, Tensor]:
-        device = device_of(self.model)
-        for inputs, targets in batches:
-            batch = to_device(inputs, device), to_device(targets, device)
-            with numerics.autocast(device, self._autocast):
-                losses = example_losses(self.model, self._loss_fn, *batch)
-            torch.autograd.backward(losses.sum() / self._schedule.batch_size)
+    def _gradients(
+        self, batches: Iterator[tuple[Batch, Batch]], fetch: Fetch | None
+    ) -> dict[str, Tensor]:
+        device, views = device_of(self.model), self._views()
+        for batch in batches:
+            inputs, targets = (to_device(part, device) for part in batch)
+            for view in views:
+                with view.shifted():
+                    with numerics.autocast(device, self._autocast):
+                        losses = example_losses(
+                            self.model, view.weighted(self._loss_fn), view.alter(inputs), targets
+                        )
+                    torch.autograd.backward(losses.sum() / self._schedule.batch_size)
         parameters = trainable_parameters(self.model)
         gradients = {
             n: torch.zeros_like(p) if p.grad is None else p.grad for n, p in parameters.items()

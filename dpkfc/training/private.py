@@ -3,21 +3,24 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from dpkfc.engine.batches import Batch, device_of
+from dpkfc.engine.batches import Batch
 from dpkfc.engine.clipping import ClippedSum
 from dpkfc.engine.core import Engine
-from dpkfc.engine.uses import Transform
+from dpkfc.engine.numerics import precise
+from dpkfc.engine.terms import Dense
+from dpkfc.engine.uses import Transform, Use
 from dpkfc.errors import UsageError
 from dpkfc.precondition.base import Preconditioner
 from dpkfc.privacy.plan import PrivacyPlan
-from dpkfc.training.steps import Training
+from dpkfc.training.augment import Augment
+from dpkfc.training.optimizers import announce_noise
+from dpkfc.training.refresh import Refresher
+from dpkfc.training.steps import Fetch, Training
 
 
 class PrivateTraining(Training):
@@ -31,8 +34,12 @@ class PrivateTraining(Training):
         preconditioner: Preconditioner | None,
         seed: int | None,
         physical_batch_size: int,
+        augment: Augment | None = None,
+        averaging: float = 0.0,
     ) -> None:
-        super().__init__(engine.model, optimizer, plan.schedule, seed, physical_batch_size)
+        super().__init__(
+            engine.model, optimizer, plan.schedule, seed, physical_batch_size, augment, averaging
+        )
         if any(other != plan for other in self._ranks.gather(plan)):
             raise UsageError(
                 "the ranks were given different privacy settings. Pass the same arguments on each; "
@@ -40,9 +47,12 @@ class PrivateTraining(Training):
             )
         self._engine, self._plan, self._noise = engine, plan, plan.noise(self._streams)
         self._preconditioner = preconditioner
-        self._estimate: Any = None
-        self._estimated_in: int | None = None  # the refresh period that the estimate belongs to
-        self._transforms: list[Transform] = []
+        self._refresher = None
+        if preconditioner is not None:
+            self._refresher = Refresher(
+                preconditioner, engine, plan, self._streams, physical_batch_size
+            )
+        announce_noise(optimizer, (self._noise.deviation / plan.schedule.batch_size) ** 2)
 
     @property
     def plan(self) -> PrivacyPlan:
@@ -59,30 +69,41 @@ class PrivateTraining(Training):
             getattr(s, "is_private", False) for s in sources
         )
 
+    @property
+    def made_release(self) -> bool:
+        period = self._refresher.period if self._refresher and self._plan.factor else 0
+        return bool(period) and (self._steps_taken - 1) % period == 0
+
     def epsilon(self) -> float:
         return self._plan.spent(self._steps_taken).epsilon if self.has_guarantee else math.inf
 
     def unprotected_sum(self, batches: Iterable[tuple[Batch, Batch]]) -> ClippedSum:
         """What a step would add its noise to, as a diagnostic. The guarantee does not cover it."""
-        return self._engine.clipped_sum(batches, self._plan.clipping, self._transforms)
+        return self._engine.clipped_sum(
+            batches, self._plan.clipping, self._transforms, self._views()
+        )
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"estimate": self._estimate, "period": self._estimated_in}
+        return super().state_dict() | (self._refresher.state_dict() if self._refresher else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        if state["period"] is not None:
-            device = device_of(self.model)
-            self._adopt(
-                tree_map_only(Tensor, lambda x: x.to(device), state["estimate"]), state["period"]
-            )
+        if self._refresher:
+            self._refresher.load_state_dict(state)
+
+    @property
+    def _transforms(self) -> list[Transform]:
+        return self._refresher.transforms if self._refresher else []
 
     def _settings(self) -> dict[str, Any]:
         kind = self._preconditioner and type(self._preconditioner).__name__
         return asdict(self._plan) | {"preconditioner": kind}
 
-    def _gradients(self, batches: Iterator[tuple[Batch, Batch]]) -> dict[str, Tensor]:
-        self._refresh_if_due()
+    def _gradients(
+        self, batches: Iterator[tuple[Batch, Batch]], fetch: Fetch | None
+    ) -> dict[str, Tensor]:
+        if self._refresher:
+            self._refresher.before(self._steps_taken, fetch)
         sums = self.unprotected_sum(batches).gradients
         self._ranks.add_up(sums.values())
         # All ranks hold one key, so each adds the same single draw to the same total.
@@ -91,20 +112,13 @@ class PrivateTraining(Training):
         torch._foreach_div_(list(sums.values()), self._schedule.batch_size)
         return sums
 
-    def _refresh_if_due(self) -> None:
-        if self._preconditioner is None:
-            return
-        epochs = self._preconditioner.refresh_epochs
-        period = 0 if epochs is None else self._steps_taken // self._schedule.steps_in(epochs)
-        if period != self._estimated_in:
-            self._estimate, self._estimated_in, self._transforms = None, None, []  # frees memory
-            seed, limit = self._streams.seed("probes", period), self._physical_batch_size
-            estimate = partial(
-                self._preconditioner.estimate, self.model, self._engine.loss_fn, seed, limit
-            )
-            self._adopt(self._ranks.from_leader(estimate, device_of(self.model)), period)
-
-    def _adopt(self, estimate: Any, period: int) -> None:
-        assert self._preconditioner is not None
-        self._estimate, self._estimated_in = estimate, period
-        self._transforms = self._preconditioner.transforms(estimate)
+    def _update(self) -> None:
+        repeated = self._transforms if self._preconditioner and self._preconditioner.repeat else []
+        names = (name for transform in repeated for name in transform.names)
+        parameters = {name: self.model.get_parameter(name).detach() for name in names}
+        before = {name: parameter.clone() for name, parameter in parameters.items()}
+        self.optimizer.step()
+        for transform in repeated:
+            moves = {n: Dense(precise(parameters[n] - before[n])[None]) for n in transform.names}
+            for name, move in transform.apply([Use(moves)]).items():
+                parameters[name].copy_(before[name] + move.dense()[0])

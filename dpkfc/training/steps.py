@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, TypeAlias
 
 import torch
@@ -11,9 +11,13 @@ from torch import Tensor, nn
 from dpkfc.checks import require_count
 from dpkfc.engine.batches import Batch, count_examples, device_of, even_slices, take
 from dpkfc.engine.numerics import seeded
+from dpkfc.engine.views import PLAIN, View
 from dpkfc.errors import UsageError
 from dpkfc.privacy.plan import PrivacyPlan, Schedule
 from dpkfc.privacy.streams import Streams
+from dpkfc.training.augment import Augment
+from dpkfc.training.averaging import TailAverage
+from dpkfc.training.optimizers import DiSK
 from dpkfc.training.ranks import Ranks
 
 Fetch: TypeAlias = Callable[[Tensor], tuple[Batch, Batch]]
@@ -28,6 +32,8 @@ class Training(ABC):
         schedule: Schedule,
         seed: int | None,
         physical_batch_size: int,
+        augment: Augment | None = None,
+        averaging: float = 0.0,
     ) -> None:
         require_count("physical_batch_size", physical_batch_size)
         own = {id(p) for p in model.parameters()}
@@ -42,6 +48,7 @@ class Training(ABC):
         self._streams = self._ranks.from_leader(lambda: Streams.create(seed))
         self._ranks.copy_leader(model)
         self._sampler = schedule.sampler(self._streams)
+        self._augment, self._average = augment, TailAverage(model, averaging, schedule.steps)
         self._steps_taken = 0
         self._drawn: Tensor | None = None
 
@@ -55,6 +62,11 @@ class Training(ABC):
 
     @property
     def has_guarantee(self) -> bool:
+        return False
+
+    @property
+    def made_release(self) -> bool:
+        """Whether the last step paid for something that it would be a pity to lose."""
         return False
 
     @property
@@ -80,26 +92,33 @@ class Training(ABC):
     def step(self, inputs: Batch, targets: Batch) -> None:
         """Train on the batch just drawn."""
         _require_size(len(self._require_draw()), inputs, targets)
-        self._step(lambda rows: (take(inputs, rows), take(targets, rows)))
+        self._step(lambda rows: (take(inputs, rows), take(targets, rows)), None)
 
     def step_with(self, fetch: Fetch) -> None:
         """Like `step`, but `fetch(indices) -> (inputs, targets)` loads each physical batch."""
         drawn = self._require_draw()
 
-        def load(rows: slice) -> tuple[Batch, Batch]:
-            inputs, targets = fetch(drawn[rows])
-            _require_size(rows.stop - rows.start, inputs, targets)
+        def checked(indices: Tensor) -> tuple[Batch, Batch]:
+            inputs, targets = fetch(indices)
+            _require_size(len(indices), inputs, targets)
             return inputs, targets
 
-        self._step(load)
+        self._step(lambda rows: checked(drawn[rows]), checked)
 
     def forfeit_until(self, step: int) -> None:
         """Count steps as spent without taking them, because a lost process may have."""
-        self._steps_taken = max(self._steps_taken, step)
+        if step > self._steps_taken:
+            self._steps_taken = step
+            self._average.reached(step)
 
     def state_dict(self) -> dict[str, Any]:
         """Save it with the model's and the optimizer's. It holds no key, noise or batch."""
-        return {"format_version": 1, "settings": self._settings(), "steps": self._steps_taken}
+        return {
+            "format_version": 1,
+            "settings": self._settings(),
+            "steps": self._steps_taken,
+            "average": self._average.state_dict(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["settings"] != self._settings():
@@ -113,14 +132,27 @@ class Training(ABC):
                 "spent, and a budget cannot be wound back. Load it before the first step."
             )
         self._steps_taken, self._drawn = state["steps"], None
+        self._average.load_state_dict(state["average"])
 
     @abstractmethod
     def epsilon(self) -> float:
         """Spent so far; infinite if there is no guarantee."""
 
     @abstractmethod
-    def _gradients(self, batches: Iterator[tuple[Batch, Batch]]) -> dict[str, Tensor]:
-        """What the optimizer gets, by parameter name."""
+    def _gradients(
+        self, batches: Iterator[tuple[Batch, Batch]], fetch: Fetch | None
+    ) -> dict[str, Tensor]:
+        """What the optimizer gets, by parameter name. `fetch` is there if any row can be read."""
+
+    def _update(self) -> None:
+        self.optimizer.step()
+
+    def _views(self) -> tuple[View, ...]:
+        views = self.optimizer.views() if isinstance(self.optimizer, DiSK) else PLAIN
+        if (augment := self._augment) is None:
+            return views
+        altered = (replace(v, weight=v.weight / augment.views, alter=augment) for v in views)
+        return tuple(altered) * augment.views
 
     def _settings(self) -> dict[str, Any]:
         return asdict(self._schedule)
@@ -135,7 +167,7 @@ class Training(ABC):
             )
         return self._drawn
 
-    def _step(self, load: Callable[[slice], tuple[Batch, Batch]]) -> None:
+    def _step(self, load: Callable[[slice], tuple[Batch, Batch]], fetch: Fetch | None) -> None:
         # If this step fails before it is charged, batches() draws the very same batch again.
         count, self._drawn = len(self._require_draw()), None
         parameters = dict(self.model.named_parameters())
@@ -144,11 +176,13 @@ class Training(ABC):
         # Dropout masks go by place in the batch, so they have to be as secret as the noise.
         seed = self._streams.seed(f"model/{self._ranks.rank}", self._steps_taken)
         with seeded(seed, device_of(self.model)):
-            gradients = self._gradients(map(load, even_slices(count, self._physical_batch_size)))
+            batches = map(load, even_slices(count, self._physical_batch_size))
+            gradients = self._gradients(batches, fetch)
         self._steps_taken += 1
         for name, gradient in gradients.items():
             parameters[name].grad = _like(parameters[name], gradient)
-        self.optimizer.step()
+        self._update()
+        self._average.reached(self._steps_taken)
 
 
 def _like(parameter: Tensor, gradient: Tensor) -> Tensor:

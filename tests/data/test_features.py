@@ -94,7 +94,7 @@ def test_texts_without_their_padding_give_the_same_features(bert, pooling):
     config = config_of(*bert, f"model.pooling={pooling}")
     assembly = assemble(config, data := load_private(config), CPU)
     expected = assembly.model.backbone(data.prepare(data.train.inputs))
-    torch.testing.assert_close(assembly.training_data().train.inputs, expected)
+    torch.testing.assert_close(assembly.prepare().train.inputs, expected)
 
 
 def test_a_run_on_features_saves_the_whole_model(tmp_path, bert):

@@ -15,7 +15,7 @@ def stepped(*parts):
     config = config_of(QUICK, "fast=true batch_size=3 kfac.probes=2", *parts)
     assembly = assemble(config, load_private(config), CPU)
     before = {name: value.clone() for name, value in assembly.model.state_dict().items()}
-    data = assembly.training_data()
+    data = assembly.prepare()
     next(assembly.training.batches())
     assembly.training.step_with(data.fetcher(data.train, CPU))
     after = assembly.model.state_dict()

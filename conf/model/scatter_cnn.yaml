@@ -1,0 +1,9 @@
+# @package _global_
+# two small convolutions on cached 2-D scattering features
+model:
+  name: scatter_cnn
+lr: 2.0
+kfac:
+  alpha: 1.5
+  brightness: 0.3
+  probes: 2048

@@ -1,0 +1,14 @@
+# @package _global_
+# a linear head on cached 2-D scattering features
+model:
+  name: scatter_linear
+trainable: head
+lr: 1.0
+kfac:
+  alpha: 1.5
+  brightness: 0.3
+  probes: 2048
+  damping: 30.0
+  private_damping: 10.0
+  repeat: true
+  refresh_epochs: null

@@ -1,0 +1,6 @@
+# @package _global_
+# DP-AdamBC: Adam, less the noise in its second moment
+optimizer:
+  name: adambc
+lr: 0.005
+nonprivate_lr: 0.003

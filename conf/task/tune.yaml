@@ -1,0 +1,4 @@
+# @package _global_
+# search for the best settings on validation data, with Optuna
+task:
+  name: tune

@@ -1,0 +1,56 @@
+"""Models on 2-D scattering features (Tramer and Boneh, arXiv 2011.11660), which need no data."""
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from dpkfc.data import Data, Pixels
+from dpkfc.models.classifier import Classifier
+from dpkfc.models.shapes import image_shape
+from dpkfc.registry import models
+
+_SCALES, _PATHS, _GROUPS = 2, 81, 27  # two scales and eight angles give 81 paths
+
+
+class Scattering(nn.Module):
+    """[B, C, H, W] -> [B, 81 C, H / 4, W / 4], each example normalised by itself."""
+
+    def __init__(self, pixels: Pixels, height: int, width: int) -> None:
+        # kymatio's usual entry point loads its 3-D module too, which current SciPy breaks.
+        from kymatio.scattering2d.frontend.torch_frontend import ScatteringTorch2D
+
+        super().__init__()
+        self._pixels, self.transform = pixels, ScatteringTorch2D(_SCALES, (height, width))
+
+    def forward(self, images: Tensor) -> Tensor:
+        brightness = images * self._pixels.deviation + self._pixels.mean
+        return functional.group_norm(self.transform(brightness.contiguous()).flatten(1, 2), _GROUPS)
+
+    def extra_repr(self) -> str:
+        return f"mean={self._pixels.mean}, deviation={self._pixels.deviation}"
+
+
+@models.register("scatter_linear")
+def scatter_linear(data: Data) -> nn.Module:
+    backbone, (channels, height, width) = _backbone(data, "scatter_linear", least_side=8)
+    head = nn.Sequential(nn.Flatten(), nn.Linear(channels * height * width, data.classes))
+    for parameter in head.parameters():
+        nn.init.zeros_(parameter)  # the loss is convex, and a random start is only noise to undo
+    return Classifier(backbone, head)
+
+
+@models.register("scatter_cnn")
+def scatter_cnn(data: Data) -> nn.Module:
+    backbone, (channels, height, width) = _backbone(data, "scatter_cnn", least_side=20)
+    left = ((height + 1) // 2 - 2) * ((width + 1) // 2 - 2)
+    head = nn.Sequential(
+        *(nn.Conv2d(channels, 16, 3, stride=2, padding=1), nn.Tanh(), nn.MaxPool2d(2, stride=1)),
+        *(nn.Conv2d(16, 32, 3, padding=1), nn.Tanh(), nn.MaxPool2d(2, stride=1)),
+        *(nn.Flatten(), nn.Linear(32 * left, 32), nn.Tanh(), nn.Linear(32, data.classes)),
+    )
+    return Classifier(backbone, head)
+
+
+def _backbone(data: Data, model: str, least_side: int) -> tuple[Scattering, tuple[int, int, int]]:
+    channels, height, width = image_shape(data, model, least_side)
+    backbone = Scattering(data.pixels or Pixels(mean=0, deviation=1), height, width)
+    return backbone, (_PATHS * channels, height >> _SCALES, width >> _SCALES)

@@ -1,0 +1,148 @@
+"""task=tune. Each point of a grid is a study, and all get as many trials."""
+
+import contextlib
+import hashlib
+import io
+import json
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from shlex import quote
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from dpkfc.config.compose import folders_of, varied
+from dpkfc.config.identity import label, run_id
+from dpkfc.config.schema import Config
+from dpkfc.errors import RunsFailedError, UsageError
+from dpkfc.files import write_text, writing
+from dpkfc.parts.data import fingerprints
+from dpkfc.registry import option, tasks
+from dpkfc.runs.folder import require_writable
+from dpkfc.sweep.survey import inspect
+from dpkfc.terminal import print_table
+
+if TYPE_CHECKING:
+    from dpkfc.tuning.study import Study, Trial
+
+CAVEAT = "Tuning is not charged to epsilon: each trial spends the whole budget again."
+Metric = Literal["accuracy", "balanced_accuracy", "auc", "loss"]
+
+
+@tasks.register("tune")
+def tune(
+    configs: Sequence[Config],
+    *,
+    trials: Annotated[int, option("for each method", gt=0)] = 20,
+    parallel: Annotated[int, option("trials of a method that start together", gt=0)] = 1,
+    metric: Annotated[Metric, option("on the validation split")] = "accuracy",
+    space: Annotated[dict[str, Any], option("KEY=[LOW,HIGH], more choices, or null")] = {},  # noqa: B006
+) -> None:
+    from dpkfc.sweep.launch import validated
+    from dpkfc.tuning.space import space_of
+    from dpkfc.tuning.study import Study
+
+    first = configs[0]
+    if len({(repr(c.task), repr(c.launcher), c.sweep_folder, c.dry_run) for c in configs}) > 1:
+        raise UsageError("name, output_root, dry_run, task.* and launcher.* take one value here")
+    if first.rerun:
+        raise UsageError("rerun does not apply to task=tune. Choose another name to start anew.")
+    require_writable(first.sweep_folder)
+    as_runs = [varied(config, {"task": "train"}) for config in configs]
+    studies = [Study(run, space_of(run, space), metric) for run in validated(as_runs).values()]
+    print(CAVEAT, flush=True)
+    if first.dry_run:
+        rows = [(label(s.config), trials, ", ".join(s.space.ranges)) for s in studies]
+        print_table(("study", "trials", "keys"), rows)
+        return
+    for done in range(0, trials, parallel):
+        asked = [(s, s.ask()) for s in studies for _ in range(min(parallel, trials - done))]
+        _run([trial for _, trial in asked if inspect(trial.folder).state != "finished"], first)
+        if not all(_score(study, trial) for study, trial in asked):
+            print("trials are still queued or running; the same command goes on from them")
+            return
+    _conclude(studies, first)
+
+
+def _run(trials: "Sequence[Trial]", config: Config) -> None:
+    """A trial may well diverge, so its failure is recorded and stops nothing."""
+    from dpkfc.sweep.launch import launch
+    from dpkfc.tasks.train import train
+
+    one_at_a_time = config.launcher.model_dump(exclude_none=True) == {"name": "local"}
+    with contextlib.redirect_stdout(io.StringIO()):
+        if one_at_a_time and config.task.model_dump().get("parallel", 1) == 1:
+            for trial in trials:  # in this process, which has the data
+                try:
+                    train(trial.config)
+                except Exception:
+                    if inspect(trial.folder).state != "failed":
+                        raise
+        elif trials:
+            with contextlib.suppress(RunsFailedError):
+                launch([trial.config for trial in trials], folders_of(config))
+
+
+def _score(study: "Study", trial: "Trial") -> bool:
+    """False if the trial has not ended."""
+    run = inspect(trial.folder)
+    if run.state not in ("finished", "failed"):
+        return False
+    result = run.result or {}
+    if run.state == "finished" and study.metric not in result:
+        raise UsageError(
+            f"dataset={trial.config.dataset.name} has no {study.metric}. Change task.metric."
+        )
+    score = result[study.metric] if run.state == "finished" else None
+    study.tell(trial, score, run.reason)
+    outcome = (
+        f"{study.metric} {score:.4f}"
+        if score is not None
+        else f"failed: {run.reason or 'no score'}"
+    )
+    print(
+        f"{label(study.config)} trial {trial.asked.number}: {_words(trial)}: {outcome}", flush=True
+    )
+    return True
+
+
+def _conclude(studies: "Sequence[Study]", config: Config) -> None:
+    from dpkfc.tuning.study import FOLDER
+
+    home = config.sweep_folder / FOLDER
+    rows = [
+        (_write(study, best, home), f"{best.score:.4f}", _words(best))
+        for study in studies
+        if (best := study.best)
+    ]
+    print_table(("experiment", studies[0].metric, "settings"), rows)
+    if len(rows) < len(studies):
+        failed = ", ".join(label(study.config) for study in studies if not study.best)
+        raise RunsFailedError(f"every trial of {failed} failed, for the reasons above")
+    places = " ".join(f"--config-dir {quote(str(path))}" for path in (*folders_of(config), home))
+    command = f"dpkfc {places} experiment={rows[0][0]} seed={config.seed + 1}"
+    print(f"{CAVEAT}\ntrain a winner on a fresh seed with: {command}")
+
+
+def _write(study: "Study", best: "Trial", home: Path) -> str:
+    """Returns the name of the experiment."""
+    from dpkfc.report.exhibit import write_exhibit
+    from dpkfc.tuning.figure import draw
+    from dpkfc.tuning.winner import experiment_file
+
+    config = study.config
+    about = [run_id(config, fingerprints(config)), study.metric, repr(study.space)]
+    digest = hashlib.sha256(json.dumps(about).encode()).hexdigest()[:6]
+    name = f"{label(config).rpartition('-')[0]}-{config.optimizer.name}-{digest}"
+    summary = f"the best of {len(study.trials)} trials, with {study.metric} {best.score:.4f}"
+    with writing(home):
+        (home / "experiment").mkdir(exist_ok=True)
+    text = experiment_file(varied(config, best.point), [summary, CAVEAT])
+    write_text(home / "experiment" / f"{name}.yaml", text)
+    shares = [{"key": key, "share": share} for key, share in study.importance().items()]
+    tables = {"trials": study.rows(), "importance": shares}
+    write_exhibit(home / name, tables, partial(draw, study.metric), [name, CAVEAT])
+    return name
+
+
+def _words(trial: "Trial") -> str:
+    return " ".join(f"{key}={value}" for key, value in trial.point.items())

@@ -1,0 +1,47 @@
+"""Augmentation multiplicity (De et al., arXiv 2204.13650)."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dpkfc.checks import require_count
+from dpkfc.engine.batches import Batch
+from dpkfc.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Augment:
+    """An image's gradient is the mean over `views` random copies of it, and is clipped once.
+
+    Attributes:
+        shift: a copy moves by up to this many pixels along each axis, and its edge is mirrored.
+        flip: half of the copies are mirrored from left to right.
+    """
+
+    views: int = 4
+    shift: int = 2
+    flip: bool = False
+
+    def __post_init__(self) -> None:
+        require_count("views", self.views)
+        require_count("shift", self.shift, least=0)
+
+    def __call__(self, images: Batch) -> Tensor:
+        """It draws from torch's generator, which a step seeds in secret."""
+        if not (
+            isinstance(images, Tensor) and images.ndim == 4 and min(images.shape[2:]) > self.shift
+        ):
+            raise UsageError(
+                f"augmentation needs images [batch, channels, height, width] that are larger than "
+                f"its shift of {self.shift}. Lower that, or leave augmentation off."
+            )
+        (count, _, height, width), device = images.shape, images.device
+        padded = functional.pad(images, [self.shift] * 4, mode="reflect")
+        top, left = torch.randint(2 * self.shift + 1, (2, count), device=device)
+        windows = padded.unfold(2, height, 1).unfold(3, width, 1)  # [B, C, top, left, H, W]
+        moved = windows[torch.arange(count, device=device), :, top, left]
+        if not self.flip:
+            return moved
+        return moved.where(torch.rand(count, 1, 1, 1, device=device) < 0.5, moved.flip(3))

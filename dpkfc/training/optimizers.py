@@ -1,0 +1,104 @@
+"""Optimizers that are made for noisy gradients. They see nothing else, and so cost no privacy."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from dpkfc.checks import require_number
+from dpkfc.engine.views import PLAIN, View
+from dpkfc.errors import UsageError
+
+
+class AdamBC(Optimizer):
+    """DP-AdamBC (Tang et al., arXiv 2312.14334): Adam, less the noise in its second moment.
+
+    x -= lr m / sqrt(max(v - noise variance, floor x noise variance)). Training tells it that
+    variance, so that one `floor` suits every clip norm and budget.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        floor: float = 0.3,
+    ) -> None:
+        require_number("lr", lr)
+        require_number("floor", floor)
+        if not all(0 <= beta < 1 for beta in betas):
+            raise UsageError(f"betas must lie in [0, 1), not {betas!r}")
+        super().__init__(params, {"lr": lr, "betas": betas, "floor": floor})
+        self._variance = 0.0
+
+    def expect_noise(self, variance: float) -> None:
+        self._variance = variance
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            (first, second), least = group["betas"], max(group["floor"] * self._variance, 1e-16)
+            for parameter in (p for p in group["params"] if p.grad is not None):
+                state, gradient = self.state[parameter], parameter.grad
+                if not state:
+                    state.update(count=0, mean=0 * gradient, square=0 * gradient)
+                state["count"] = count = state["count"] + 1
+                mean = state["mean"].lerp_(gradient, 1 - first)
+                square = state["square"].lerp_(gradient.square(), 1 - second) / (1 - second**count)
+                scale = square.sub_(self._variance).clamp_(min=least).sqrt_()
+                parameter.addcdiv_(mean, scale, value=-group["lr"] / (1 - first**count))
+
+
+class DiSK(Optimizer):
+    """DiSK (Zhang et al., arXiv 2410.03883): a Kalman filter in front of another optimizer.
+
+    With d the last update and a = (1 - kappa) / (kappa gamma), each example's gradient is
+    a g(x + gamma d) + (1 - a) g(x), and `base` gets m = (1 - kappa) m + kappa (noisy mean).
+    gamma=None makes a = 1, which takes one pass where any other takes two.
+    """
+
+    def __init__(self, base: Optimizer, kappa: float = 0.7, gamma: float | None = 0.5) -> None:
+        if not 0 < kappa <= 1:
+            raise UsageError(f"kappa must lie in (0, 1], not {kappa!r}")
+        if gamma is not None:
+            require_number("gamma", gamma)
+        super().__init__(base.param_groups, {})  # the same groups, so one lr serves both
+        self._base, self._kappa, self._gamma = base, kappa, gamma
+
+    def expect_noise(self, variance: float) -> None:
+        announce_noise(self._base, variance * self._kappa / (2 - self._kappa))
+
+    def views(self) -> tuple[View, ...]:
+        reach = (1 - self._kappa) / self._kappa
+        if not (reach and self.state):
+            return PLAIN
+        gamma = self._gamma or reach
+        shifts = {p: gamma * (p.detach() - state["previous"]) for p, state in self.state.items()}
+        ahead = View(reach / gamma, shifts=shifts)
+        return (ahead,) if ahead.weight == 1 else (ahead, View(1 - ahead.weight))
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        parameters: list[Tensor] = [p for group in self.param_groups for p in group["params"]]
+        for parameter in parameters:
+            if (gradient := parameter.grad) is not None:
+                state = self.state[parameter]
+                parameter.grad = state.get("filtered", gradient).lerp(gradient, self._kappa)
+                state.update(filtered=parameter.grad.clone(), previous=parameter.clone())
+        self._base.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"filter": super().state_dict(), "base": self._base.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict["filter"])
+        self._base.load_state_dict(state_dict["base"])
+        self.param_groups = self._base.param_groups
+
+
+def announce_noise(optimizer: Optimizer, variance: float) -> None:
+    """The variance in each coordinate of the gradients that it will get."""
+    if isinstance(optimizer, AdamBC | DiSK):
+        optimizer.expect_noise(variance)

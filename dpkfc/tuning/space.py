@@ -1,0 +1,74 @@
+"""Which keys a study varies, and over what."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from optuna import distributions
+
+from dpkfc import registry
+from dpkfc.config.compose import Point, varied
+from dpkfc.config.identity import flatten, settings
+from dpkfc.config.schema import Config
+from dpkfc.errors import UsageError
+
+_REACH = 10  # a default range runs from a tenth of the configured value to ten times it
+_USUAL = ("lr", "clip", "kfac.damping", "kfac.private_damping", "optimizer.floor")
+_FIXED = ("epsilon", "delta", "noise_multiplier", "seed", "validation", "split_seed", "trial")
+
+
+@dataclass(frozen=True)
+class Space:
+    ranges: dict[str, distributions.BaseDistribution]
+    start: Point  # the configured values that lie in their range
+    # SGD moves by lr x clip, so lr is drawn for this clip, and rescaled for the trial's.
+    lr_at_clip: float | None
+
+    def overrides(self, drawn: Point) -> Point:
+        point = dict(drawn)
+        if self.lr_at_clip and {"lr", "clip"} <= point.keys():
+            point["lr"] *= self.lr_at_clip / point["clip"]
+        return {k: float(f"{v:.3g}") if isinstance(v, float) else v for k, v in point.items()}
+
+
+def space_of(config: Config, stated: Mapping[str, Any]) -> Space:
+    """`stated` has [low, high], a list of choices, or None to leave a key alone."""
+    optimizer, stated = registry.optimizers.options(config.optimizer).model_dump(), flatten(stated)
+    now = flatten(config.model_dump() | {"optimizer": optimizer})
+    usual = {k: [now[k] / _REACH, now[k] * _REACH] for k in _USUAL if k in now}
+    ranges = {
+        key: _distribution(key, values, now.get(key))
+        for key, values in (usual | stated).items()
+        if values is not None and _has_effect(config, key, values)
+    }
+    if not ranges:
+        raise UsageError(f"task.space leaves method={config.method.name} nothing to tune")
+    start = {key: now[key] for key in ranges if key in now and _holds(ranges[key], now[key])}
+    is_sgd = optimizer.get("base", config.optimizer.name) == "sgd"
+    return Space(ranges, start, config.clip if is_sgd and "lr" not in stated else None)
+
+
+def _has_effect(config: Config, key: str, values: Any) -> bool:
+    """Composing each value also checks it."""
+    if not isinstance(values, list) or len({repr(value) for value in values}) < 2:
+        raise UsageError(f"task.space.{key} needs [LOW,HIGH], or three or more choices, or null")
+    if key in _FIXED:
+        raise UsageError(f"{key} cannot be tuned, as it would change the task. Make it a -m axis.")
+    return len({repr(settings(varied(config, {key: value}))) for value in values}) > 1
+
+
+def _distribution(key: str, values: list[Any], now: Any) -> distributions.BaseDistribution:
+    if len(values) > 2 or not all(type(value) in (int, float) for value in values):
+        if any(isinstance(value, list | dict) for value in values):
+            raise UsageError(f"the choices of task.space.{key} must be numbers or words")
+        return distributions.CategoricalDistribution(values)
+    low, high = sorted(values)
+    if not isinstance(now, float) and all(isinstance(value, int) for value in values):
+        return distributions.IntDistribution(low, high, log=low > 0)
+    return distributions.FloatDistribution(low, high, log=low > 0)
+
+
+def _holds(distribution: Any, value: Any) -> bool:
+    if isinstance(distribution, distributions.CategoricalDistribution):
+        return value in distribution.choices
+    return value is not None and bool(distribution.low <= value <= distribution.high)

@@ -1,0 +1,87 @@
+"""One method's search. It is seeded, so the same command replays it from the run folders."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import optuna
+
+from dpkfc.config.compose import Point, varied
+from dpkfc.config.identity import run_id
+from dpkfc.config.schema import Config
+from dpkfc.parts.data import fingerprints, load_private
+from dpkfc.runs.folder import RunFolder
+from dpkfc.tuning.space import Space
+
+FOLDER = "tuning"
+_VALIDATION = 0.1
+_RANDOM_TRIALS = 5
+
+
+@dataclass
+class Trial:
+    asked: optuna.Trial
+    point: Point
+    config: Config
+    run_id: str
+    score: float | None = None
+    error: str = ""
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.config.sweep_folder / self.run_id)
+
+
+class Study:
+    def __init__(self, config: Config, space: Space, metric: str) -> None:
+        self.config, self.space, self.metric = config, space, f"validation_{metric}"
+        self.trials: list[Trial] = []
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        sampler = optuna.samplers.TPESampler(seed=config.seed, n_startup_trials=_RANDOM_TRIALS)
+        self._sign = -1 if metric == "loss" else 1
+        self._study = optuna.create_study(direction="maximize", sampler=sampler)
+        self._study.enqueue_trial(space.start)
+        self._as_trial: Point = {
+            "task": "train",
+            "trial": True,
+            "name": "trials",
+            "output_root": str(config.sweep_folder / FOLDER).replace("${", r"\${"),
+        }
+        if load_private(config).validation is None:
+            self._as_trial["validation"] = _VALIDATION
+
+    def ask(self) -> Trial:
+        asked = self._study.ask(self.space.ranges)
+        point = self.space.overrides(asked.params)
+        config = varied(self.config, point | self._as_trial)
+        self.trials.append(Trial(asked, point, config, run_id(config, fingerprints(config))))
+        return self.trials[-1]
+
+    def tell(self, trial: Trial, score: float | None, error: str) -> None:
+        """A trial without a score counts, and steers the search away as the worst so far does."""
+        trial.score, trial.error = score, error
+        known = [self._sign * other.score for other in self.trials if other.score is not None]
+        if score is not None:
+            self._study.tell(trial.asked, self._sign * score)
+        elif known:
+            self._study.tell(trial.asked, min(known))
+        else:
+            self._study.tell(trial.asked, state=optuna.trial.TrialState.FAIL)
+
+    @property
+    def best(self) -> Trial | None:
+        scored = [trial for trial in self.trials if trial.score is not None]
+        return max(scored, key=lambda trial: self._sign * (trial.score or 0), default=None)
+
+    def rows(self) -> list[dict[str, Any]]:
+        return [
+            {"trial": number, **t.point, "score": t.score, "run_id": t.run_id, "error": t.error}
+            for number, t in enumerate(self.trials)
+        ]
+
+    def importance(self) -> dict[str, float]:
+        """Shares that sum to 1, or none if the scores do not differ."""
+        if len({trial.score for trial in self.trials} - {None}) < 2:
+            return {}
+        from optuna.importance import FanovaImportanceEvaluator, get_param_importances
+
+        return get_param_importances(self._study, evaluator=FanovaImportanceEvaluator(seed=0))
