@@ -54,7 +54,7 @@ def snr(tables: Mapping[str, pd.DataFrame]) -> Figure:
     sns.barplot(
         table, x="layer", y="snr", hue="method", errorbar=("pi", 100), palette="colorblind", ax=axes
     )
-    axes.set(ylabel="signal / noise (mean and range over training)")
+    axes.set(ylabel="signal / noise, mean and range")
     axes.tick_params("x", labelrotation=90 * (max(map(len, layers)) > 6))
     sns.move_legend(axes, "upper left", bbox_to_anchor=(1, 1), title=None, frameon=False)
     return figure

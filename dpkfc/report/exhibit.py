@@ -7,7 +7,7 @@ from typing import Any
 import matplotlib as mpl
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from dpkfc.files import write_atomically, writing
 from dpkfc.report.escape import plain, spreadsheet
@@ -41,3 +41,6 @@ def _plain_logarithms(figure: Figure) -> None:
         if axis.get_scale() != "linear":
             axis.set_major_formatter("{x:g}")
             axis.set_minor_formatter(NullFormatter())
+            low, high = axis.get_view_interval()
+            if axis.get_scale() == "log" and high < 300 * low:
+                axis.set_major_locator(LogLocator(subs=(1, 3)))

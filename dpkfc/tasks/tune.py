@@ -87,12 +87,7 @@ def _score(study: "Study", trial: "Trial") -> bool:
     run = inspect(trial.folder)
     if run.state not in ("finished", "failed"):
         return False
-    result = run.result or {}
-    if run.state == "finished" and study.metric not in result:
-        raise UsageError(
-            f"dataset={trial.config.dataset.name} has no {study.metric}. Change task.metric."
-        )
-    score = result[study.metric] if run.state == "finished" else None
+    score = run.result[study.metric] if run.result and run.state == "finished" else None
     study.tell(trial, score, run.reason)
     outcome = (
         f"{study.metric} {score:.4f}"

@@ -8,6 +8,7 @@ import optuna
 from dpkfc.config.compose import Point, varied
 from dpkfc.config.identity import run_id
 from dpkfc.config.schema import Config
+from dpkfc.errors import UsageError
 from dpkfc.parts.data import fingerprints, load_private
 from dpkfc.runs.folder import RunFolder
 from dpkfc.tuning.space import Space
@@ -46,7 +47,12 @@ class Study:
             "name": "trials",
             "output_root": str(config.sweep_folder / FOLDER).replace("${", r"\${"),
         }
-        if load_private(config).validation is None:
+        data = load_private(config)
+        if metric not in ("accuracy", "loss") and data.class_names is None:
+            raise UsageError(
+                f"dataset={config.dataset.name} has no {self.metric}. Change task.metric."
+            )
+        if data.validation is None:
             self._as_trial["validation"] = _VALIDATION
 
     def ask(self) -> Trial:

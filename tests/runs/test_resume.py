@@ -55,6 +55,8 @@ def interrupted(tmp_path, monkeypatch, *parts, at=4, signal_name="SIGTERM"):
         ("method=dp_kfac_pink kfac.rank=4 kfac.side=both", "SIGTERM"),
         ("method=adadps optimizer=adam", "SIGINT"),
         ("method=nonprivate", "SIGUSR2"),
+        ("method=dp_kfac_private kfac.repeat=true optimizer=adambc averaging=0.9", "SIGTERM"),
+        ("optimizer=disk optimizer.gamma=null augment.views=1 pretrain_steps=2", "SIGTERM"),
         ("method=dp_sgd trainable=lora optimizer=adamw", "SIGTERM"),
     ],
 )
@@ -70,7 +72,11 @@ def test_a_signal_in_mid_epoch_saves_and_the_run_resumes_exactly(
         at=8,
         signal_name=signal_name,
     )
-    assert (result_of(folder)["status"], result_of(folder)["steps"]) == ("running", 8)
+    assert result_of(folder)["status"] == "running"
+    # The scripted model counts passes, of which a private factor and pre-training have some.
+    assert result_of(folder)["steps"] == 8 - 5 * ("kfac_private" in overrides) - 2 * (
+        "pretrain" in overrides
+    )
     assert [state.state for state in survey(folder.parent)] == ["dead"]
     assert_same_run(train(tmp_path / "parts", *RUN, overrides), reference)
 

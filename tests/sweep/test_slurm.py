@@ -163,3 +163,11 @@ def test_queued_runs_are_not_submitted_twice(tmp_path):
         assert len(slurm("squeue", "--array", "--noheader").splitlines()) == 4
     finally:
         slurm("scancel", "--user=root")
+
+
+def test_tuning_trials_run_as_arrays(tmp_path):
+    options = "task=tune task.trials=2 task.parallel=2 launcher=slurm launcher.mem_gb=2"
+    finish(start(tmp_path, QUICK, options))
+    (table,) = tmp_path.glob("default/tuning/*/trials.csv")
+    assert pd.read_csv(table).score.count() == 2
+    assert len(list(tmp_path.glob("default/tuning/trials/_submissions/*"))) == 1

@@ -40,13 +40,13 @@ def training(rank, size, batch_size, model=small_cnn, loss_fn=cross_entropy, **o
     )
     before, batches = torch.nn.utils.parameters_to_vector(net.parameters()).detach(), []
     for batch in private.batches():
-        private.step(x[batch].double(), y[batch])
+        private.step_with(lambda rows: (x[rows].double(), y[rows]))
         batches.append(batch.tolist())
     moved = torch.nn.utils.parameters_to_vector(net.parameters()).detach() - before
     return {
         "moved": moved,
         "batches": batches,
-        "estimate": private.state_dict()["estimate"],
+        "estimate": private.state_dict().get("estimate"),
         "epsilon": private.epsilon(),
     }
 
@@ -60,6 +60,15 @@ def scenarios(rank):
     return {
         "noiseless": training(
             rank, 40, 10, epochs=2, noise_multiplier=0, seed=0, preconditioner=kfac
+        ),
+        "private factor": training(
+            rank,
+            40,
+            10,
+            epochs=2,
+            noise_multiplier=0.3,
+            seed=0,
+            preconditioner=dpkfc.PrivateKfac(kfac.source, probes=32),
         ),
         "noisy": training(rank, 40, 10, epochs=2, noise_multiplier=1, seed=0),
         "sparse": training(rank, 20, 1, epochs=1, noise_multiplier=1, seed=0),
