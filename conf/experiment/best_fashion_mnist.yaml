@@ -1,0 +1,13 @@
+# @package _global_
+# the best recipe for Fashion-MNIST without public data, for epsilon 0.5 to 8
+defaults:
+  - override /dataset: fashion_mnist
+  - override /model: scatter_linear
+  - override /method: dp_kfac_private
+
+epsilon: 2.4
+batch_size: 8192
+epochs: 30
+eval_epochs: 5
+lr: 30.0
+lr_over_noise: true
