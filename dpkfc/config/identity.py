@@ -90,6 +90,8 @@ def _ignored(config: Config) -> set[str]:
         ignored.add("lora_rank")
     if method.preconditioner in ("kfac", "private_kfac") and config.kfac.side == "input":
         ignored.add("kfac.probe_loss")
+    if method.preconditioner == "private_kfac" and config.trainable == "head":
+        ignored.add("kfac.refresh_epochs")
     if method.preconditioner == "diagonal" and config.kfac.diagonal_damping:
         ignored.add("kfac.damping")
     # Parts that users register may read any key, so only ours narrow the set.

@@ -12,6 +12,7 @@ from typing import Annotated, Any, TypeAlias
 from dpkfc.data.download import damaged
 from dpkfc.data.hub import Repository, TestSplit, TrainSplit, texts
 from dpkfc.data.own.examples import Examples, TestShare, assemble
+from dpkfc.data.spelling import bucket
 from dpkfc.data.types import Data, DataRequest
 from dpkfc.registry import datasets, option
 
@@ -135,16 +136,17 @@ def stackoverflow(
     *,
     rows: Annotated[int | None, option("queries to train on; null is all", gt=1)] = None,
 ) -> Data:
-    """One row a query, so that a query is the unit of privacy. Every other one is a duplicate."""
+    """One row a query, so that a query is the unit of privacy. Its hash picks the label."""
 
     def pairs(split: str, most: int | None) -> Rows:
         records = STACKOVERFLOW.records(request.folder, split, ["query", "positive", "negative"])
         for index, record in enumerate(records):
             if index == most:
                 return
-            if candidates := record["positive" if index % 2 else "negative"]:
+            label = bucket(str(record["query"]), 2)
+            if candidates := record["positive" if label else "negative"]:
                 first = candidates if isinstance(candidates, str) else candidates[0]
-                yield [record["query"], first], index % 2
+                yield [record["query"], first], label
 
     train, test = (
         texts(pairs(split, most), request, f"the {split} split of stackoverflow")

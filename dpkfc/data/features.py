@@ -1,23 +1,17 @@
-"""A frozen backbone's output, computed once and cached by content.
-
-The cache holds features of private examples, so only its owner can read it.
-"""
+"""A frozen backbone's output, computed once and cached by content."""
 
 import functools
 import hashlib
-import os
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from filelock import FileLock
 from torch import Tensor
 
+from dpkfc.data import cache
 from dpkfc.data.types import Data, Split, digest
 from dpkfc.engine import numerics
 from dpkfc.engine.batches import (
@@ -29,18 +23,14 @@ from dpkfc.engine.batches import (
     tensors_of,
     to_device,
 )
+from dpkfc.engine.check import awakened
 from dpkfc.engine.examples import synthetic_like
-from dpkfc.engine.independence import check_independence, refuse_known_layers
-from dpkfc.errors import UsageError
+from dpkfc.engine.independence import check_independence, check_state_is_kept, refuse_known_layers
 from dpkfc.models.classifier import Classifier
 from dpkfc.precondition.probes import Probes, ProbeSource, PublicData
 
 VERSION = 1
 _LENGTH_STEP = 4  # tokens
-_NOTICE = """\
-These files hold features of training examples, computed without noise. Guard them as you guard the
-data. They can be deleted at any time, and are then computed again.
-"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,13 +40,14 @@ class Features:
     device: torch.device
     autocast: torch.dtype | None
     batch_limit: int
+    options: str = ""  # those that the backbone was built with
 
     def view(self, data: Data) -> Data:
         """The same rows, which pass through the backbone as they are fetched."""
         inputs, _ = synthetic_like(*data.example(self.device), varied=False)
         no_rows = self._forward(inputs)[:0]
         if self.folder is None:
-            self._refuse_mixing(inputs)
+            self._check_backbone(inputs)
 
         def decode(stored: Batch) -> Tensor:
             if not count_examples(stored):
@@ -86,44 +77,50 @@ class Features:
         content = digest(tensors_of(stored, prepare(take(stored, slice(8)))))
         name = hashlib.sha256(f"{VERSION} {self._identity} {content}".encode()).hexdigest()[:32]
         path = self.folder / f"{name}.npy"
-        try:
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self.folder.chmod(0o700)
-            (self.folder / "README.txt").write_text(_NOTICE)
-            with FileLock(path.with_suffix(".lock"), mode=0o600):
-                if (found := _read(path, count_examples(stored))) is None:
-                    where = f"{self.folder}, which holds private data and is yours alone"
-                    print(f"caching {count_examples(stored)} features in {where}", file=sys.stderr)
-                    _write(path, found := self._compute(stored, prepare))
-        except OSError as error:
-            raise UsageError(
-                f"features cannot be cached in {self.folder}: {error.strerror or error}. Set "
-                "cache_root to a folder of your own that has room."
-            ) from None
+        count = count_examples(stored)
+        with cache.holding(path):
+            found = cache.read(path, count)
+            if found is None or not self._is_current(found, stored, prepare):
+                where = f"{self.folder}, which holds private data and is yours alone"
+                print(f"caching {count} features in {where}", file=sys.stderr)
+                cache.write(path, count, self._outputs(stored, prepare))
+                found = cache.read(path, count)
+        assert found is not None
         return found
 
     @functools.cached_property
     def _identity(self) -> str:
         backbone = self.model.backbone
-        return f"{backbone!r} {self.autocast} {digest(backbone.state_dict().values())}"
+        return (
+            f"{backbone!r}{self.options} {self.autocast} {digest(backbone.state_dict().values())}"
+        )
+
+    def _is_current(self, found: Tensor, stored: Batch, prepare: Callable[[Batch], Batch]) -> bool:
+        """The file's name does not cover the backbone's code."""
+        fresh = self._compute(take(stored, slice(4)), prepare).nan_to_num(0, 0, 0)
+        kept, allowed = found[:4].nan_to_num(0, 0, 0), 0.1 if self.autocast else 0.01
+        return kept.shape == fresh.shape and bool((kept - fresh).norm() <= allowed * fresh.norm())
 
     @torch.no_grad()
-    def _refuse_mixing(self, like: Batch) -> None:
+    def _check_backbone(self, like: Batch) -> None:
         """The engine's self-check sees only the head."""
-        inputs, targets = synthetic_like(like, torch.zeros(0, device=self.device), varied=True)
+        batch = synthetic_like(like, torch.zeros(0, device=self.device), varied=True)
         refuse_known_layers(self.model)
-        check_independence(self.model, lambda logits, _: logits.norm(dim=1), inputs, targets)
+        with awakened(self.model):
+            for check in (check_state_is_kept, check_independence):
+                check(self.model, lambda logits, _: logits.norm(dim=1), *batch)
 
     def _compute(self, stored: Batch, prepare: Callable[[Batch], Batch]) -> Tensor:
-        features, count = None, count_examples(stored)
-        for rows, inputs in self._batches(stored, prepare):
-            if features is None:
-                self._refuse_mixing(to_device(inputs, self.device))
-            found = self._forward(inputs).cpu()
-            features = found.new_empty(count, *found.shape[1:]) if features is None else features
-            features[rows] = found
-        assert features is not None
-        return features
+        numbers, rows = map(torch.cat, zip(*self._outputs(stored, prepare), strict=True))
+        return rows[numbers.argsort()]
+
+    def _outputs(
+        self, stored: Batch, prepare: Callable[[Batch], Batch]
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        for index, (numbers, inputs) in enumerate(self._batches(stored, prepare)):
+            if not index:
+                self._check_backbone(to_device(inputs, self.device))
+            yield numbers, self._forward(inputs).cpu()
 
     def _batches(
         self, stored: Batch, prepare: Callable[[Batch], Batch]
@@ -178,28 +175,3 @@ def _lengths(inputs: Any) -> Tensor:
     mask = inputs["attention_mask"]
     last = (mask * torch.arange(1, mask.shape[1] + 1)).amax(1).clamp(min=1)
     return -(-last // _LENGTH_STEP) * _LENGTH_STEP
-
-
-def _read(path: Path, count: int) -> Tensor | None:
-    if not path.exists():
-        return None
-    try:
-        array = np.load(path, mmap_mode="c")  # jobs on one machine share the pages
-        if len(array) == count:
-            return torch.from_numpy(array)
-    except (ValueError, EOFError, TypeError):
-        pass
-    warnings.warn(f"{path} is damaged, and is computed again", stacklevel=2)
-    return None
-
-
-def _write(path: Path, features: Tensor) -> None:
-    partial = path.with_suffix(".partial")
-    try:
-        with open(partial, "wb", opener=functools.partial(os.open, mode=0o600)) as file:
-            np.save(file, features.numpy())
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

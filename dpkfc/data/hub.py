@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -34,14 +35,8 @@ class Repository:
 
     def records(self, folder: Path, split: str, columns: Sequence[str]) -> Iterator[Record]:
         """From the hub's Parquet files if `folder` has them, and otherwise through `datasets`."""
-        files = [
-            path
-            for home in dict.fromkeys(
-                [folder, folder / "data", folder / (self.config or "default")]
-            )
-            for path in sorted(home.glob("*.parquet"))
-            if path.stem.partition("-")[0] == split
-        ]
+        homes = [folder / (self.config or "default"), folder / "data", folder]
+        files = next(filter(None, (_shards(home, split) for home in homes)), [])
         for path in files:
             yield from _parquet(path, columns)
         if not files:
@@ -139,6 +134,14 @@ def _labelled(rows: Iterable[tuple[Sequence[Any], Any]], labels: Labels) -> Iter
             )
         labels.append(name)
         yield inputs
+
+
+def _shards(folder: Path, split: str) -> list[Path]:
+    paths = [p for p in sorted(folder.glob("*.parquet")) if p.stem.partition("-")[0] == split]
+    stated = {int(count) for path in paths for count in re.findall(r"-of-(\d+)", path.stem)}
+    if stated - {len(paths)}:
+        raise damaged(folder, f"it has {len(paths)} {split} files, whose names say {max(stated)}")
+    return paths
 
 
 def _parquet(path: Path, columns: Sequence[str]) -> Iterator[Record]:

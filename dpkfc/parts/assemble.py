@@ -10,6 +10,7 @@ from torch import nn
 
 from dpkfc import registry
 from dpkfc.allocator import keep_freed_memory
+from dpkfc.config.identity import settings
 from dpkfc.config.schema import Config
 from dpkfc.data import Data
 from dpkfc.data.features import Features
@@ -182,7 +183,11 @@ def assemble(config: Config, data: Data, device: torch.device) -> Assembly:
     if not with_frozen_backbone(model) or config.augment.views:  # views have no cached features
         return Assembly(config, model, build_training(config, data, model, device), data, None)
     folder = None if config.fast else Path(str(config.cache_root), "features")
-    features = Features(model, folder, device, autocast_of(config), config.physical_batch_size)
+    options = "".join(
+        repr(pair) for pair in settings(config).items() if pair[0].startswith("model.")
+    )
+    limit = config.physical_batch_size
+    features = Features(model, folder, device, autocast_of(config), limit, options)
     training = build_training(config, data, model.head, device, features)
     return Assembly(config, model, training, data, features)
 

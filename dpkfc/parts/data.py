@@ -10,6 +10,7 @@ from dpkfc import registry
 from dpkfc.config.identity import Fingerprints
 from dpkfc.config.schema import Config, Part, Text
 from dpkfc.data import Data, DataRequest
+from dpkfc.data.overlap import same_origin, share_examples
 from dpkfc.data.text.tokens import Tokenized
 from dpkfc.data.text.words import BagOfWords, WordCensus
 from dpkfc.data.types import TextEncoder, digest
@@ -18,13 +19,13 @@ from dpkfc.errors import UsageError
 
 
 def load_private(config: Config) -> Data:
-    part, text = config.dataset.model_dump_json(), _text_encoder(config)
+    part, text = config.dataset.model_dump_json(), text_encoder(config)
     return _load(part, config.data_root, text, config.split_seed, config.validation, config.rgb)
 
 
 def load_public(config: Config) -> Data:
-    public = _load(_public_part(config), config.data_root, _text_encoder(config))
-    if _overlap(public, load_private(config)):
+    public = _load(_public_part(config), config.data_root, text_encoder(config))
+    if share_examples(public, load_private(config)):
         raise UsageError(
             f"public={config.public} holds examples of the private set, which would then go "
             "unprotected. Choose a public set that is separate from it."
@@ -33,7 +34,7 @@ def load_public(config: Config) -> Data:
 
 
 def fingerprints(config: Config) -> Fingerprints:
-    private, text = load_private(config).fingerprint, _text_encoder(config)
+    private, text = load_private(config).fingerprint, text_encoder(config)
     if isinstance(text, BagOfWords) and text.idf is not None:
         return Fingerprints(private, digest([text.idf])[:8] + load_public(config).fingerprint)
     reads_public = "public" in config.method.sources
@@ -42,23 +43,23 @@ def fingerprints(config: Config) -> Fingerprints:
 
 def _public_part(config: Config) -> str:
     """`public_options` go to its builder, on top of the private set's if that is the same."""
-    same, names = config.public == config.dataset.name, registry.datasets.names()
-    if config.public not in names or (same and not config.public_options):
-        reader = (
-            f"text.words={config.text.words}"
-            if config.text.reads_public
-            else f"method={config.method.name}"
-        )
-        raise UsageError(
-            f"{reader} needs public data, and public={config.public or 'null'} "
-            f"{'is the private set itself' if same else 'is no data set'}. Set public to another "
-            f"of {', '.join(names)}, or name a file with public_options.path."
-        )
-    inherited = config.dataset.model_dump(exclude={"test_path"}) if same else {}
-    return Part(**inherited | config.public_options | {"name": config.public}).model_dump_json()
+    names, problem = registry.datasets.names(), "is no data set"
+    if config.public in names:
+        same = config.public == config.dataset.name
+        inherited = config.dataset.model_dump(exclude={"test_path"}) if same else {}
+        part = Part(**inherited | config.public_options | {"name": config.public})
+        if not same_origin(part, config.dataset):
+            return part.model_dump_json()
+        problem = "is the private set itself, in whole or in part"
+    text, method = f"text.words={config.text.words}", f"method={config.method.name}"
+    raise UsageError(
+        f"{text if config.text.reads_public else method} needs public data, and "
+        f"public={config.public or 'null'} {problem}. Set public to another of "
+        f"{', '.join(names)}, or name other files with public_options.path."
+    )
 
 
-def _text_encoder(config: Config) -> TextEncoder:
+def text_encoder(config: Config) -> TextEncoder:
     public = _public_part(config) if config.text.reads_public else None
     return _encoder(config.text, public, config.data_root)
 
@@ -108,16 +109,3 @@ def _load(
                 f"examples of shape {stored[1]}. Check its files."
             )
     return data
-
-
-@functools.lru_cache(maxsize=4)
-def _overlap(public: Data, private: Data) -> bool:
-    """Catches the private files under another name. A stray blank image in both is no overlap."""
-
-    def rows(data: Data) -> set[int]:
-        stored = tensors_of(data.train.inputs)[0].contiguous().flatten(1).view(torch.uint8)
-        return {hash(row.tobytes()) for row in stored.numpy()}
-
-    share = 0.01 if private.pixels else 0.5  # rows of a table can be equal by chance
-    ours, theirs = rows(private), rows(public)
-    return len(ours & theirs) > max(1, share * min(len(ours), len(theirs)))

@@ -20,11 +20,17 @@ private data itself. Its weights can reveal that data.
 
 
 def statement(
-    plan: PrivacyPlan | None, *, secure: bool, probes: str | None, diagnostics: bool
+    plan: PrivacyPlan | None,
+    *,
+    secure: bool,
+    probes: str | None,
+    words: str | None,
+    diagnostics: bool,
 ) -> str:
     """For the whole plan, so that it holds for a run that stops at any point.
 
-    `plan` is None for a run without a guarantee. `probes` names the preconditioner's sources.
+    `plan` is None for a run without a guarantee. `probes` names the preconditioner's sources,
+    and `words` the public set that a bag of words was fitted on.
     """
     if plan is None:
         return _NO_GUARANTEE
@@ -55,10 +61,14 @@ def statement(
         releases.append(
             f"| The preconditioner, from {probes} and what is already released | none |"
         )
+    public = "the number of examples, the shape of the inputs, the label set, the starting weights"
+    if words:
+        public += f", and `{words}`, on which the words were weighted"
     not_covered = [
         "Tuning. Choosing settings by their results on this data is not charged.",
         "Other runs on the same data, those of a sweep and reruns included. Their costs add up.",
         "Held-out rows, and every metric computed on them.",
+        "Whatever pretrained weights were trained on, and a frozen backbone's cached features.",
         "People who contribute several examples; they are protected only as a group.",
         "The run id and the data fingerprint, which are hashes of the data, and timings and logs.",
     ]
@@ -90,7 +100,7 @@ def statement(
             f"| Sampler | Poisson, at rate {schedule.batch_size} / {schedule.dataset_size}; sums "
             f"are divided by {schedule.batch_size} whatever the batch holds |",
             f"| Accountant | {accountant} |",
-            "| Taken as public | the number of examples, the shape of the inputs, the label set |",
+            f"| Taken as public | {public} |",
             "",
             "## Releases",
             "",

@@ -9,10 +9,12 @@ from omegaconf import OmegaConf
 from torch import nn
 
 from dpkfc.config.schema import Config
+from dpkfc.data.text.words import BagOfWords
 from dpkfc.engine.batches import device_of
 from dpkfc.errors import UsageError
-from dpkfc.files import write_text
+from dpkfc.files import write_json, write_text
 from dpkfc.models.trainable import without_adapters
+from dpkfc.parts.data import text_encoder
 from dpkfc.privacy.statement import statement
 from dpkfc.runs import checkpoint
 from dpkfc.runs.folder import RunFolder
@@ -53,7 +55,13 @@ class Recorder:
             for source in config.method.sources
         )
         plan = training.plan if training.has_guarantee else None
-        text = statement(plan, secure=config.release, probes=probes, diagnostics=config.diagnostics)
+        words = None
+        if isinstance(encoder := text_encoder(config), BagOfWords) and encoder.idf is not None:
+            words, fitted = config.public, {"slots": encoder.slots, "idf": encoder.idf.tolist()}
+            write_json(folder.path / "words.json", {"format_version": 1} | fitted)
+        text = statement(
+            plan, secure=config.release, probes=probes, words=words, diagnostics=config.diagnostics
+        )
         write_text(folder.path / "privacy.md", text)
         write_text(folder.path / "config.yaml", OmegaConf.to_yaml(config.model_dump()))
         folder.write_metrics(metrics)

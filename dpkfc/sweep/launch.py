@@ -28,7 +28,7 @@ class Launcher(Protocol):
         """Whether the jobs have ended. If it cannot start them, it deletes the submission."""
 
 
-def launch(configs: Sequence[Config], config_folders: Sequence[Path]) -> None:
+def launch(configs: Sequence[Config], config_folders: Sequence[Path], advise: bool = True) -> None:
     first, folder = configs[0], configs[0].sweep_folder
     if len({(c.sweep_folder, repr(c.launcher), c.dry_run) for c in configs}) > 1:
         raise UsageError("name, output_root, dry_run and launcher.* take one value in a sweep")
@@ -60,6 +60,8 @@ def launch(configs: Sequence[Config], config_folders: Sequence[Path]) -> None:
         print(f"follow it with: dpkfc task=status {_address(first)}")
         return
     _conclude(states(), first)
+    if advise:
+        print(f"compare them with: dpkfc task=report {_address(first)}")
 
 
 def validated(configs: Sequence[Config]) -> dict[str, Config]:
@@ -110,7 +112,6 @@ def _conclude(runs: list[RunState], config: Config) -> None:
     busy = sum(run.state == "running" for run in runs)
     elsewhere = f", and {busy} queued or running from an earlier command" if busy else ""
     print(f"{len(runs) - busy} runs finished{elsewhere}")
-    print(f"compare them with: dpkfc task=report {_address(config)}")
 
 
 def _address(config: Config) -> str:

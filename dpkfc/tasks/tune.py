@@ -1,8 +1,6 @@
 """task=tune. Each point of a grid is a study, and all get as many trials."""
 
-import contextlib
 import hashlib
-import io
 import json
 from collections.abc import Sequence
 from functools import partial
@@ -18,7 +16,6 @@ from dpkfc.files import write_text, writing
 from dpkfc.parts.data import fingerprints
 from dpkfc.registry import option, tasks
 from dpkfc.runs.folder import require_writable
-from dpkfc.sweep.survey import inspect
 from dpkfc.terminal import print_table
 
 if TYPE_CHECKING:
@@ -40,6 +37,7 @@ def tune(
     from dpkfc.sweep.launch import validated
     from dpkfc.tuning.space import space_of
     from dpkfc.tuning.study import Study
+    from dpkfc.tuning.trials import run_trials
 
     first = configs[0]
     if len({(repr(c.task), repr(c.launcher), c.sweep_folder, c.dry_run) for c in configs}) > 1:
@@ -54,50 +52,21 @@ def tune(
         rows = [(label(s.config), trials, ", ".join(s.space.ranges)) for s in studies]
         print_table(("study", "trials", "keys"), rows)
         return
+    # One at a time, trials run here, and share the loaded data.
+    here = parallel == 1 and first.launcher.model_dump(exclude_none=True) == {"name": "local"}
     for done in range(0, trials, parallel):
         asked = [(s, s.ask()) for s in studies for _ in range(min(parallel, trials - done))]
-        _run([trial for _, trial in asked if inspect(trial.folder).state != "finished"], first)
-        if not all(_score(study, trial) for study, trial in asked):
+        if not run_trials([trial for _, trial in asked], here):
             print("trials are still queued or running; the same command goes on from them")
             return
+        for study, trial in asked:
+            study.tell(trial)
+            outcome = f"failed: {trial.error}" if trial.score is None else f"{trial.score:.4f}"
+            print(
+                f"{label(study.config)} trial {trial.asked.number}: {_words(trial)}: {outcome}",
+                flush=True,
+            )
     _conclude(studies, first)
-
-
-def _run(trials: "Sequence[Trial]", config: Config) -> None:
-    """A trial may well diverge, so its failure is recorded and stops nothing."""
-    from dpkfc.sweep.launch import launch
-    from dpkfc.tasks.train import train
-
-    one_at_a_time = config.launcher.model_dump(exclude_none=True) == {"name": "local"}
-    with contextlib.redirect_stdout(io.StringIO()):
-        if one_at_a_time and config.task.model_dump().get("parallel", 1) == 1:
-            for trial in trials:  # in this process, which has the data
-                try:
-                    train(trial.config)
-                except Exception:
-                    if inspect(trial.folder).state != "failed":
-                        raise
-        elif trials:
-            with contextlib.suppress(RunsFailedError):
-                launch([trial.config for trial in trials], folders_of(config))
-
-
-def _score(study: "Study", trial: "Trial") -> bool:
-    """False if the trial has not ended."""
-    run = inspect(trial.folder)
-    if run.state not in ("finished", "failed"):
-        return False
-    score = run.result[study.metric] if run.result and run.state == "finished" else None
-    study.tell(trial, score, run.reason)
-    outcome = (
-        f"{study.metric} {score:.4f}"
-        if score is not None
-        else f"failed: {run.reason or 'no score'}"
-    )
-    print(
-        f"{label(study.config)} trial {trial.asked.number}: {_words(trial)}: {outcome}", flush=True
-    )
-    return True
 
 
 def _conclude(studies: "Sequence[Study]", config: Config) -> None:
@@ -114,7 +83,11 @@ def _conclude(studies: "Sequence[Study]", config: Config) -> None:
         failed = ", ".join(label(study.config) for study in studies if not study.best)
         raise RunsFailedError(f"every trial of {failed} failed, for the reasons above")
     places = " ".join(f"--config-dir {quote(str(path))}" for path in (*folders_of(config), home))
-    command = f"dpkfc {places} experiment={rows[0][0]} seed={config.seed + 1}"
+    kept = [
+        quote(f"{key}={getattr(config, key)}")
+        for key in ("data_root", "cache_root", "output_root", "name")
+    ]
+    command = f"dpkfc {places} {' '.join(kept)} experiment={rows[0][0]} seed={config.seed + 1}"
     print(f"{CAVEAT}\ntrain a winner on a fresh seed with: {command}")
 
 

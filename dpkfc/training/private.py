@@ -12,7 +12,7 @@ from dpkfc.engine.batches import Batch
 from dpkfc.engine.clipping import ClippedSum
 from dpkfc.engine.core import Engine
 from dpkfc.engine.numerics import precise
-from dpkfc.engine.terms import Dense
+from dpkfc.engine.terms import Dense, Term
 from dpkfc.engine.uses import Transform, Use
 from dpkfc.errors import UsageError
 from dpkfc.precondition.base import Preconditioner
@@ -119,6 +119,8 @@ class PrivateTraining(Training):
         before = {name: parameter.clone() for name, parameter in parameters.items()}
         self.optimizer.step()
         for transform in repeated:
-            moves = {n: Dense(precise(parameters[n] - before[n])[None]) for n in transform.names}
+            moves: dict[str, Term] = {
+                n: Dense(precise(parameters[n] - before[n])[None]) for n in transform.names
+            }
             for name, move in transform.apply([Use(moves)]).items():
                 parameters[name].copy_(before[name] + move.dense()[0])

@@ -13,7 +13,10 @@ from dpkfc.config.schema import Config
 from dpkfc.errors import UsageError
 
 _REACH = 10  # a default range runs from a tenth of the configured value to ten times it
-_USUAL = ("lr", "clip", "kfac.damping", "kfac.private_damping", "optimizer.floor")
+_USUAL = (
+    *("lr", "clip", "optimizer.floor"),
+    *("kfac.damping", "kfac.diagonal_damping", "kfac.private_damping"),
+)
 _FIXED = ("epsilon", "delta", "noise_multiplier", "seed", "validation", "split_seed", "trial")
 
 
@@ -24,6 +27,19 @@ class Space:
     # SGD moves by lr x clip, so lr is drawn for this clip, and rescaled for the trial's.
     lr_at_clip: float | None
 
+    def opening(self) -> list[Point]:
+        """The configured values, then Sobol points, which cover the ranges better than chance."""
+        from scipy.stats import qmc
+
+        points = qmc.Sobol(len(self.ranges), scramble=False).random(8)[2:]  # no corner, no centre
+        return [self.start] + [
+            {
+                key: _at(*pair)
+                for key, *pair in zip(self.ranges, self.ranges.values(), point, strict=True)
+            }
+            for point in points.tolist()
+        ]
+
     def overrides(self, drawn: Point) -> Point:
         point = dict(drawn)
         if self.lr_at_clip and {"lr", "clip"} <= point.keys():
@@ -33,19 +49,25 @@ class Space:
 
 def space_of(config: Config, stated: Mapping[str, Any]) -> Space:
     """`stated` has [low, high], a list of choices, or None to leave a key alone."""
-    optimizer, stated = registry.optimizers.options(config.optimizer).model_dump(), flatten(stated)
-    now = flatten(config.model_dump() | {"optimizer": optimizer})
-    usual = {k: [now[k] / _REACH, now[k] * _REACH] for k in _USUAL if k in now}
+    now, stated = _values(config), flatten(stated)
+    usual = {k: [now[k] / _REACH, now[k] * _REACH] for k in _USUAL if now.get(k)}
     ranges = {
-        key: _distribution(key, values, now.get(key))
+        key: _distribution(config, key, values)
         for key, values in (usual | stated).items()
         if values is not None and _has_effect(config, key, values)
     }
     if not ranges:
         raise UsageError(f"task.space leaves method={config.method.name} nothing to tune")
     start = {key: now[key] for key in ranges if key in now and _holds(ranges[key], now[key])}
-    is_sgd = optimizer.get("base", config.optimizer.name) == "sgd"
+    is_sgd = now.get("optimizer.base", config.optimizer.name) == "sgd"
     return Space(ranges, start, config.clip if is_sgd and "lr" not in stated else None)
+
+
+def _values(config: Config) -> dict[str, Any]:
+    """By dotted key, with the parts' defaults, and each in its schema's type."""
+    kinds = (registry.datasets, registry.models, registry.optimizers)
+    options = {kind.key: kind.options(getattr(config, kind.key)).model_dump() for kind in kinds}
+    return flatten(config.model_dump() | options)
 
 
 def _has_effect(config: Config, key: str, values: Any) -> bool:
@@ -57,15 +79,23 @@ def _has_effect(config: Config, key: str, values: Any) -> bool:
     return len({repr(settings(varied(config, {key: value}))) for value in values}) > 1
 
 
-def _distribution(key: str, values: list[Any], now: Any) -> distributions.BaseDistribution:
+def _distribution(config: Config, key: str, values: list[Any]) -> distributions.BaseDistribution:
     if len(values) > 2 or not all(type(value) in (int, float) for value in values):
         if any(isinstance(value, list | dict) for value in values):
             raise UsageError(f"the choices of task.space.{key} must be numbers or words")
         return distributions.CategoricalDistribution(values)
     low, high = sorted(values)
-    if not isinstance(now, float) and all(isinstance(value, int) for value in values):
+    if isinstance(_values(varied(config, {key: low}))[key], int) and isinstance(high, int):
         return distributions.IntDistribution(low, high, log=low > 0)
     return distributions.FloatDistribution(low, high, log=low > 0)
+
+
+def _at(distribution: Any, share: float) -> Any:
+    if isinstance(distribution, distributions.CategoricalDistribution):
+        return distribution.choices[int(share * len(distribution.choices))]
+    low, high = distribution.low, distribution.high
+    value = low * (high / low) ** share if distribution.log else low + share * (high - low)
+    return round(value) if isinstance(distribution, distributions.IntDistribution) else value
 
 
 def _holds(distribution: Any, value: Any) -> bool:

@@ -15,7 +15,6 @@ from dpkfc.tuning.space import Space
 
 FOLDER = "tuning"
 _VALIDATION = 0.1
-_RANDOM_TRIALS = 5
 
 
 @dataclass
@@ -37,10 +36,12 @@ class Study:
         self.config, self.space, self.metric = config, space, f"validation_{metric}"
         self.trials: list[Trial] = []
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        sampler = optuna.samplers.TPESampler(seed=config.seed, n_startup_trials=_RANDOM_TRIALS)
+        opening = space.opening()
+        sampler = optuna.samplers.TPESampler(seed=config.seed, n_startup_trials=len(opening))
         self._sign = -1 if metric == "loss" else 1
         self._study = optuna.create_study(direction="maximize", sampler=sampler)
-        self._study.enqueue_trial(space.start)
+        for point in opening:
+            self._study.enqueue_trial(point)
         self._as_trial: Point = {
             "task": "train",
             "trial": True,
@@ -62,9 +63,10 @@ class Study:
         self.trials.append(Trial(asked, point, config, run_id(config, fingerprints(config))))
         return self.trials[-1]
 
-    def tell(self, trial: Trial, score: float | None, error: str) -> None:
+    def tell(self, trial: Trial) -> None:
         """A trial without a score counts, and steers the search away as the worst so far does."""
-        trial.score, trial.error = score, error
+        score = trial.score = None if trial.error else (trial.folder.result() or {})[self.metric]
+        trial.error = trial.error or ("its score is not finite" if score is None else "")
         known = [self._sign * other.score for other in self.trials if other.score is not None]
         if score is not None:
             self._study.tell(trial.asked, self._sign * score)

@@ -12,6 +12,7 @@ import pytest
 import torch
 from PIL import Image
 
+from dpkfc.data.spelling import bucket
 from dpkfc.data.text.words import BagOfWords
 from dpkfc.errors import UsageError
 from dpkfc.parts.data import load_private
@@ -68,11 +69,12 @@ def test_ag_news_counts_classes_from_zero(tmp_path):
 
 
 def test_stackoverflow_has_one_row_a_query(tmp_path):
-    standins.write_stackoverflow(tmp_path / "stackoverflow", count=8)
-    data = load(tmp_path, "dataset=stackoverflow dataset.rows=4")
-    rows = [([text, ("bad", "good")[label]], label) for text, label in standins.reviews(4, 6)]
+    standins.write_stackoverflow(tmp_path / "stackoverflow", count=18)
+    data = load(tmp_path, "dataset=stackoverflow dataset.rows=6")
+    labelled = [(text, bucket(text, 2)) for text, _ in standins.reviews(6, 6)]
+    rows = [([text, ("bad", "good")[label]], label) for text, label in labelled]
     assert_holds(data.train, rows)
-    assert len(data.test) == 8
+    assert len(data.test) == 18
 
 
 @pytest.mark.parametrize(
@@ -91,6 +93,16 @@ def test_a_damaged_file_is_named(tmp_path, name, file, content):
     (tmp_path / name / file).write_bytes(content)
     with pytest.raises(UsageError, match=f"{file} cannot be read"):
         load(tmp_path, f"dataset={name}")
+
+
+def test_one_folder_gives_the_whole_split(tmp_path):
+    home, options = tmp_path / "hf" / "lab--notes", "dataset.source=lab/notes dataset.text=note"
+    for path in ("data/train", "other/train", "other/test", "cut/train-00000-of-00002"):
+        standins.write_parquet(home / f"{path}.parquet", note=[path] * 4, label=[0, 1] * 2)
+    data = load(tmp_path, "dataset=hf dataset.config=other", options)
+    assert_holds(data.train, [(["other/train"], label) for label in (0, 1, 0, 1)])
+    with pytest.raises(UsageError, match="it has 1 train files, whose names say 2"):
+        load(tmp_path, "dataset=hf dataset.config=cut", options)
 
 
 def test_images_from_the_hub(tmp_path):

@@ -73,11 +73,38 @@ class Centred(nn.Module):
         return x - x.mean(0)
 
 
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(()))
+
+    def forward(self, x):
+        self.total += x.sum()
+        return x
+
+
+class Gain(nn.Module):
+    gain = 1
+
+    def forward(self, x):
+        return self.gain * x
+
+
+def test_a_change_to_the_backbones_code_is_noticed(tmp_path, digits, monkeypatch):
+    before = features_of(tmp_path, Gain()).of(digits).train.inputs
+    monkeypatch.setattr(Gain, "gain", 2)
+    torch.testing.assert_close(features_of(tmp_path, Gain()).of(digits).train.inputs, 2 * before)
+
+
 @pytest.mark.parametrize("cached", [True, False])
-@pytest.mark.parametrize("layer", [Centred(), nn.BatchNorm1d(6, track_running_stats=False)])
-def test_a_backbone_that_mixes_examples_is_refused(tmp_path, digits, layer, cached):
+@pytest.mark.parametrize(
+    "layer", [Centred(), Remembering(), nn.BatchNorm1d(6, track_running_stats=False)]
+)
+def test_a_backbone_that_mixes_or_keeps_examples_is_refused(tmp_path, digits, layer, cached):
+    features = features_of(tmp_path if cached else None, layer)
+    nn.init.zeros_(features.model.head.weight)
     with pytest.raises(UnsupportedModelError):
-        features_of(tmp_path if cached else None, layer).of(digits)
+        features.of(digits)
     assert not list(tmp_path.glob("*.npy"))
 
 

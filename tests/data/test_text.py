@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 from hypothesis import given
@@ -7,10 +9,9 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from dpkfc.config.identity import run_id
 from dpkfc.data.text.tokens import Tokenized
 from dpkfc.data.text.words import WordCensus
-from dpkfc.errors import UsageError
 from dpkfc.parts.data import fingerprints, load_private
 from tests import standins
-from tests.commands import config_of
+from tests.commands import QUICK, config_of, train
 
 TEXT = st.lists(st.sampled_from(["aa", "bb", "cc", "dd", "ee"]), max_size=12).map(" ".join)
 
@@ -46,18 +47,14 @@ def test_weights_come_from_the_public_set_alone(tmp_path, words):
     assert run_id(base, fingerprints(base)) != run_id(more_public, fingerprints(more_public))
 
 
-def test_the_private_set_cannot_give_the_vocabulary(tmp_path):
-    config = config_of("dataset=imdb public=imdb text.words=public", [f"data_root={tmp_path}"])
-    with pytest.raises(UsageError, match="is the private set itself"):
-        load_private(config)
-
-
-def test_a_copy_of_the_private_set_cannot_give_it_either(tmp_path):
+def test_a_run_keeps_its_words_and_says_where_they_came_from(tmp_path):
     standins.write_imdb(tmp_path / "imdb")
-    options = "dataset=imdb method=dp_sgd public=imdb public_options.test_share=0.3"
-    config = config_of(options, "text.words=public", [f"data_root={tmp_path}"])
-    with pytest.raises(UsageError, match="holds examples of the private set"):
-        fingerprints(config)
+    standins.write_ag_news(tmp_path / "ag_news")
+    options = "dataset=imdb method=dp_sgd text.words=public batch_size=20"
+    folder = train(tmp_path / "out", QUICK, options, [f"data_root={tmp_path}"])
+    words = json.loads((folder / "words.json").read_text())
+    assert (words["slots"]["news"], words["idf"][0], len(words["idf"])) == (0, 1, 12)
+    assert "`ag_news`, on which the words" in (folder / "privacy.md").read_text()
 
 
 @pytest.mark.parametrize("segments", [1, 2])

@@ -1,3 +1,5 @@
+import os
+
 import pandas as pd
 import pytest
 
@@ -41,11 +43,11 @@ def test_more_trials_go_on_from_those_that_are_done(tmp_path):
     run(tmp_path / "parts", *TUNE, "task.trials=2")
     done = trials_of(tmp_path / "parts")
     for root in ("parts", "whole"):
-        run(tmp_path / root, *TUNE, "task.trials=7")
+        run(tmp_path / root, *TUNE, "task.trials=9")
     assert done.items() <= trials_of(tmp_path / "parts").items()  # their seconds too
     (parts,), (whole,) = (tables_of(tmp_path / root).values() for root in ("parts", "whole"))
     pd.testing.assert_frame_equal(parts, whole)
-    assert len(whole) == 7
+    assert len(whole) == 9
 
 
 def test_trials_in_parallel_and_a_failing_one(tmp_path):
@@ -55,6 +57,24 @@ def test_trials_in_parallel_and_a_failing_one(tmp_path):
     (table,) = tables_of(tmp_path).values()
     assert list(table.score.isna()) == list(table["model.broken"])
     assert set(table.error.dropna()) == {"RuntimeError: the <model> broke"}
+
+
+@pytest.mark.parametrize("launcher", ["", "task.parallel=4"])
+def test_a_trial_that_does_not_fit_counts_as_failed(tmp_path, launcher):
+    space = "task.space.batch_size=[256,4096,8192] task.space.lr=null task.space.clip=null"
+    run(tmp_path, *TUNE, "method=dp_sgd task.trials=4", space, launcher)
+    (table,) = tables_of(tmp_path).values()
+    assert list(table.error.str.contains("larger than the data", na=False)) == list(
+        table.batch_size > 256
+    )
+    assert table.score.isna().any()
+
+
+def test_a_killed_trial_counts_as_failed(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("SPARE_PROCESS", str(os.getpid()))
+    with pytest.raises(SystemExit, match="1"):
+        run(tmp_path, ["-cd", PLUGINS], *TUNE, "model=scripted task.trials=1 launcher.jobs=1")
+    assert "failed: its process stopped" in capsys.readouterr().out
 
 
 def test_when_every_trial_fails(tmp_path, capsys):
@@ -73,15 +93,19 @@ def test_the_least_loss_wins_and_one_trial_is_enough(tmp_path):
 
 def test_the_space():
     stated = {
-        "kfac": {"probes": [64, 256], "alpha": [0, 2], "side": ["input", "both"]},
+        "kfac": {"probes": [64, 256], "brightness": [0, 1], "side": ["input", "both"]},
         "clip": None,
     }
     ranges = space_of(config_of("optimizer=adambc"), stated).ranges
     assert {key: type(value).__name__[:3] for key, value in ranges.items()} == {
-        **dict.fromkeys(("lr", "kfac.damping", "optimizer.floor", "kfac.alpha"), "Flo"),
+        **dict.fromkeys(("lr", "kfac.damping", "optimizer.floor", "kfac.brightness"), "Flo"),
         "kfac.probes": "Int",
         "kfac.side": "Cat",
     }
+    diagonal = space_of(config_of("method=adadps kfac.diagonal_damping=0.1"), {})
+    assert list(diagonal.ranges) == ["lr", "clip", "kfac.diagonal_damping"]
+    alone = space_of(config_of("method=nonprivate lr=16"), {"lr": [1, 256]})
+    assert [point["lr"] for point in alone.opening()] == pytest.approx([16, 64, 4, 8, 128, 32, 2])
     assert list(space_of(config_of("method=nonprivate"), {}).ranges) == ["lr"]
     assert space_of(config_of(), {}).overrides({"lr": 3.0, "clip": 1.0}) == {"lr": 0.3, "clip": 1}
 
