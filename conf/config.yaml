@@ -8,6 +8,7 @@ defaults:
   - privacy: gaussian
   - launcher: local
   - task: train
+  - audit: mechanism
   - experiment: null
   - sweeps: null
 

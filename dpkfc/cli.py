@@ -40,9 +40,13 @@ def _run(arguments: Sequence[str]) -> None:
         if len({(config.task.name, config.sweep_folder) for config in configs}) > 1:
             raise UsageError(f"task={first.task.name} reads one name in one output_root at a time")
         registry.tasks.build(first.task, first)  # the whole sweep, whatever its other axes
+    elif (
+        len({config.task.name in ("tune", "audit") and config.task.name for config in configs}) > 1
+    ):
+        raise UsageError("task=tune and task=audit each need a command of their own")
     elif not flags.multirun and len(configs) > 1:
         raise UsageError(f"these values make a grid of {len(configs)} runs. Add -m to run it.")
-    elif first.task.name == "tune":
+    elif first.task.name in ("tune", "audit"):
         registry.tasks.build(first.task, configs)
     elif flags.multirun and all(config.task.name == "train" for config in configs):
         from dpkfc.sweep.launch import launch

@@ -98,5 +98,11 @@ optimizers = Registry("optimizer", ["parts.optimizers"])
 preconditioners = Registry("method.preconditioner", ["parts.methods"])
 probes = Registry("method.probes", ["parts.methods"])
 launchers = LazyRegistry("launcher", ["sweep.local", "sweep.slurm"])
-_TASKS = ("train", "budget", "benchmark", "analyze", "tune", "status", "report", "dashboard")
+audits = LazyRegistry(
+    "audit", [f"audit.{name}" for name in ("mechanism", "one_run", "clipbkd", "membership")]
+)
+_TASKS = (
+    *("train", "budget", "benchmark", "analyze", "tune", "audit"),
+    *("status", "report", "dashboard"),
+)
 tasks = LazyRegistry("task", [f"tasks.{name}" for name in _TASKS])

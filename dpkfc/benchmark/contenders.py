@@ -19,6 +19,7 @@ from dpkfc.parts.methods import build_preconditioner
 from dpkfc.privacy.plan import Schedule
 from dpkfc.privacy.streams import Streams
 from dpkfc.training.losses import cross_entropy
+from dpkfc.training.refresh import refresh_batch_size
 
 
 @dataclass
@@ -43,7 +44,8 @@ def _ours(method: Method, release: bool, config: Config, data: Data, model: nn.M
     preconditioner, schedule = build_preconditioner(run, data), training.schedule
     if preconditioner is None:
         return Contender(step)
-    refresh = partial(preconditioner.estimate, model, cross_entropy, 0, config.physical_batch_size)
+    limit = refresh_batch_size(schedule, config.physical_batch_size)
+    refresh = partial(preconditioner.estimate, model, cross_entropy, 0, limit)
     return Contender(
         step, refresh, 1 / schedule.steps_in(preconditioner.refresh_epochs or config.epochs)
     )

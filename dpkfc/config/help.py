@@ -25,6 +25,7 @@ _REGISTRIES = (
     registry.models,
     registry.optimizers,
     registry.tasks,
+    registry.audits,
     registry.launchers,
 )
 

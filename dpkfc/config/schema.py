@@ -17,7 +17,7 @@ from dpkfc.errors import UsageError
 
 GROUPS = (
     *("dataset", "model", "method", "privacy", "optimizer"),
-    *("experiment", "task", "launcher", "sweeps"),
+    *("experiment", "task", "audit", "launcher", "sweeps"),
 )
 STRICT = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 _Model = TypeVar("_Model", bound=BaseModel)
@@ -142,6 +142,7 @@ class Config(Node):
     privacy: Privacy
     launcher: Part
     task: Part
+    audit: Part = Part(name="mechanism")
     experiment: str | None = None
 
     epsilon: float | None = option("the privacy budget", gt=0)
@@ -175,6 +176,9 @@ class Config(Node):
     eval_epochs: float = option("epochs between evaluations", gt=0)
     diagnostics: bool = option("log unprotected training loss and norms under nonprivate/")
     trial: bool = option("leave the test set unread, as task=tune does", default=False)
+    edit_path: str | None = option(
+        "changes to the training rows, as task=audit writes", default=None
+    )
     fast: bool = option("a few steps only, as a smoke test")
     kfac: Kfac
     text: Text = Text()

@@ -18,6 +18,7 @@ from dpkfc.engine.batches import (
     Batch,
     count_examples,
     even_slices,
+    joined,
     map_batch,
     take,
     tensors_of,
@@ -161,14 +162,8 @@ class FeatureProbes:
 @functools.lru_cache(maxsize=4)
 def _pool(probes: FeatureProbes, count: int) -> PublicData:
     inputs, targets = zip(*probes.source.draw(count, torch.Generator().manual_seed(0)), strict=True)
-    features = probes.features.cached(_joined(inputs), lambda batch: batch)
-    return PublicData(features, None if targets[0] is None else _joined(targets))
-
-
-def _joined(batches: tuple[Any, ...]) -> Batch:
-    if isinstance(batches[0], Mapping):
-        return {key: torch.cat([batch[key] for batch in batches]) for key in batches[0]}
-    return torch.cat(batches)
+    features = probes.features.cached(joined(inputs), lambda batch: batch)
+    return PublicData(features, None if targets[0] is None else joined(targets))
 
 
 def _lengths(inputs: Any) -> Tensor:

@@ -1,6 +1,6 @@
 """A batch is a tensor or a dict of tensors, batch first."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -40,6 +40,12 @@ def map_batch(function: Callable[[Tensor], Tensor], batch: Batch) -> Batch:
 
 def take(batch: Batch, rows: slice | Tensor | list[int]) -> Batch:
     return map_batch(lambda tensor: tensor[rows], batch)
+
+
+def joined(batches: Sequence[Any]) -> Batch:
+    if isinstance(batches[0], Mapping):
+        return {key: torch.cat([batch[key] for batch in batches]) for key in batches[0]}
+    return torch.cat(list(batches))
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:

@@ -14,7 +14,7 @@ from dpkfc.config.identity import settings
 from dpkfc.config.schema import Config
 from dpkfc.data import Data
 from dpkfc.data.features import Features
-from dpkfc.engine.batches import device_of, example_losses, trainable_parameters
+from dpkfc.engine.batches import LossFn, device_of, example_losses, trainable_parameters
 from dpkfc.engine.examples import synthetic_like
 from dpkfc.engine.independence import evaluating
 from dpkfc.engine.numerics import seeded
@@ -102,6 +102,8 @@ def build_training(
     model: nn.Module,
     device: torch.device,
     features: Features | None = None,
+    loss_fn: LossFn = cross_entropy,
+    streams: Streams | None = None,
 ) -> Training:
     if config.release and not (config.method.private and config.noise_multiplier != 0):
         raise UsageError("release=true needs noise: choose a private method, or set release=false")
@@ -122,9 +124,9 @@ def build_training(
         return PlainTraining(
             model,
             optimizer,
-            cross_entropy,
+            loss_fn,
             schedule,
-            config.seed,
+            streams or config.seed,
             limit,
             autocast,
             augment,
@@ -133,7 +135,7 @@ def build_training(
     return make_private(
         model,
         optimizer,
-        cross_entropy,
+        loss_fn,
         dataset_size=size,
         batch_size=config.batch_size,
         epochs=epochs,
@@ -144,7 +146,7 @@ def build_training(
         clipping=config.clipping,
         accountant=config.privacy.accountant,
         preconditioner=preconditioner,
-        seed=None if config.release else config.seed,
+        seed=streams or (None if config.release else config.seed),
         physical_batch_size=config.physical_batch_size,
         autocast=autocast_of(config),
         example=(features.view(data) if features else data).example(device),

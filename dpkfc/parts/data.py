@@ -10,6 +10,7 @@ from dpkfc import registry
 from dpkfc.config.identity import Fingerprints
 from dpkfc.config.schema import Config, Part, Text
 from dpkfc.data import Data, DataRequest
+from dpkfc.data.edits import edited
 from dpkfc.data.overlap import same_origin, share_examples
 from dpkfc.data.text.tokens import Tokenized
 from dpkfc.data.text.words import BagOfWords, WordCensus
@@ -20,7 +21,8 @@ from dpkfc.errors import UsageError
 
 def load_private(config: Config) -> Data:
     part, text = config.dataset.model_dump_json(), text_encoder(config)
-    return _load(part, config.data_root, text, config.split_seed, config.validation, config.rgb)
+    data = _load(part, config.data_root, text, config.split_seed, config.validation, config.rgb)
+    return edited(data, Path(config.edit_path)) if config.edit_path else data
 
 
 def load_public(config: Config) -> Data:

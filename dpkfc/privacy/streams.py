@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import secrets
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from dpkfc.checks import require_count
 from dpkfc.privacy.keystream import Keystream
@@ -17,8 +18,10 @@ class Streams:
     secure: bool
 
     @classmethod
-    def create(cls, seed: int | None) -> "Streams":
+    def create(cls, seed: "Seed") -> "Streams":
         """Without a seed, the key comes from the operating system and is never stored."""
+        if isinstance(seed, Streams):
+            return seed
         if seed is None:
             return cls(secrets.token_bytes(32), secure=True)
         require_count("seed", seed, least=0)
@@ -37,3 +40,6 @@ class Streams:
 
     def _derive(self, label: str) -> bytes:
         return hmac.digest(self.key, label.encode(), "sha256")
+
+
+Seed: TypeAlias = int | Streams | None

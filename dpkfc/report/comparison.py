@@ -1,9 +1,10 @@
 """Decide which runs count, and flag whatever is missing."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from dpkfc.report.audits import Audit
 from dpkfc.report.cells import Panel, panels, repeats
 from dpkfc.report.runs import Run
 
@@ -27,15 +28,16 @@ class Comparison:
     counted: set[str]  # the ids of the runs that are in a cell
     panels: list[Panel]
     flags: list[Flag]
+    audits: Sequence[Audit] = ()
 
     @property
     def tally(self) -> str:
         states = Counter(run.state for run in self.runs).most_common()
         total = f"{len(self.runs)} run{'s' * (len(self.runs) != 1)}"
-        return f"{total}: " + ", ".join(f"{count} {state}" for state, count in states)
+        return total + ": " * bool(states) + ", ".join(f"{n} {state}" for state, n in states)
 
 
-def compare(runs: list[Run]) -> Comparison:
+def compare(runs: list[Run], audits: Sequence[Audit] = ()) -> Comparison:
     flags = [
         Flag(run.state, run.run_id, run.reason or "it has not finished yet")
         for run in runs
@@ -59,7 +61,12 @@ def compare(runs: list[Run]) -> Comparison:
             flags.append(Flag("no curve", newest.run_id, reason))
     found = panels(counted)
     flags += [flag for panel in found for flag in _uneven_seeds(panel)]
-    return Comparison(runs, {run.run_id for run in counted}, found, flags)
+    for audit in audits:
+        if audit.record is None:
+            flags.append(Flag("damaged", audit.name, audit.problem))
+        elif audit.record.refuted:
+            flags.append(Flag("refuted", audit.name, "; ".join(audit.record.reasons)))
+    return Comparison(runs, {run.run_id for run in counted}, found, flags, audits)
 
 
 def _uneven_seeds(panel: Panel) -> Iterator[Flag]:

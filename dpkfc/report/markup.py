@@ -4,12 +4,13 @@ from collections.abc import Iterable, Sequence
 
 from dpkfc.report.comparison import CAVEAT, Comparison
 from dpkfc.report.escape import latex, markdown
-from dpkfc.report.tables import Table, flag_table
+from dpkfc.report.tables import Table, audit_tables, flag_table
 
 
 def markdown_report(name: str, comparison: Comparison, tables: Sequence[Sequence[Table]]) -> str:
     blocks = [f"# {markdown(name)}", f"{comparison.tally}.", CAVEAT]
-    for group in [*tables, *([[flag_table(comparison)]] if comparison.flags else [])]:
+    flags = [flag_table(comparison)] if comparison.flags else []
+    for group in filter(None, [*tables, audit_tables(comparison), flags]):
         blocks.append(f"## {markdown(group[0].title)}")
         for table in group:
             blocks += [markdown(table.caption), _markdown_table(table)]

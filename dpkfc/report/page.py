@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dpkfc.report.comparison import CAVEAT, Comparison
 from dpkfc.report.escape import html
 from dpkfc.report.figures import Picture
-from dpkfc.report.tables import Table, flag_table
+from dpkfc.report.tables import Table, audit_tables, flag_table
 
 _CSS = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1d2329; background: #fff;
@@ -36,9 +36,12 @@ def page(
 ) -> str:
     """`tables` and `pictures` have one entry for each panel."""
     sections = [
-        (panel.title, _row([*map(_picture, drawn)]) + _row([*map(_table, group)]))
+        (panel.title, _row([_image(p.png, p.caption) for p in drawn]) + _row([*map(_table, group)]))
         for panel, group, drawn in zip(comparison.panels, tables, pictures, strict=True)
     ]
+    for table in audit_tables(comparison):
+        figures = [_image(audit.figure, audit.name) for audit in comparison.audits if audit.figure]
+        sections.append((table.title, _table(table) + _row(figures)))
     status = "Nothing is flagged."
     if comparison.flags:
         flags = flag_table(comparison)
@@ -68,8 +71,8 @@ def _row(figures: list[str]) -> str:
     return f'<div class="row">{"".join(figures)}</div>\n'
 
 
-def _picture(picture: Picture) -> str:
-    source, caption = base64.b64encode(picture.png).decode(), html(picture.caption)
+def _image(png: bytes, text: str) -> str:
+    source, caption = base64.b64encode(png).decode(), html(text)
     image = f'<img alt="{caption}" src="data:image/png;base64,{source}">'
     return f"<figure>{image}<figcaption>{caption}</figcaption></figure>\n"
 

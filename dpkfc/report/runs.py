@@ -59,8 +59,8 @@ class Run:
         return int(self.settings["seed"])
 
 
-def load_runs(sweep_folder: Path) -> list[Run]:
-    return [_load(found) for found in survey(sweep_folder)]
+def load_runs(sweep_folder: Path, may_be_empty: bool = False) -> list[Run]:
+    return [_load(found) for found in survey(sweep_folder, may_be_empty)]
 
 
 def _load(found: RunState) -> Run:

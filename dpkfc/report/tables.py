@@ -46,6 +46,24 @@ def summary_table(panel: Panel) -> Table:
     return Table(panel.title, caption, header, "ll" + "r" * (len(header) - 2), rows)
 
 
+def audit_tables(comparison: Comparison) -> list[Table]:
+    """One, or none."""
+    rows = [
+        [
+            audit.name,
+            "none" if record.epsilon_claimed is None else f"{record.epsilon_claimed:.3g}",
+            f"{record.epsilon_lower_bound:.3g}",
+            f"{100 * record.confidence:g}%",
+            record.verdict.partition(":")[0],
+        ]
+        for audit in comparison.audits
+        if (record := audit.record)
+    ]
+    header = ["audit", "epsilon claimed", "lower bound", "confidence", "verdict"]
+    caption = "An audit can refute a claim, and never prove one."
+    return [Table("Audits", caption, header, "lrrrl", rows)] if rows else []
+
+
 def flag_table(comparison: Comparison) -> Table:
     return Table(
         "Missing and flagged",

@@ -25,6 +25,7 @@ _NO_EXTRAS: dict[str, Any] = {
     "x_save_requirements": False,
 }
 _SUMMARY = ("status", "epsilon_spent", "noise_multiplier", "steps", "seconds")
+_AUDIT = ("audit", "epsilon_claimed", "epsilon_lower_bound", "confidence", "refuted")
 _HELD_OUT = ("test_", "validation_")
 
 
@@ -47,16 +48,25 @@ class Tracker:
 
     def finish(self, result: Mapping[str, Any]) -> str | None:
         """Returns where to find the run."""
+        values = {**result, "epsilon_spent": result["epsilon"]}
+        kept = {k: v for k, v in values.items() if k in _SUMMARY or k.startswith(_HELD_OUT)}
+        return self._close(kept, failed=result["status"] != "complete")
+
+    def finish_audit(self, record: Mapping[str, Any], figure: Path) -> str | None:
+        if self._run is not None:
+            with self._guard("log"):
+                self._run.log({"audit_figure": _wandb().Image(str(figure))})
+        return self._close({key: record[key] for key in _AUDIT}, failed=record["refuted"])
+
+    def _close(self, summary: Mapping[str, Any], failed: bool) -> str | None:
         run, self._run = self._run, None
         if run is None:
             return None
-        values = {**result, "epsilon_spent": result["epsilon"]}
-        kept = {k: v for k, v in values.items() if k in _SUMMARY or k.startswith(_HELD_OUT)}
         with self._guard("log"):
-            run.summary.update(self._shareable(kept))
+            run.summary.update(self._shareable(summary))
         with self._guard("finish"):
             url = None if self._offline_folder else run.url
-            run.finish(exit_code=0 if result["status"] == "complete" else 1)
+            run.finish(exit_code=int(failed))
             # A resumed run has one folder for each start.
             pieces = f"{shlex.quote(str(self._offline_folder))}/offline-run-*"
             return url or f"offline; upload with: wandb sync {pieces}"
@@ -95,6 +105,7 @@ class Tracker:
             project=config.wandb.project,
             entity=config.wandb.entity,
             group=config.name,
+            job_type=config.task.name,
             name=label(config) if self._withholds else self._folder.name,
             tags=[tag[:64] for tag in dict.fromkeys(tags) if tag],
             config={"epsilon": None} | values,

@@ -34,7 +34,7 @@ def submitted(submission: Path) -> dict[str, dict[str, Any]]:
         return {}
 
 
-def survey(sweep_folder: Path) -> list[RunState]:
+def survey(sweep_folder: Path, may_be_empty: bool = False) -> list[RunState]:
     """Every run that has a folder or was ever submitted, in order of id."""
     planned = {
         run_id: settings
@@ -46,7 +46,7 @@ def survey(sweep_folder: Path) -> list[RunState]:
         for name in ("result.json", "config.yaml")
         for path in sweep_folder.glob(f"*/{name}")
     }
-    if not (ids := sorted(present | planned.keys())):
+    if not ((ids := sorted(present | planned.keys())) or may_be_empty):
         root = sweep_folder.parent
         names = (
             sorted(path.name for path in root.iterdir() if path.is_dir()) if root.is_dir() else []

@@ -2,10 +2,11 @@
 
 from dpkfc.config.schema import Config
 from dpkfc.registry import tasks
+from dpkfc.report.audits import load_audits
 from dpkfc.report.comparison import Comparison, compare
 from dpkfc.report.escape import plain
 from dpkfc.report.runs import load_runs
-from dpkfc.report.tables import summary_table
+from dpkfc.report.tables import audit_tables, summary_table
 from dpkfc.terminal import print_table
 
 _MOST_FLAGS = 10
@@ -13,7 +14,8 @@ _MOST_FLAGS = 10
 
 @tasks.register("report")
 def report(config: Config) -> None:
-    comparison = compare(load_runs(config.sweep_folder))
+    audits = load_audits(config.sweep_folder)
+    comparison = compare(load_runs(config.sweep_folder, may_be_empty=bool(audits)), audits)
     paths = []
     if not config.dry_run:
         from dpkfc.report.files import write_report  # pandas and seaborn are slow to import
@@ -24,7 +26,7 @@ def report(config: Config) -> None:
 
 
 def _show(comparison: Comparison) -> None:
-    for table in map(summary_table, comparison.panels):
+    for table in (*map(summary_table, comparison.panels), *audit_tables(comparison)):
         print(plain(table.title))
         rows = ([plain(cell).replace("±", "+/-") for cell in row] for row in table.rows)
         print_table(table.header, rows)  # in ASCII, which every locale can print

@@ -35,9 +35,9 @@ def tune(
     space: Annotated[dict[str, Any], option("KEY=[LOW,HIGH], more choices, or null")] = {},  # noqa: B006
 ) -> None:
     from dpkfc.sweep.launch import validated
+    from dpkfc.sweep.rounds import run_round, runs_here
     from dpkfc.tuning.space import space_of
     from dpkfc.tuning.study import Study
-    from dpkfc.tuning.trials import run_trials
 
     first = configs[0]
     if len({(repr(c.task), repr(c.launcher), c.sweep_folder, c.dry_run) for c in configs}) > 1:
@@ -52,16 +52,15 @@ def tune(
         rows = [(label(s.config), trials, ", ".join(s.space.ranges)) for s in studies]
         print_table(("study", "trials", "keys"), rows)
         return
-    # One at a time, trials run here, and share the loaded data.
-    here = parallel == 1 and first.launcher.model_dump(exclude_none=True) == {"name": "local"}
+    here = parallel == 1 and runs_here(first)
     for done in range(0, trials, parallel):
         asked = [(s, s.ask()) for s in studies for _ in range(min(parallel, trials - done))]
-        if not run_trials([trial for _, trial in asked], here):
+        if not run_round([trial.run for _, trial in asked], here):
             print("trials are still queued or running; the same command goes on from them")
             return
         for study, trial in asked:
             study.tell(trial)
-            outcome = f"failed: {trial.error}" if trial.score is None else f"{trial.score:.4f}"
+            outcome = f"failed: {trial.run.error}" if trial.score is None else f"{trial.score:.4f}"
             print(
                 f"{label(study.config)} trial {trial.asked.number}: {_words(trial)}: {outcome}",
                 flush=True,

@@ -13,7 +13,7 @@ from dpkfc.errors import UsageError
 from dpkfc.precondition.base import Preconditioner
 from dpkfc.privacy.accounting import Accountant
 from dpkfc.privacy.plan import PrivacyPlan, Schedule
-from dpkfc.privacy.streams import Streams
+from dpkfc.privacy.streams import Seed, Streams
 from dpkfc.training.augment import Augment
 from dpkfc.training.private import PrivateTraining
 from dpkfc.training.refresh import factor_releases
@@ -35,7 +35,7 @@ def make_private(
     noise_multiplier: float | None = None,
     delta: float = 1e-5,
     preconditioner: Preconditioner | None = None,
-    seed: int | None = None,
+    seed: Seed = None,
     physical_batch_size: int = PHYSICAL_BATCH_SIZE,
     clipping: ClippingStyle = "flat",
     accountant: Accountant = "pld",

@@ -21,7 +21,7 @@ def cross_entropy(outputs: Any, targets: Tensor) -> Tensor:
     """The mean over an example's own positions, so that padding changes nothing."""
     if targets.is_floating_point():
         each = functional.binary_cross_entropy_with_logits(outputs, targets, reduction="none")
-        return each.mean(1)
+        return each.where(targets != IGNORED, 0).mean(1)
     logits, labels = logits_and_labels(outputs, targets)
     losses = functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
     return _mean_over_positions(losses.view(labels.shape), labels)

@@ -16,6 +16,7 @@ from dpkfc.engine.batches import (
     trainable_parameters,
 )
 from dpkfc.privacy.plan import Schedule
+from dpkfc.privacy.streams import Seed
 from dpkfc.training.augment import Augment
 from dpkfc.training.steps import Fetch, Training
 
@@ -27,7 +28,7 @@ class PlainTraining(Training):
         optimizer: torch.optim.Optimizer,
         loss_fn: LossFn,
         schedule: Schedule,
-        seed: int | None,
+        seed: Seed,
         physical_batch_size: int,
         autocast: torch.dtype | None = None,
         augment: Augment | None = None,

@@ -1,7 +1,7 @@
 """The private step: precondition, clip, sum, add noise, divide."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -17,6 +17,7 @@ from dpkfc.engine.uses import Transform, Use
 from dpkfc.errors import UsageError
 from dpkfc.precondition.base import Preconditioner
 from dpkfc.privacy.plan import PrivacyPlan
+from dpkfc.privacy.streams import Seed
 from dpkfc.training.augment import Augment
 from dpkfc.training.optimizers import announce_noise
 from dpkfc.training.refresh import Refresher
@@ -32,7 +33,7 @@ class PrivateTraining(Training):
         optimizer: torch.optim.Optimizer,
         plan: PrivacyPlan,
         preconditioner: Preconditioner | None,
-        seed: int | None,
+        seed: Seed,
         physical_batch_size: int,
         augment: Augment | None = None,
         averaging: float = 0.0,
@@ -83,6 +84,19 @@ class PrivateTraining(Training):
             batches, self._plan.clipping, self._transforms, self._views()
         )
 
+    def preconditioned(self, direction: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A direction in the weights, by parameter name, through the current preconditioner."""
+        found = dict(direction)
+        for transform in self._transforms:
+            terms: dict[str, Term] = {n: Dense(precise(found[n])[None]) for n in transform.names}
+            found |= {name: x.dense()[0] for name, x in transform.apply([Use(terms)]).items()}
+        return found
+
+    def on_release(self, watch: Callable[[list[Tensor]], None]) -> None:
+        """For audits: `watch` gets each private factor's noisy sums, before they are used."""
+        if self._refresher:
+            self._refresher.watch = watch
+
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | (self._refresher.state_dict() if self._refresher else {})
 
@@ -118,9 +132,7 @@ class PrivateTraining(Training):
         parameters = {name: self.model.get_parameter(name).detach() for name in names}
         before = {name: parameter.clone() for name, parameter in parameters.items()}
         self.optimizer.step()
-        for transform in repeated:
-            moves: dict[str, Term] = {
-                n: Dense(precise(parameters[n] - before[n])[None]) for n in transform.names
-            }
-            for name, move in transform.apply([Use(moves)]).items():
-                parameters[name].copy_(before[name] + move.dense()[0])
+        if repeated:
+            moves = self.preconditioned({n: parameters[n] - before[n] for n in parameters})
+            for name, move in moves.items():
+                parameters[name].copy_(before[name] + move)

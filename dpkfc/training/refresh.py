@@ -1,6 +1,7 @@
 """Keep a preconditioner's transforms up to date, and make the releases that it is planned."""
 
 import warnings
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -21,6 +22,8 @@ from dpkfc.privacy.streams import Streams
 from dpkfc.training.ranks import Ranks
 from dpkfc.training.steps import Fetch
 
+_LEAST_BATCH = 8
+
 
 def factor_releases(preconditioner: Preconditioner | None, schedule: Schedule) -> int:
     if preconditioner is None:
@@ -28,6 +31,11 @@ def factor_releases(preconditioner: Preconditioner | None, schedule: Schedule) -
     return preconditioner.releases(
         -(-schedule.steps // schedule.period(preconditioner.refresh_epochs))
     )
+
+
+def refresh_batch_size(schedule: Schedule, physical_batch_size: int) -> int:
+    """No larger than a step's, or a refresh would need more memory than training does."""
+    return min(physical_batch_size, max(schedule.batch_size, _LEAST_BATCH))
 
 
 class Refresher:
@@ -44,7 +52,9 @@ class Refresher:
             plan.schedule.period(preconditioner.refresh_epochs),
         )
         self.transforms: list[Transform] = []
-        self._engine, self._plan, self._streams, self._limit = engine, plan, streams, batch_limit
+        self.watch: Callable[[list[Tensor]], None] = lambda sums: None
+        self._engine, self._plan, self._streams = engine, plan, streams
+        self._limit = refresh_batch_size(plan.schedule, batch_limit)
         self._ranks, self._device = Ranks.current(), device_of(engine.model)
         self._estimate: Any = None
         self._estimated_in: int | None = None  # the period that the estimate belongs to
@@ -96,6 +106,7 @@ class Refresher:
         sums = preconditioner.moment_sums(self._one_pass, estimate, batches)
         self._ranks.add_up(sums)
         GaussianNoise(planned.noise_multiplier, streams).add_to(sums, period)
+        self.watch(sums)
         torch._foreach_div_(sums, expected := planned.rate * size)
         return sums, planned.noise_multiplier / expected
 

@@ -14,7 +14,7 @@ from dpkfc.engine.numerics import seeded
 from dpkfc.engine.views import PLAIN, View
 from dpkfc.errors import UsageError
 from dpkfc.privacy.plan import PrivacyPlan, Schedule
-from dpkfc.privacy.streams import Streams
+from dpkfc.privacy.streams import Seed, Streams
 from dpkfc.training.augment import Augment
 from dpkfc.training.averaging import TailAverage
 from dpkfc.training.optimizers import DiSK
@@ -30,7 +30,7 @@ class Training(ABC):
         model: nn.Module,
         optimizer: torch.optim.Optimizer,
         schedule: Schedule,
-        seed: int | None,
+        seed: Seed,
         physical_batch_size: int,
         augment: Augment | None = None,
         averaging: float = 0.0,

@@ -33,10 +33,7 @@ class Space:
 
         points = qmc.Sobol(len(self.ranges), scramble=False).random(8)[2:]  # no corner, no centre
         return [self.start] + [
-            {
-                key: _at(*pair)
-                for key, *pair in zip(self.ranges, self.ranges.values(), point, strict=True)
-            }
+            dict(zip(self.ranges, map(_at, self.ranges.values(), point), strict=True))
             for point in points.tolist()
         ]
 

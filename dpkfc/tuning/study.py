@@ -6,11 +6,10 @@ from typing import Any
 import optuna
 
 from dpkfc.config.compose import Point, varied
-from dpkfc.config.identity import run_id
 from dpkfc.config.schema import Config
 from dpkfc.errors import UsageError
-from dpkfc.parts.data import fingerprints, load_private
-from dpkfc.runs.folder import RunFolder
+from dpkfc.parts.data import load_private
+from dpkfc.sweep.rounds import Attempt
 from dpkfc.tuning.space import Space
 
 FOLDER = "tuning"
@@ -21,14 +20,8 @@ _VALIDATION = 0.1
 class Trial:
     asked: optuna.Trial
     point: Point
-    config: Config
-    run_id: str
+    run: Attempt
     score: float | None = None
-    error: str = ""
-
-    @property
-    def folder(self) -> RunFolder:
-        return RunFolder(self.config.sweep_folder / self.run_id)
 
 
 class Study:
@@ -60,13 +53,14 @@ class Study:
         asked = self._study.ask(self.space.ranges)
         point = self.space.overrides(asked.params)
         config = varied(self.config, point | self._as_trial)
-        self.trials.append(Trial(asked, point, config, run_id(config, fingerprints(config))))
+        self.trials.append(Trial(asked, point, Attempt.of(config)))
         return self.trials[-1]
 
     def tell(self, trial: Trial) -> None:
         """A trial without a score counts, and steers the search away as the worst so far does."""
-        score = trial.score = None if trial.error else (trial.folder.result() or {})[self.metric]
-        trial.error = trial.error or ("its score is not finite" if score is None else "")
+        run = trial.run
+        score = trial.score = None if run.error else (run.folder.result() or {})[self.metric]
+        run.error = run.error or ("its score is not finite" if score is None else "")
         known = [self._sign * other.score for other in self.trials if other.score is not None]
         if score is not None:
             self._study.tell(trial.asked, self._sign * score)
@@ -82,7 +76,8 @@ class Study:
 
     def rows(self) -> list[dict[str, Any]]:
         return [
-            {"trial": number, **t.point, "score": t.score, "run_id": t.run_id, "error": t.error}
+            {"trial": number, **t.point, "score": t.score}
+            | {"run_id": t.run.folder.path.name, "error": t.run.error}
             for number, t in enumerate(self.trials)
         ]
 

@@ -10,6 +10,7 @@ from dpkfc.config.schema import Config
 _GROUPS = ("dataset", "model", "optimizer", "method", "privacy")
 _PLACES_AND_TIMES = {
     *("task", "launcher", "experiment", "wandb", "name", "output_root", "data_root", "cache_root"),
+    *("audit", "edit_path"),
     *("device", "checkpoint_seconds", "eval_epochs", "rerun", "dry_run", "seed", "fast", "trial"),
 }
 

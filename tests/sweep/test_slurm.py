@@ -171,3 +171,10 @@ def test_tuning_trials_run_as_arrays(tmp_path):
     (table,) = tmp_path.glob("default/tuning/*/trials.csv")
     assert pd.read_csv(table).score.count() == 2
     assert len(list(tmp_path.glob("default/tuning/trials/_submissions/*"))) == 1
+
+
+def test_an_audits_models_run_as_one_array(tmp_path):
+    options = "task=audit audit=membership audit.models=4 launcher=slurm launcher.mem_gb=2"
+    assert "verdict: not refuted" in finish(start(tmp_path, QUICK, options))
+    (submission,) = tmp_path.glob("default/audits/models/_submissions/*")
+    assert len(list(submission.glob("jobs/*.json"))) == 4

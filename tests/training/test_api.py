@@ -265,3 +265,24 @@ def test_numpy_arguments_give_a_state_that_loads_safely(tmp_path):
     )
     torch.save(private.state_dict(), tmp_path / "state")
     assert torch.load(tmp_path / "state") == private_for(small_cnn()).state_dict()
+
+
+def test_probes_come_in_batches_no_larger_than_a_steps():
+    model, sizes = nn.Linear(4, 2), []
+    private = dpkfc.make_private(
+        model,
+        torch.optim.SGD(model.parameters(), 0.1),
+        nn.CrossEntropyLoss(reduction="none"),
+        dataset_size=100,
+        batch_size=16,
+        epochs=1,
+        noise_multiplier=1.0,
+        clip=1.0,
+        seed=0,
+        preconditioner=dpkfc.Kfac(dpkfc.WhiteNoise((4,))),
+    )
+    model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    batch = next(private.batches())
+    private.step(torch.randn(len(batch), 4), torch.zeros(len(batch)).long())
+    assert max(sizes) == max(16, len(batch))
+    assert sum(sizes) > 1024

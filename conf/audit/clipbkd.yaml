@@ -1,0 +1,4 @@
+# @package _global_
+# a poisoned example, over many models
+audit:
+  name: clipbkd

@@ -1,0 +1,1 @@
+"""Attacks on our own training, which give lower bounds on epsilon."""

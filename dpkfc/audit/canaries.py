@@ -1,0 +1,101 @@
+"""Examples that an auditor makes up. Each has a weight on its loss, and at 0 it is a blank."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpkfc.config.schema import Config
+from dpkfc.engine.batches import Batch, joined, take, to_device
+from dpkfc.parts.assemble import Assembly, build_training
+from dpkfc.parts.methods import build_source
+from dpkfc.privacy.streams import Streams
+from dpkfc.training.losses import cross_entropy
+from dpkfc.training.steps import Training
+
+_FAR_ABOVE_CLIP = 1e6
+
+
+@dataclass(frozen=True)
+class Examples:
+    """As the trained part of the model gets them."""
+
+    inputs: Batch
+    labels: Tensor
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Examples":
+        return Examples(take(self.inputs, rows), self.labels[rows])
+
+    def __add__(self, other: "Examples") -> "Examples":
+        return Examples(joined([self.inputs, other.inputs]), torch.cat([self.labels, other.labels]))
+
+    def to(self, device: torch.device) -> "Examples":
+        return Examples(to_device(self.inputs, device), self.labels.to(device))
+
+    def weighted(self, weights: Tensor) -> tuple[Batch, Batch]:
+        return self.inputs, {"label": self.labels, "weight": weights.to(self.labels.device)}
+
+
+@dataclass(frozen=True)
+class Canary:
+    name: str
+    example: Examples
+    weight: float
+
+
+def weighted_loss(outputs: Any, targets: Any) -> Tensor:
+    if isinstance(targets, Mapping):
+        return targets["weight"] * cross_entropy(outputs, targets["label"])
+    return cross_entropy(outputs, targets)  # of probes
+
+
+def audited_training(assembly: Assembly, device: torch.device, streams: Streams) -> Training:
+    """The configured training, but for the weights on the losses."""
+    config, model, features = assembly.config, assembly.training.model, assembly.features
+    return build_training(config, assembly.data, model, device, features, weighted_loss, streams)
+
+
+def auditor(config: Config, purpose: str) -> torch.Generator:
+    """The auditor's coins are independent of the run's."""
+    return torch.Generator().manual_seed(Streams.create(config.seed).seed(f"audit/{purpose}"))
+
+
+def synthetic(assembly: Assembly, kind: str, count: int) -> Examples:
+    """Pink or white probes, with random labels."""
+    config, data, generator = assembly.config, assembly.data, auditor(assembly.config, kind)
+    source = build_source(config, kind, data, assembly.features)
+    inputs, targets = zip(*source.draw(count, generator), strict=True)
+    if targets[0] is not None:
+        labels = torch.cat(targets)
+    elif data.train.targets.is_floating_point():
+        labels = torch.randint(2, (count, data.classes), generator=generator).float()
+    else:
+        labels = torch.randint(data.classes, (count,), generator=generator)
+    return Examples(joined(inputs), labels)
+
+
+def worst_cases(assembly: Assembly) -> list[Canary]:
+    """Gradients far above the clip norm, from inputs that a preconditioner shrinks or stretches."""
+    weight = _FAR_ABOVE_CLIP * max(1, assembly.config.clip)
+    drawn = {kind: synthetic(assembly, kind, 2) for kind in ("pink", "white")}
+    named = {f"{kind} {n + 1}": rows[n : n + 1] for kind, rows in drawn.items() for n in range(2)}
+    white = drawn["white"][:1]
+    if isinstance(like := white.inputs, Tensor) and like.is_floating_point():
+        parity = sum(torch.meshgrid(*map(torch.arange, like.shape), indexing="ij")) % 2
+        spike = (torch.arange(like.numel()) == like.numel() // 2).view(like.shape)
+        shaped = {
+            "loud": 30 * like,
+            "zeros": 0 * like,
+            "constant": 0 * like + 3,
+            "chequered": 6 * torch.as_tensor(parity).to(like) - 3,
+            "spike": 30 * spike.to(like),
+        }
+        named |= {name: Examples(inputs, white.labels) for name, inputs in shaped.items()}
+    finite = [Canary(name, example, weight) for name, example in named.items()]
+    return [*finite, Canary("infinite loss", white, math.inf)]

@@ -1,0 +1,95 @@
+"""The sensitivity, noise and sampling rate of one kind of release, as measured."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from scipy import stats
+from torch import Tensor
+
+from dpkfc.audit.bounds import deviation_upper, rate_lower
+from dpkfc.audit.findings import Check
+from dpkfc.privacy.accounting import Releases
+
+_ROUNDING = 5e-7  # a few float32 roundings, as a share of what is rounded
+TOLERANCE = 1e-3  # as a share of the clip norm; covers the rounding within a batch's sum
+
+
+def norms(tensors: Sequence[Tensor]) -> Tensor:
+    found = torch.stack([tensor.double().norm() for tensor in tensors])
+    return found.nan_to_num(math.inf, math.inf)
+
+
+def distances(first: Sequence[Tensor], second: Sequence[Tensor]) -> Tensor:
+    """For each tensor, and less whatever rounding could explain."""
+    gaps = norms([a - b for a, b in zip(first, second, strict=True)])
+    allowance = (_ROUNDING * (norms(first) + norms(second))).nan_to_num(0, 0)
+    return (gaps - allowance).clamp(min=0)
+
+
+class Channel:
+    """Noise is measured for each tensor, so that one without any cannot hide among the others."""
+
+    def __init__(self, name: str, claimed: Releases, sensitivity: float, rows: int) -> None:
+        self.name, self.claimed, self.sensitivity, self._rows = name, claimed, sensitivity, rows
+        self.deviation = claimed.noise_multiplier * sensitivity if claimed.noise_multiplier else 0.0
+        self.shifts: list[Tensor] = []  # how far a canary moved each tensor, in each trial
+        self.drawn = self.chances = 0
+        self._squares = self._counts = torch.zeros((), dtype=torch.float64)
+
+    def add_noise(self, noise: Sequence[Tensor], drawn: int) -> None:
+        self._squares = self._squares + norms(noise).square()
+        self._counts = self._counts + torch.tensor([len(tensor) for tensor in noise])
+        self.drawn, self.chances = self.drawn + drawn, self.chances + self._rows
+
+    @property
+    def largest_shift(self) -> float:
+        return max(float(shift.norm()) for shift in self.shifts)
+
+    def at_least(self, level: float) -> Releases:
+        """A release that is no less private than this one, except with the chance `level`."""
+        each = level / 2 / len(self._counts)
+        most = torch.tensor(
+            [deviation_upper(squares, count, each) for squares, count in self._noise]
+        )
+        mu = max(float((shift / most).nan_to_num(0, math.inf).norm()) for shift in self.shifts)
+        rate = rate_lower(self.drawn, self.chances, level / 2)
+        return Releases(1 / mu if mu else math.inf, rate, self.claimed.count)
+
+    def checks(self) -> list[Check]:
+        name, shift, rate = self.name, self.largest_shift, self.claimed.rate
+        found = [
+            Check(
+                f"{name} sensitivity",
+                shift,
+                self.sensitivity,
+                float(shift <= self.sensitivity * (1 + TOLERANCE)),
+                f"one example moves the {name} sum by more than its bound",
+            ),
+            Check(
+                f"{name} sampling rate",
+                self.drawn / self.chances,
+                rate,
+                float(stats.binom.sf(self.drawn - 1, self.chances, rate)),
+                f"rows join the {name} sum more often than is accounted",
+            ),
+        ]
+        if self.deviation:
+            variance = (self.deviation * (1 - _ROUNDING)) ** 2
+            chance, squares, count = min(
+                (float(stats.chi2.cdf(s / variance, n)), s, n) for s, n in self._noise
+            )
+            found.append(
+                Check(
+                    f"{name} noise deviation",
+                    math.sqrt(squares / count),
+                    self.deviation,
+                    min(1.0, chance * len(self._counts)),
+                    f"the {name} sum gets less noise than is accounted",
+                )
+            )
+        return found
+
+    @property
+    def _noise(self) -> list[tuple[float, int]]:
+        return list(zip(self._squares.tolist(), self._counts.long().tolist(), strict=True))

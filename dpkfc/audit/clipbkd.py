@@ -1,0 +1,119 @@
+"""audit=clipbkd: can a poisoned example be detected? (Jagielski et al., arXiv 2006.07709)."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Annotated
+
+import torch
+from torch import Tensor
+
+from dpkfc.audit import bounds
+from dpkfc.audit.canaries import auditor
+from dpkfc.audit.findings import Finding
+from dpkfc.audit.fleet import Fleet, claim_of
+from dpkfc.config.schema import Config
+from dpkfc.data import Data, Split
+from dpkfc.data.edits import Edit
+from dpkfc.engine.batches import take
+from dpkfc.parts.data import load_private
+from dpkfc.registry import audits, option
+
+_ROWS = 2048  # from which the direction of least variance is found
+
+
+@audits.register("clipbkd")
+def clipbkd(
+    config: Config,
+    device: torch.device,
+    *,
+    models: Annotated[int, option("with the poison, and as many without", ge=5)] = 50,
+    copies: Annotated[int, option("of the poisoned example", gt=0, le=1024)] = 2,
+) -> Finding:
+    data, fleet = load_private(config), Fleet(config, device)
+    probe = _poison(fleet, data)
+    rows, repeated = torch.arange(len(data.train)), torch.zeros(copies, dtype=torch.int64)
+    edits = {
+        True: Edit(rows, added=Split(take(probe.inputs, repeated), probe.targets[repeated])),
+        False: Edit(rows, blanks=copies),
+    }
+    sides = {
+        poisoned: [fleet.model(f"clipbkd/{poisoned}/{n}", edit) for n in range(models)]
+        for poisoned, edit in edits.items()
+    }
+    fleet.train(everyone := [*sides[True], *sides[False]])
+    scores = {
+        poisoned: torch.stack([_score(fleet.confidences(model, probe)) for model in side])
+        for poisoned, side in sides.items()
+    }
+    apart = models // 5  # these choose the threshold, and do not count
+    threshold = _threshold(scores[True][:apart], scores[False][:apart])
+    alarms = int((scores[False][apart:] > threshold).sum())
+    misses = int((scores[True][apart:] <= threshold).sum())
+    counts = {"trials_a_side": models - apart, "false_positives": alarms, "false_negatives": misses}
+    tables = {
+        "attacks": [{"attack": "clipbkd", "threshold": threshold} | counts],
+        "scores": [
+            {"attack": "clipbkd", "member": poisoned, "score": score}
+            for poisoned, values in scores.items()
+            for score in values[apart:].tolist()
+        ],
+    }
+    bound = partial(bounds.from_errors, alarms, misses, models - apart, config.delta, copies=copies)
+    return Finding(claim_of(everyone), bound, tables)
+
+
+def _score(confidences: Tensor) -> Tensor:
+    """At the poison, less that at a zero input if there is one."""
+    return confidences[0] - confidences[1:].sum()
+
+
+def _poison(fleet: Fleet, data: Data) -> Split:
+    """The poisoned example, and then a zero input with the same target.
+
+    Encoded rows, such as texts, cannot hold an arbitrary vector. A test row serves there, alone.
+    """
+    inputs, target = take(data.test.inputs, slice(1)), data.test.targets[:1]
+    if (
+        isinstance(inputs, Tensor)
+        and not data.decode
+        and (data.pixels or inputs.is_floating_point())
+    ):
+        inputs = _unusual_and_zero(data, auditor(fleet.config, "clipbkd"))
+    if target.is_floating_point():
+        target = 1 - target
+    elif target.ndim == 1:  # the class that a clean model finds least likely
+        fleet.train([clean := fleet.model("clipbkd/clean", None)])
+        classes = torch.arange(data.classes)
+        target = fleet.confidences(clean, Split(take(inputs, 0 * classes), classes)).argmin()[None]
+    count = len(inputs) if isinstance(inputs, Tensor) else 1
+    return Split(inputs, torch.cat([target] * count))
+
+
+def _unusual_and_zero(data: Data, generator: torch.Generator) -> Tensor:
+    """The direction in which the inputs vary least, at their usual norm, in stored units."""
+    pixels = replace(data.pixels, rgb=False) if data.pixels else None
+    stored = take(data.train.inputs, torch.randperm(len(data.train), generator=generator)[:_ROWS])
+    assert isinstance(stored, Tensor)
+    rows = (pixels(stored) if pixels else stored).flatten(1).double()
+    _, values, directions = torch.linalg.svd(rows, full_matrices=False)
+    # Inverse iteration from a seeded start, which is well defined where several directions tie.
+    floor = 1e-9 * values[0] ** 2
+    least = values[-1] ** 2 if len(rows) >= rows.shape[1] else 0
+    kept = ((least + floor) / (values**2 + floor)) ** 16
+    start = torch.randn(rows.shape[1], generator=generator, dtype=torch.float64)
+    unusual = start - directions.T @ ((1 - kept) * (directions @ start))
+    unusual *= rows.norm(dim=1).median() / unusual.norm()
+    both = torch.stack([unusual, 0 * unusual]).view(2, *stored.shape[1:])
+    if pixels:
+        both = (both * pixels.deviation + pixels.mean) * pixels.top
+    # Coarse, so that another machine gets the same file, and finds the same runs.
+    step = 2.0 ** (both.abs().max().log2().floor() - 10)
+    return ((both / step).round() * step + 0.0).float()
+
+
+def _threshold(poisoned: Tensor, clean: Tensor) -> float:
+    """The midpoint between two scores that makes the fewest errors."""
+    ordered = torch.cat([poisoned, clean]).sort().values
+    cuts = (ordered[1:] + ordered[:-1]) / 2
+    errors = (poisoned[:, None] <= cuts).sum(0) + (clean[:, None] > cuts).sum(0)
+    return float(cuts[errors == errors.min()].median())

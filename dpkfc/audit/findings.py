@@ -1,0 +1,48 @@
+"""What an audit returns, and the verdict on it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from dpkfc.training.steps import Training
+
+# The chance that an audit refutes correct code. Half is the bound's, and the checks share the rest.
+REFUTATION_LEVEL = 0.001
+
+Rows: TypeAlias = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Check:
+    """One property that the accounting assumes."""
+
+    name: str
+    measured: float
+    expected: float
+    p_value: float  # 0 or 1 where nothing is left to chance
+    fault: str  # what it means to fail
+
+
+@dataclass(frozen=True)
+class Finding:
+    epsilon_claimed: float | None
+    bound: Callable[[float], float]  # the chance of being too high -> a lower bound on epsilon
+    tables: dict[str, Rows]  # the first is printed, and kept in audit.json
+    checks: Sequence[Check] = ()
+
+    def fails(self, check: Check) -> bool:
+        return not check.p_value >= REFUTATION_LEVEL / 2 / len(self.checks)
+
+    def refutations(self) -> list[str]:
+        """Empty if the claim stands, or if there is none."""
+        if self.epsilon_claimed is None:
+            return []
+        reasons = [check.fault for check in self.checks if self.fails(check)]
+        if (least := self.bound(REFUTATION_LEVEL / 2)) > self.epsilon_claimed:
+            reasons.insert(0, f"epsilon is at least {least:.3g}")
+        return reasons
+
+
+def claim_of(training: Training) -> float | None:
+    plan = training.plan
+    return plan.spent(training.steps).epsilon if plan and training.has_guarantee else None

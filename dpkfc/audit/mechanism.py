@@ -1,0 +1,165 @@
+"""audit=mechanism: measure what the accounting assumes of a step, and account for what is there."""
+
+import math
+from typing import Annotated
+
+import torch
+from torch import Tensor
+
+from dpkfc.audit import bounds, randomness
+from dpkfc.audit.channel import TOLERANCE, Channel, distances
+from dpkfc.audit.findings import Check, Finding, Rows, claim_of
+from dpkfc.audit.worlds import Observation, Trial, observe
+from dpkfc.config.schema import Config
+from dpkfc.errors import UsageError
+from dpkfc.parts.assemble import assemble
+from dpkfc.parts.data import load_private
+from dpkfc.privacy.accounting import Releases
+from dpkfc.registry import audits, option
+from dpkfc.training.steps import Training
+
+_KEPT_OF_EACH_STEP, _KEPT_OF_THE_FIRST = 2**14, 2**21  # coordinates
+
+
+@audits.register("mechanism")
+def mechanism(
+    config: Config,
+    device: torch.device,
+    *,
+    steps: Annotated[int, option("whose noise and batches are measured", ge=2, le=4096)] = 128,
+) -> Finding:
+    still = config.model_copy(update={"averaging": 0.0})
+    assembly = assemble(still, load_private(config), device)
+    evidence = _Evidence(assembly.training, config.delta)
+    for observation in observe(assembly, device, steps):
+        evidence.add(observation)
+    return Finding(
+        claim_of(assembly.training), evidence.bound, evidence.tables(), evidence.checks()
+    )
+
+
+class _Evidence:
+    def __init__(self, training: Training, delta: float) -> None:
+        plan, self._schedule, self._delta = training.plan, training.schedule, delta
+        rows = self._schedule.dataset_size
+        claimed = Releases(
+            plan.noise_multiplier if plan else 0, self._schedule.rate, training.steps
+        )
+        self._gradient = Channel(
+            "gradient", claimed, plan.clipping.norm if plan else math.inf, rows
+        )
+        self._factor = Channel("factor", plan.factor, 1, rows) if plan and plan.factor else None
+        self._batches: list[Tensor] = []
+        self._noise: list[Tensor] = []
+        self._first_noise, self._steps_of_first_run = torch.zeros(0), 0
+        self._canaries: Rows = []
+        self._from_batch = self._from_data = 0.0
+
+    def add(self, observation: Observation) -> None:
+        silent = observation.silent
+        self._gradient.add_noise(silent.gradients, len(silent.batch))
+        if self._factor and silent.factor:
+            self._factor.add_noise(silent.factor, len(silent.reads) - len(silent.batch))
+        whole = torch.cat(silent.gradients)
+        if not self._noise:
+            half = _KEPT_OF_THE_FIRST // 2
+            self._first_noise = torch.cat([*(x[:half] for x in silent.factor[:1]), whole[:half]])
+        self._noise.append(whole[:: math.ceil(len(whole) / _KEPT_OF_EACH_STEP)].clone())
+        self._batches.append(silent.batch)
+        self._steps_of_first_run += observation.run == 0
+        if observation.trial:
+            self._add_trial(observation, observation.trial)
+
+    def _add_trial(self, observation: Observation, trial: Trial) -> None:
+        # Some GPU kernels do not repeat exactly, and what they add is not the canary's doing.
+        jitter = 3 * distances(trial.crowd.gradients, trial.crowd_again.gradients)
+        if jitter.norm() > 0.3 * self._gradient.sensitivity:
+            raise UsageError(
+                "two steps from one seed differ, so this audit cannot pair them. Draw all of the "
+                "method's randomness from the generator that it is given, or use audit=one_run."
+            )
+
+        def moved(first: list[Tensor], second: list[Tensor]) -> Tensor:
+            return (distances(first, second) - jitter).clamp(min=0)
+
+        pairs = {
+            "alone": (trial.alone, observation.silent),
+            "in a batch": (trial.in_crowd, trial.crowd),
+        }
+        for company, (present, absent) in pairs.items():
+            self._gradient.shifts.append(shift := moved(present.gradients, absent.gradients))
+            if self._factor and present.factor:
+                self._factor.shifts.append(distances(present.factor, absent.factor))
+            self._canaries.append(
+                {"canary": trial.canary, "company": company, "shift": float(shift.norm())}
+            )
+        # If no example touches another's gradient, the canary adds the same in either company.
+        one_way, other_way = (
+            [a + b for a, b in zip(first.gradients, second.gradients, strict=True)]
+            for first, second in ((trial.in_crowd, observation.silent), (trial.alone, trial.crowd))
+        )
+        from_data = moved(trial.other_data.gradients, trial.crowd.gradients)
+        self._from_batch = max(self._from_batch, float(moved(one_way, other_way).norm()))
+        self._from_data = max(self._from_data, float(from_data.norm()))
+
+    def bound(self, level: float) -> float:
+        channels, rare = self._channels, level / 10  # few audits need the second bound
+        parts = [channel.at_least((level - rare) / len(channels)) for channel in channels]
+        return max(bounds.from_releases(parts, self._delta), self._bound_from_reuse(rare))
+
+    def _bound_from_reuse(self, level: float) -> float:
+        """The difference of two steps with like noise shows a canary that is in one of them."""
+        noise, channel = torch.stack(self._noise[: self._steps_of_first_run]), self._gradient
+        if len(noise) < 2 or noise.shape[1] < 2:
+            return 0.0
+        first, second, agreement = randomness.closest_steps(noise[:, ::2])  # on separate data
+        if first == second:  # there is no noise at all
+            return 0.0
+        left = (noise[first, 1::2] - math.copysign(1, agreement) * noise[second, 1::2]).double()
+        deviation = bounds.deviation_upper(float(left.square().sum()), len(left), level / 3)
+        counts = channel.drawn, channel.chances, level / 3
+        once = bounds.rate_lower(*counts) * (1 - bounds.rate_upper(*counts))
+        return bounds.from_one_event(once, channel.largest_shift, deviation, self._delta)
+
+    def checks(self) -> list[Check]:
+        allowed = TOLERANCE * self._gradient.sensitivity
+        leaks = {
+            "batch": (self._from_batch, "one example changes the gradients of others in its batch"),
+            "data set": (self._from_data, "the step depends on private rows that are not paid for"),
+        }
+        found = [
+            Check(
+                f"preconditioner's change with the {source}", size, 0, float(size <= allowed), fault
+            )
+            for source, (size, fault) in leaks.items()
+        ]
+        found += [check for channel in self._channels for check in channel.checks()]
+        if self._gradient.deviation:
+            noise = torch.stack(self._noise)
+            found += [randomness.across_steps(noise), randomness.gaussian_shape(noise[:16])]
+            found += (
+                [randomness.within_step(self._first_noise)] if len(self._first_noise) > 1 else []
+            )
+        return found + randomness.poisson_batches(self._batches, self._schedule)
+
+    def tables(self) -> dict[str, Rows]:
+        noise, channel = torch.stack(self._noise).flatten().double(), self._gradient
+        reach = 4.5 * (channel.deviation or 1)
+        counts, edges = noise.histogram(61, range=(-reach, reach))
+        densities = counts / len(noise) / (edges[1] - edges[0])
+        centres = (edges[1:] + edges[:-1]) / 2
+        return {
+            "canaries": [row | {"clip": channel.sensitivity} for row in self._canaries],
+            "noise": [
+                {"noise": centre, "density": density, "claimed_deviation": channel.deviation}
+                for centre, density in zip(centres.tolist(), densities.tolist(), strict=True)
+            ],
+            "batches": [
+                {"size": len(batch), "expected": self._schedule.batch_size}
+                for batch in self._batches
+            ],
+        }
+
+    @property
+    def _channels(self) -> list[Channel]:
+        return [channel for channel in (self._gradient, self._factor) if channel and channel.shifts]

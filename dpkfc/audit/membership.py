@@ -1,0 +1,121 @@
+"""audit=membership: which of the real examples was a model trained on?"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from statistics import fmean
+from typing import Annotated, Any
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
+
+from dpkfc.audit.attacks import likelihood_ratios, rates_at
+from dpkfc.audit.canaries import auditor
+from dpkfc.audit.findings import Finding, Rows
+from dpkfc.audit.fleet import Fleet, claim_of, results
+from dpkfc.audit.guessing import Guesses, best_bound
+from dpkfc.config.schema import Config
+from dpkfc.data import Data, Split
+from dpkfc.data.edits import Edit
+from dpkfc.engine.batches import take
+from dpkfc.errors import UsageError
+from dpkfc.parts.data import load_private
+from dpkfc.registry import audits, option
+from dpkfc.sweep.rounds import Attempt
+
+_AIMS = {"0.1%": 0.001, "1%": 0.01}
+_GUESSED_EACH_WAY = 0.02
+
+
+@dataclass(frozen=True)
+class _Game:
+    """Each model trains on a random half of the pool."""
+
+    per_class: str
+    pool: Split
+    members: Tensor  # [models, pool]
+    models: list[Attempt]
+
+
+@audits.register("membership")
+def membership(
+    config: Config,
+    device: torch.device,
+    *,
+    models: Annotated[int, option("each is attacked, with the others as shadows", ge=4)] = 16,
+    per_class: Annotated[
+        list[PositiveInt], option("examples a class that a model sees; [] is half of all")
+    ] = [],  # noqa: B006
+) -> Finding:
+    data, fleet = load_private(config), Fleet(config, device)
+    if per_class and data.train.targets.ndim > 1:
+        raise UsageError("audit.per_class needs one label an example. Leave it out.")
+    sizes: list[int | None] = [*dict.fromkeys(per_class)] or [None]
+    games = [_game(fleet, data, size, models) for size in sizes]
+    fleet.train(everyone := [model for game in games for model in game.models])
+    tables: dict[str, Rows] = {"attacks": [], "classes": [], "roc": []}
+    guesses = []
+    for game in games:
+        confidences = torch.stack([fleet.confidences(model, game.pool) for model in game.models])
+        accuracy = fmean(result["test_accuracy"] for result in results(game.models))
+        attacks = {"loss": confidences, "LiRA": likelihood_ratios(confidences, game.members)}
+        for name, scores in attacks.items():
+            about = {"per_class": game.per_class, "attack": name}
+            tables["attacks"].append(
+                about | _rates(scores, game.members) | {"test_accuracy": accuracy}
+            )
+            tables["classes"] += [about | row for row in _by_class(scores, game, data)]
+            tables["roc"] += [about | row for row in _roc(scores, game.members)]
+            # The models are each other's shadows, so only one gives independent evidence.
+            each_way = math.ceil(_GUESSED_EACH_WAY * len(game.pool))
+            guesses.append(Guesses.at_the_ends(scores[0], game.members[0], each_way))
+    return Finding(claim_of(everyone), partial(best_bound, guesses, config.delta), tables)
+
+
+def _game(fleet: Fleet, data: Data, per_class: int | None, count: int) -> _Game:
+    train, rows = data.train, torch.arange(len(data.train))
+    if per_class:
+        order = torch.randperm(len(train), generator=auditor(fleet.config, "pool"))
+        of_each = (order[train.targets[order] == c][: 2 * per_class] for c in range(data.classes))
+        rows = torch.cat([*of_each]).sort().values
+    # Blanks fill every half up to one size, which six deviations make all but sure to be enough.
+    size = min(len(rows), math.ceil(len(rows) / 2 + 3 * math.sqrt(len(rows))))
+    if fleet.config.batch_size > size:
+        raise UsageError(
+            f"batch_size={fleet.config.batch_size} is more than the {size} rows of each model in "
+            "this audit. Lower it, or raise audit.per_class."
+        )
+    members, models = [], []
+    for role in (f"membership/{per_class}/{number}" for number in range(count)):
+        coins = torch.rand(len(rows), generator=auditor(fleet.config, role)) < 0.5
+        members.append(coins & (coins.cumsum(0) <= size))
+        kept = rows[members[-1]]
+        models.append(fleet.model(role, Edit(kept, blanks=size - len(kept))))
+    pool = Split(take(train.inputs, rows), train.targets[rows], (train, rows))
+    return _Game(str(per_class or "half of all"), pool, torch.stack(members), models)
+
+
+def _rates(scores: Tensor, members: Tensor) -> dict[str, float]:
+    true, false = rates_at(scores, members, torch.tensor([*_AIMS.values()], dtype=torch.float64))
+    return {
+        f"{kind}_at_{aim}": float(rates[index])
+        for index, aim in enumerate(_AIMS)
+        for kind, rates in (("tpr", true), ("fpr", false))
+    }
+
+
+def _by_class(scores: Tensor, game: _Game, data: Data) -> Iterator[dict[str, Any]]:
+    labels = game.pool.targets
+    for label in labels.unique().tolist() if labels.ndim == 1 else []:
+        members = game.members[:, labels == label]
+        name = data.class_names[label] if data.class_names else str(label)
+        about = {"class": name, "examples": float(members.sum() / len(members))}
+        yield about | _rates(scores[:, labels == label], members)
+
+
+def _roc(scores: Tensor, members: Tensor) -> Rows:
+    true, false = rates_at(scores, members, torch.logspace(-5, 0, 81, dtype=torch.float64))
+    points = dict.fromkeys(zip(false.tolist(), true.tolist(), strict=True))
+    return [{"fpr": fpr, "tpr": tpr} for fpr, tpr in points]

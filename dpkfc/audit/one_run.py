@@ -1,0 +1,134 @@
+"""audit=one_run: many canaries in one run (Steinke et al., arXiv 2305.08846)."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Annotated, Any
+
+import torch
+from torch import Tensor
+
+from dpkfc.audit.canaries import Examples, audited_training, auditor, synthetic
+from dpkfc.audit.findings import Finding, claim_of
+from dpkfc.audit.guessing import Guesses, best_bound
+from dpkfc.config.schema import Config
+from dpkfc.engine.batches import Batch, even_slices, example_losses, trainable_parameters
+from dpkfc.engine.independence import evaluating
+from dpkfc.engine.views import View
+from dpkfc.errors import UsageError
+from dpkfc.parts.assemble import assemble
+from dpkfc.parts.data import load_private
+from dpkfc.parts.rehearsal import rehearse
+from dpkfc.privacy.streams import Streams
+from dpkfc.registry import audits, option
+from dpkfc.training.losses import cross_entropy
+from dpkfc.training.private import PrivateTraining
+from dpkfc.training.steps import Fetch, Training
+
+_NUDGE = 1e-2  # the length of a finite difference in the weights
+
+
+@audits.register("one_run")
+def one_run(
+    config: Config,
+    device: torch.device,
+    *,
+    canaries: Annotated[int, option("they take the places of as many rows", ge=2)] = 500,
+    guessed: Annotated[float, option("the share of them that is guessed", gt=0, le=1)] = 0.2,
+) -> Finding:
+    data = load_private(config)
+    if canaries > len(data.train):
+        raise UsageError(
+            f"audit.canaries={canaries} is more than the {len(data.train)} rows. Lower it."
+        )
+    assembly, streams = assemble(config, data, device), Streams.create(config.seed)
+    ready, examples = assembly.prepare(), synthetic(assembly, "white", canaries).to(device)
+    planted = _Planted(config, ready.fetcher(ready.train, device), len(data.train), examples)
+    training = audited_training(assembly, device, streams)
+    watcher = _Watcher(training, streams, planted, config.physical_batch_size)
+    training.optimizer.register_step_pre_hook(watcher.score_step)
+    at_first = watcher.losses()
+    rehearse(config, training, planted.fetch, lambda: None)
+
+    scores = {"white-box": watcher.scores, "black-box": at_first - watcher.losses()}
+    each_way, included = max(1, int(guessed * canaries / 2)), planted.included
+    attacks = {name: Guesses.at_the_ends(s, included, each_way) for name, s in scores.items()}
+    tables = {
+        "attacks": [
+            {"attack": n, "guesses": g.count, "correct": g.correct} for n, g in attacks.items()
+        ],
+        "scores": [
+            {"attack": name, "member": member, "score": score}
+            for name, values in scores.items()
+            for member, score in zip(included.tolist(), values.tolist(), strict=True)
+        ],
+    }
+    return Finding(
+        claim_of(training), partial(best_bound, [*attacks.values()], config.delta), tables
+    )
+
+
+class _Planted:
+    """The data set, in which each canary's row holds that canary, or else a blank."""
+
+    def __init__(self, config: Config, real: Fetch, size: int, canaries: Examples) -> None:
+        coins, count = auditor(config, "one_run"), len(canaries)
+        self.canaries, self._real = canaries, real
+        self.included = torch.rand(count, generator=coins) < 0.5
+        self._slots = torch.full((size,), -1)
+        self._slots[torch.randperm(size, generator=coins)[:count]] = torch.arange(count)
+
+    def fetch(self, indices: Tensor, with_canaries: bool = True) -> tuple[Batch, Batch]:
+        slots, (inputs, labels) = self._slots[indices], self._real(indices)
+        present = (slots >= 0) & self.included[slots] & with_canaries
+        canaries = self.canaries[slots[present]]
+        mixed = Examples(
+            _put(inputs, present, canaries.inputs), _put(labels, present, canaries.labels)
+        )
+        return mixed.weighted(((slots < 0) | present).float())
+
+
+def _put(batch: Any, rows: Tensor, values: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return {key: _put(tensor, rows, values[key]) for key, tensor in batch.items()}
+    return batch.index_put((rows.to(batch.device),), values.to(batch))
+
+
+class _Watcher:
+    """Sees every noisy sum, and knows all rows but the canaries'."""
+
+    def __init__(self, training: Training, streams: Streams, planted: _Planted, limit: int) -> None:
+        self._training, self._planted, self._limit = training, planted, limit
+        self._sampler = training.schedule.sampler(streams)
+        parts = even_slices(len(planted.canaries), limit)
+        self._canaries = [planted.canaries[part] for part in parts]
+        self.scores = torch.zeros(len(planted.canaries), dtype=torch.float64)
+
+    @torch.no_grad()
+    def losses(self) -> Tensor:
+        with evaluating(model := self._training.model):
+            each = [
+                example_losses(model, cross_entropy, c.inputs, c.labels) for c in self._canaries
+            ]
+        return torch.cat(each).double().cpu()
+
+    def score_step(self, *hook: Any) -> None:
+        """Adds <clip(P g), r> = w <g, P r>, where r is the noisy sum less the known rows' part."""
+        training, parameters = self._training, trainable_parameters(self._training.model)
+        size, weights = training.schedule.batch_size, torch.ones(())
+        rest = {name: p.grad * size for name, p in parameters.items() if p.grad is not None}
+        if isinstance(training, PrivateTraining):
+            batch = self._sampler.draw(training.steps_taken - 1)
+            parts = (batch[part] for part in even_slices(len(batch), self._limit))
+            known = training.unprotected_sum(self._planted.fetch(rows, False) for rows in parts)
+            rest = training.preconditioned({n: rest[n] - known.gradients[n] for n in rest})
+            own = training.unprotected_sum(c.weighted(torch.ones(len(c))) for c in self._canaries)
+            weights = training.plan.clipping.weights(own.norms).cpu()
+        length = float(torch.stack([part.norm() for part in rest.values()]).norm())
+        if length > 0:
+            ends = []
+            for nudge in (_NUDGE, -_NUDGE):
+                with View(
+                    shifts={parameters[n]: nudge / length * x for n, x in rest.items()}
+                ).shifted():
+                    ends.append(self.losses())
+            self.scores += weights * (ends[0] - ends[1]) * length / (2 * _NUDGE)

@@ -1,0 +1,49 @@
+"""`audit.json`."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, NonNegativeFloat, ValidationError
+
+from dpkfc.errors import UsageError
+from dpkfc.files import read_versioned, write_json
+
+FOLDER, FILE = "audits", "audit.json"
+VERSION = 1
+
+
+class Record(BaseModel, strict=True, allow_inf_nan=False):
+    audit: str
+    dataset: str
+    model: str
+    method: str
+    seed: int
+    epsilon_claimed: NonNegativeFloat | None
+    delta: float
+    epsilon_lower_bound: NonNegativeFloat
+    confidence: float
+    refuted: bool
+    refutation_level: float
+    reasons: list[str]
+    measured: list[dict[str, Any]]
+    options: dict[str, Any]
+    settings: dict[str, Any]
+
+    @property
+    def verdict(self) -> str:
+        if self.refuted:
+            return "REFUTED: " + "; ".join(self.reasons)
+        return "no claim" if self.epsilon_claimed is None else "not refuted"
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / FILE, {"format_version": VERSION} | self.model_dump())
+
+    @classmethod
+    def load(cls, folder: Path) -> "Record":
+        try:
+            return cls.model_validate(read_versioned(folder / FILE, VERSION))
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise UsageError(
+                f"{folder / FILE} has a bad {problem['loc'][0]} ({problem['msg'].lower()})."
+            ) from None

@@ -1,0 +1,144 @@
+"""The real step, on neighbouring data sets. With one seed, their noise is the same and cancels."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpkfc.audit.canaries import Canary, Examples, audited_training, synthetic, worst_cases
+from dpkfc.data import Split
+from dpkfc.engine.batches import Batch, take, trainable_parameters
+from dpkfc.parts.assemble import Assembly
+from dpkfc.privacy.streams import Streams
+from dpkfc.training.private import PrivateTraining
+from dpkfc.training.steps import Training
+
+_CROWD = 256  # different rows, which repeat
+
+
+@dataclass(frozen=True)
+class Step:
+    batch: Tensor
+    reads: Tensor  # the batch's rows, and those of a private factor
+    gradients: list[Tensor]  # what the optimizer got, times the expected batch size
+    factor: list[Tensor]  # a private factor's noisy sums, if this step released one
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One step in each world."""
+
+    canary: str
+    alone: Step  # the canary among blanks
+    crowd: Step  # ordinary rows, and a blank in the canary's place
+    crowd_again: Step
+    in_crowd: Step
+    other_data: Step  # the crowd again, where the method was built on another data set
+
+
+@dataclass(frozen=True)
+class Observation:
+    run: int
+    silent: Step  # all rows are blanks, so this is the noise
+    trial: Trial | None
+
+
+def observe(assembly: Assembly, device: torch.device, steps: int) -> Iterator[Observation]:
+    """A run's first `steps`. If it is too short to try every canary, further runs follow."""
+    config, waiting = assembly.config, worst_cases(assembly)
+    crowd = synthetic(assembly, "pink", _CROWD)
+    for run in itertools.count():
+        key = Streams.create(config.seed).branch(f"audit/{run}").key
+        streams = Streams(key, secure=config.release)  # a release run's code, with a known key
+        silent, other_data, alone, *crowded = (
+            _World(audited_training(subject, device, streams), crowd)
+            for subject in (assembly, _on_other_data(assembly), *[assembly] * 4)
+        )
+        for number in range(silent.training.steps):
+            if not waiting and (run or number >= steps):
+                return
+            noise, trial = silent.step(0), None
+            if waiting:
+                # A row that a private factor reads as well, if there is one.
+                row = int(noise.batch[_times_read(noise).argmax()]) if len(noise.batch) else -1
+                canary = waiting.pop(0) if row >= 0 else waiting[0]
+                trial = Trial(
+                    canary.name,
+                    alone=alone.step(0, row, canary, like=noise),
+                    crowd=crowded[0].step(1, row, like=noise),
+                    crowd_again=crowded[1].step(1, row, like=noise),
+                    in_crowd=crowded[2].step(1, row, canary, like=noise),
+                    other_data=other_data.step(1, row, like=noise),
+                )
+            yield Observation(run, noise, trial)
+        if not waiting:
+            return
+
+
+def _times_read(step: Step) -> Tensor:
+    return step.reads.bincount(minlength=int(step.batch.max()) + 1)[step.batch]
+
+
+def _on_other_data(assembly: Assembly) -> Assembly:
+    """What is the same on all neighbours is the same on any two sets, so half the rows change."""
+    train = assembly.data.train
+    rows = torch.arange(len(train))
+    rows[::2] = 1 % len(train)
+    other = Split(take(train.inputs, rows), train.targets[rows])
+    return replace(assembly, data=replace(assembly.data, train=other))
+
+
+class _World:
+    """The weights stand still, so all worlds can share a model."""
+
+    def __init__(self, training: Training, crowd: Examples) -> None:
+        self.training, self._crowd, self._batches = training, crowd, training.batches()
+        self._gradients: list[Tensor] = []
+        self._factor: list[Tensor] = []
+        self._like: Step | None = None
+        for group in training.optimizer.param_groups:
+            group["lr"] = 0.0
+        training.optimizer.register_step_pre_hook(self._take_gradients)
+        if isinstance(training, PrivateTraining):
+            training.on_release(self._take_factor)
+
+    def step(
+        self, weight: float, row: int = -1, canary: Canary | None = None, like: Step | None = None
+    ) -> Step:
+        """Every row has this `weight`, but `row` holds the canary or a blank.
+
+        Releases compose because each is private given the earlier ones. So once this step's private
+        factor is recorded, that of `like` takes its place.
+        """
+        pool = self._crowd + canary.example if canary else self._crowd
+        reads = [torch.zeros(0, dtype=torch.int64)]
+
+        def fetch(indices: Tensor) -> tuple[Batch, Batch]:
+            reads.append(indices)
+            picks, weights = indices % len(self._crowd), torch.full(indices.shape, float(weight))
+            weights[indices == row] = canary.weight if canary else 0
+            if canary:
+                picks[indices == row] = len(self._crowd)
+            return pool[picks].weighted(weights)
+
+        self._factor, self._like, batch = [], like, next(self._batches)
+        self.training.step_with(fetch)
+        return Step(batch, torch.cat(reads), self._gradients, self._factor)
+
+    def _take_gradients(self, *hook: Any) -> None:
+        self._gradients = []
+        for parameter in trainable_parameters(self.training.model).values():
+            assert parameter.grad is not None
+            self._gradients.append(
+                parameter.grad.flatten().cpu() * self.training.schedule.batch_size
+            )
+            parameter.grad.zero_()  # or a NaN would reach the weights
+
+    def _take_factor(self, sums: list[Tensor]) -> None:
+        self._factor = [total.flatten().cpu().clone() for total in sums]
+        if self._like:
+            for total, earlier in zip(sums, self._like.factor, strict=True):
+                total.copy_(earlier.view(total.shape))

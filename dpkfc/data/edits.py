@@ -1,0 +1,68 @@
+"""A change to the training rows, kept in a file so that a job on any node can make it."""
+
+import functools
+import hashlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from dpkfc.data.types import Data, Split
+from dpkfc.engine.batches import joined, take
+from dpkfc.errors import UsageError
+from dpkfc.files import require_known_version, write_atomically, writing
+from dpkfc.training.losses import IGNORED
+
+VERSION = 1
+_INPUT = "input."
+
+
+@dataclass(frozen=True)
+class Edit:
+    """Blanks have no loss. They stand in for absent rows, so N and the sampling rate stay fixed."""
+
+    rows: Tensor  # those that are kept
+    blanks: int = 0
+    added: Split | None = None
+
+    def save(self, folder: Path) -> Path:
+        """Named after its content."""
+        tensors = {"format_version": torch.tensor(VERSION), "rows": self.rows}
+        tensors["blanks"] = torch.tensor(self.blanks)
+        if added := self.added:
+            named = {"": added.inputs} if isinstance(added.inputs, Tensor) else added.inputs
+            tensors |= {"targets": added.targets} | {_INPUT + key: x for key, x in named.items()}
+        content = safetensors.torch.save({key: x.contiguous() for key, x in tensors.items()})
+        path = folder / f"{hashlib.sha256(content).hexdigest()[:16]}.safetensors"
+        with writing(path):
+            folder.mkdir(parents=True, exist_ok=True)
+            if not path.exists() or path.read_bytes() != content:
+                write_atomically(path, content)
+        return path
+
+
+def edited(data: Data, path: Path) -> Data:
+    try:
+        return _edited(data, path, path.read_bytes())
+    except (OSError, safetensors.SafetensorError, KeyError, IndexError, RuntimeError) as error:
+        raise UsageError(
+            f"edit_path={path} cannot be used ({error}). Run the audit that wrote it again."
+        ) from None
+
+
+@functools.lru_cache(maxsize=2)
+def _edited(data: Data, path: Path, content: bytes) -> Data:
+    tensors = safetensors.torch.load(content)
+    require_known_version(path, int(tensors["format_version"]), VERSION)
+    kept = tensors["rows"]
+    rows = torch.cat([kept, kept.new_zeros(int(tensors["blanks"]))])
+    inputs, targets = take(data.train.inputs, rows), data.train.targets[rows]
+    targets[len(kept) :] = IGNORED
+    if "targets" not in tensors:
+        return replace(data, train=Split(inputs, targets, (data.train, rows)))
+    added = {key.removeprefix(_INPUT): x for key, x in tensors.items() if key.startswith(_INPUT)}
+    train = Split(joined([inputs, added.get("", added)]), torch.cat([targets, tensors["targets"]]))
+    return replace(data, train=train)

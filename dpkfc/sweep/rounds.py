@@ -1,0 +1,61 @@
+"""Run what another task needs next. One run may well diverge, so its failure stops nothing."""
+
+import contextlib
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dpkfc.config.compose import folders_of
+from dpkfc.config.identity import run_id
+from dpkfc.config.schema import Config
+from dpkfc.errors import RunsFailedError, UsageError
+from dpkfc.parts.data import fingerprints
+from dpkfc.runs.folder import RunFolder
+from dpkfc.sweep.launch import launch, validated
+from dpkfc.sweep.survey import inspect
+from dpkfc.tasks.train import train
+
+
+@dataclass
+class Attempt:
+    config: Config
+    folder: RunFolder
+    error: str = ""
+
+    @classmethod
+    def of(cls, config: Config) -> "Attempt":
+        return cls(config, RunFolder(config.sweep_folder / run_id(config, fingerprints(config))))
+
+
+def runs_here(config: Config) -> bool:
+    """Unless the launcher has options, runs take turns in this process, and share loaded data."""
+    return config.launcher.model_dump(exclude_none=True) == {"name": "local"}
+
+
+def run_round(attempts: Sequence[Attempt], in_this_process: bool) -> bool:
+    """Whether all have ended. Each that has, and did not finish, gets its `error`."""
+    due, waited = [a for a in attempts if inspect(a.folder).state != "finished"], in_this_process
+    for attempt in due:
+        try:
+            if in_this_process:
+                with contextlib.redirect_stdout(io.StringIO()):
+                    train(attempt.config)
+            else:
+                validated([attempt.config])
+        except UsageError as error:
+            attempt.error = str(error).splitlines()[-1].strip()
+        except Exception:
+            if inspect(attempt.folder).state != "failed":
+                raise
+    if not in_this_process and (sound := [a.config for a in due if not a.error]):
+        try:
+            launch(sound, folders_of(sound[0]), advise=False)
+        except RunsFailedError:
+            waited = True
+    for attempt in due:
+        run = inspect(attempt.folder)
+        if run.state == "running" or not (run.state == "finished" or waited or attempt.error):
+            return False
+        if run.state != "finished":
+            attempt.error = attempt.error or run.reason
+    return True

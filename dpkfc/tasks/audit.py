@@ -1,0 +1,146 @@
+"""task=audit. Each point of a grid is an audit of its own."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from dpkfc import registry
+from dpkfc.audit.findings import REFUTATION_LEVEL, Finding, Rows
+from dpkfc.audit.fleet import StillRunningError
+from dpkfc.audit.record import FOLDER, Record
+from dpkfc.config.identity import label, run_id, settings
+from dpkfc.config.schema import Config
+from dpkfc.errors import RunsFailedError, UsageError
+from dpkfc.parts.assemble import choose_device
+from dpkfc.parts.data import fingerprints
+from dpkfc.registry import option, tasks
+from dpkfc.runs.folder import RunFolder, finite, require_writable
+from dpkfc.runs.group import seat
+from dpkfc.runs.tracker import Tracker
+from dpkfc.sweep.launch import validated
+from dpkfc.terminal import print_table
+
+CAVEAT = "An audit can refute a claim, and never prove one."
+_MANY_MODELS = ("clipbkd", "membership")
+
+
+@tasks.register("audit")
+def audit(
+    configs: Sequence[Config],
+    *,
+    confidence: Annotated[float, option("of the lower bound", ge=0.5, lt=1)] = 0.95,
+) -> None:
+    if len({repr(config.task) for config in configs}) > 1:
+        raise UsageError("task.confidence takes one value here")
+    for config in configs:
+        _refuse_unsuitable(config)
+    validated(configs)
+    audits = {_folder(config): config for config in configs}
+    print(CAVEAT, flush=True)
+    problems = []
+    for folder, config in audits.items():
+        print(f"\n{'would audit' if config.dry_run else 'audit'}: {folder.name}", flush=True)
+        try:
+            if not config.dry_run and (record := _run(config, folder, confidence)).refuted:
+                problems.append(f"{folder.name}: {record.verdict}")
+        except StillRunningError:
+            print("its models are queued or running; the same command goes on from them")
+        except RunsFailedError as error:
+            problems.append(f"{folder.name}: {error}")
+    if problems:
+        raise RunsFailedError("\n".join(problems))
+
+
+def _refuse_unsuitable(config: Config) -> None:
+    kind = config.audit.name
+    registry.audits.options(config.audit)
+    require_writable(config.sweep_folder)
+    if seat().size > 1:
+        raise UsageError("start an audit from one process")
+    if config.trial or config.edit_path:
+        raise UsageError("trial and edit_path do not apply to task=audit. Leave them out.")
+    if config.release and kind != "mechanism":
+        raise UsageError(
+            f"audit={kind} reads the data without noise, which release=true forbids. Set "
+            "release=false, and guard its output as you guard the data; or use audit=mechanism."
+        )
+    if config.launcher.name != "local" and kind not in _MANY_MODELS:
+        raise UsageError(
+            f"audit={kind} has nothing to submit, and would run here. Leave launcher out."
+        )
+
+
+def _folder(config: Config) -> Path:
+    options = registry.audits.options(config.audit).model_dump(exclude_defaults=True)
+    about = json.dumps([run_id(config, fingerprints(config)), options], sort_keys=True)
+    digest = hashlib.sha256(about.encode()).hexdigest()[:10]
+    return config.sweep_folder / FOLDER / f"{config.audit.name}-{label(config)}-{digest}"
+
+
+def _run(config: Config, folder: Path, confidence: float) -> Record:
+    from dpkfc.audit.figures import draw
+    from dpkfc.report.exhibit import write_exhibit
+
+    # The node that submits jobs may have no GPU.
+    here = (
+        config if config.launcher.name == "local" else config.model_copy(update={"device": "auto"})
+    )
+    with RunFolder(folder).locked():
+        finding: Finding = registry.audits.build(config.audit, config, choose_device(here))
+        tables = ({"checks": _checks(finding)} if finding.checks else {}) | finding.tables
+        record = _record(config, finding, next(iter(tables.values())), confidence)
+        claimed = "none" if record.epsilon_claimed is None else f"{record.epsilon_claimed:.3g}"
+        outcome = (
+            f"epsilon claimed: {claimed}; at least {record.epsilon_lower_bound:.3g} "
+            f"with {100 * confidence:g}% confidence"
+        )
+        title = [f"{record.audit} audit of {record.method} on {record.dataset}", outcome]
+        write_exhibit(folder, tables, partial(draw, record), title)
+        record.save(folder)
+        tracked = Tracker(config, folder).finish_audit(record.model_dump(), folder / "figure.png")
+    cells = (
+        [f"{x:.4g}" if isinstance(x, float) else x for x in r.values()]
+        for r in next(iter(tables.values()))
+    )
+    print_table([*record.measured[0]], cells)
+    print(f"{outcome}\nverdict: {record.verdict}\nsaved to {folder}", flush=True)
+    if tracked:
+        print(f"W&B: {tracked}")
+    return record
+
+
+def _checks(finding: Finding) -> Rows:
+    return [
+        {
+            "check": check.name,
+            "measured": check.measured,
+            "expected": check.expected,
+            "p_value": check.p_value,
+            "outcome": "FAILED" if finding.fails(check) else "passed",
+        }
+        for check in finding.checks
+    ]
+
+
+def _record(config: Config, finding: Finding, measured: Rows, confidence: float) -> Record:
+    reasons = finding.refutations()
+    return Record(
+        audit=config.audit.name,
+        dataset=config.dataset.name,
+        model=config.model.name,
+        method=config.method.name,
+        seed=config.seed,
+        epsilon_claimed=finding.epsilon_claimed,
+        delta=config.delta,
+        epsilon_lower_bound=finding.bound(1 - confidence),
+        confidence=confidence,
+        refuted=bool(reasons),
+        refutation_level=REFUTATION_LEVEL,
+        reasons=reasons,
+        measured=[finite(row) for row in measured],
+        options=registry.audits.options(config.audit).model_dump(),
+        settings=settings(config),
+    )

@@ -1,0 +1,96 @@
+"""Faults to plant in the real step. Each takes pytest's monkeypatch."""
+
+from dataclasses import replace
+
+import torch
+
+import dpkfc
+from dpkfc.engine import core
+from dpkfc.engine.clipping import ClippedSum, clip_and_sum
+from dpkfc.privacy.noise import GaussianNoise
+from dpkfc.privacy.plan import PrivacyPlan, Schedule
+from dpkfc.privacy.sampling import PoissonSampler
+from dpkfc.training import refresh
+from dpkfc.training.losses import cross_entropy
+from dpkfc.training.private import PrivateTraining
+
+ADD_NOISE = GaussianNoise.add_to
+
+
+def half_the_noise(patch):
+    def noise(plan, streams):
+        return GaussianNoise(plan.noise_multiplier * plan.clipping.norm / 2, streams)
+
+    patch.setattr(PrivacyPlan, "noise", noise)
+
+
+def preconditioning_after_clipping(patch):
+    def total(self, batches):
+        plain = self._engine.clipped_sum(batches, self.plan.clipping)
+        turned = self.preconditioned(plain.gradients)
+        return ClippedSum({name: x.contiguous() for name, x in turned.items()}, plain.norms)
+
+    patch.setattr(PrivateTraining, "unprotected_sum", total)
+
+
+def a_factor_from_the_private_batch(patch):
+    def total(self, batches):
+        batches = list(batches)
+        source = dpkfc.PublicData(torch.cat([inputs for inputs, _ in batches]))
+        leaky = replace(self._preconditioner, source=source, probes=1024)
+        transforms = leaky.transforms(leaky.estimate(self.model, cross_entropy, 0, 320))
+        return self._engine.clipped_sum(batches, self.plan.clipping, transforms)
+
+    patch.setattr(PrivateTraining, "unprotected_sum", total)
+
+
+def one_parameter_unclipped(patch):
+    def clip(terms, clipping, zeros, totals):
+        name = list(terms)[-1]
+        whole = terms.pop(name).weighted_sum(zeros + 1, torch.nan_to_num)
+        totals[name] = totals.get(name, 0) + whole
+        return clip_and_sum(terms, clipping, zeros, totals)
+
+    patch.setattr(core, "clip_and_sum", clip)
+
+
+def noise_reused_across_steps(patch):
+    patch.setattr(GaussianNoise, "add_to", lambda self, sums, step: ADD_NOISE(self, sums, 0))
+
+
+def twice_the_sampling_rate(patch):
+    def sampler(schedule, streams):
+        return PoissonSampler(schedule.dataset_size, 2 * schedule.rate, streams)
+
+    patch.setattr(Schedule, "sampler", sampler)
+
+
+def one_parameter_without_noise(patch):
+    patch.setattr(
+        GaussianNoise, "add_to", lambda self, sums, step: ADD_NOISE(self, sums[:-1], step)
+    )
+
+
+def one_draw_for_both_halves_of_a_weight(patch):
+    def add_to(self, sums, step):
+        ADD_NOISE(self, sums[1:], 2 * step + 1)
+        for half in sums[0].view(2, -1):
+            ADD_NOISE(self, [half], 2 * step)
+
+    patch.setattr(GaussianNoise, "add_to", add_to)
+
+
+def shuffled_batches(patch):
+    def draw(self, step):
+        size = round(self.rate * self.dataset_size)
+        epoch, place = divmod(step, self.dataset_size // size)
+        order = torch.randperm(self.dataset_size, generator=torch.Generator().manual_seed(epoch))
+        return order[place * size : (place + 1) * size]
+
+    patch.setattr(PoissonSampler, "draw", draw)
+
+
+def half_the_noise_on_a_private_factor(patch):
+    patch.setattr(
+        refresh, "GaussianNoise", lambda sigma, streams: GaussianNoise(sigma / 2, streams)
+    )

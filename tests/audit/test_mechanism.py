@@ -1,0 +1,121 @@
+import pytest
+import torch
+
+import dpkfc
+from dpkfc import registry
+from dpkfc.audit import bounds, canaries, worlds
+from dpkfc.audit.mechanism import mechanism
+from dpkfc.config.compose import Composer
+from dpkfc.errors import UsageError
+from tests.audit import faults
+from tests.audit.audits import SMALL, failed, finding_of
+from tests.commands import PLUGINS, config_of
+
+METHODS = sorted(Composer([PLUGINS]).options("method"))
+GAUSSIAN_STEP = "noise_multiplier=1 epochs=1 method=dp_sgd"
+TRUE_EPSILON = 4.3772
+
+
+@pytest.mark.parametrize("engine", ["one_pass", "opacus"])
+@pytest.mark.parametrize("method", METHODS)
+def test_no_method_is_refuted(method, engine):
+    finding = finding_of(
+        SMALL, f"model=cnn batch_size=32 epochs=0.3 method={method} engine={engine}"
+    )
+    assert finding.refutations() == []
+    if method in ("nonprivate", "dp_kfac_oracle"):
+        assert finding.epsilon_claimed is None
+    else:
+        assert not failed(finding)
+        assert 0.6 * finding.epsilon_claimed < finding.bound(0.05)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "release=true",
+        "optimizer=disk averaging=0.5 kfac.repeat=true",
+        "optimizer=adamw clipping=automatic augment.views=2",
+        "precision=bfloat16 model=mlp physical_batch_size=100",
+        "model=scripted plugins.mine=my_parts dataset=blobs batch_size=64",
+        "model=scatter_linear method=dp_kfac_private kfac.directions=32",
+        "batch_size=1 epochs=0.03",
+    ],
+)
+def test_other_options_are_not_refuted(options):
+    finding = finding_of(SMALL, options)
+    assert finding.refutations() == []
+    (sensitivity,) = (check for check in finding.checks if check.name == "gradient sensitivity")
+    assert sensitivity.measured == pytest.approx(0.1, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("fault", "check", "raises_the_bound"),
+    [
+        (faults.half_the_noise, "gradient noise deviation", True),
+        (faults.preconditioning_after_clipping, "gradient sensitivity", True),
+        (faults.a_factor_from_the_private_batch, "preconditioner's change with the batch", True),
+        (faults.one_parameter_unclipped, "gradient sensitivity", True),
+        (faults.noise_reused_across_steps, "noise correlation, steps", True),
+        (faults.twice_the_sampling_rate, "gradient sampling rate", True),
+        (faults.one_parameter_without_noise, "gradient noise deviation", True),
+        (faults.one_draw_for_both_halves_of_a_weight, "noise correlation, weights", False),
+        (faults.shuffled_batches, "rows shared by two batches", False),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_planted_fault_is_caught(monkeypatch, fault, check, raises_the_bound):
+    fault(monkeypatch)
+    finding = finding_of(SMALL)
+    assert check in failed(finding)
+    assert finding.refutations()
+    assert finding.refutations()[0].startswith("epsilon is at least") == raises_the_bound
+
+
+def test_a_private_factor_is_measured_too(monkeypatch):
+    sound = finding_of(SMALL, "method=dp_kfac_private")
+    (sensitivity,) = (check for check in sound.checks if check.name == "factor sensitivity")
+    assert 0.9 < sensitivity.measured <= 1
+    faults.half_the_noise_on_a_private_factor(monkeypatch)
+    assert failed(finding_of(SMALL, "method=dp_kfac_private")) == {"factor noise deviation"}
+
+
+def test_a_users_probes_that_read_a_private_statistic_are_caught():
+    @registry.probes.register("private_mean")
+    def private_mean(config, data):
+        mean = data.prepare(data.train.inputs).mean(0)
+        return dpkfc.PublicData(mean + torch.rand(64, *data.shape, generator=torch.Generator()))
+
+    finding = finding_of(SMALL, "method.probes=private_mean")
+    assert failed(finding) == {"preconditioner's change with the data set"}
+    assert finding.refutations() == ["the step depends on private rows that are not paid for"]
+
+
+def test_a_method_that_ignores_its_seed_cannot_be_paired():
+    @registry.probes.register("unseeded")
+    def unseeded(config, data):
+        return dpkfc.PublicData(torch.randn(16, *data.shape))
+
+    with pytest.raises(UsageError, match="two steps from one seed differ"):
+        finding_of(SMALL, "method.probes=unseeded")
+
+
+def test_a_run_without_noise_has_the_highest_bound():
+    assert finding_of(SMALL, "method=nonprivate").bound(0.05) == bounds.MOST_EPSILON
+
+
+def test_the_bound_on_an_unsampled_gaussian_step_is_tight():
+    finding = finding_of(SMALL, GAUSSIAN_STEP, "model=mlp batch_size=1454")
+    assert finding.epsilon_claimed == pytest.approx(TRUE_EPSILON, abs=1e-3)
+    assert 3.9 <= finding.bound(0.05) <= TRUE_EPSILON
+
+
+def test_over_200_seeds_the_bound_keeps_its_confidence(monkeypatch):
+    """Only the search for the worst canary is cut short, since here all are as bad."""
+    monkeypatch.setattr(worlds, "worst_cases", lambda subject: canaries.worst_cases(subject)[:1])
+    tiny = "dataset=random_images dataset.size=100 dataset.side=4 batch_size=100"
+    config = config_of(SMALL, GAUSSIAN_STEP, tiny)
+    seeded = (config.model_copy(update={"seed": seed}) for seed in range(200))
+    found = torch.tensor([mechanism(run, torch.device("cpu")).bound(0.05) for run in seeded])
+    assert (found > TRUE_EPSILON).sum() <= 10
+    assert found.median() > 3
