@@ -37,7 +37,7 @@ def test_many_jobs_download_each_file_once(publisher, tmp_path):
     )
 
 
-@pytest.mark.parametrize("content", [gzip.compress(b"other"), b"\x1f\x8b\x08", b"<html>"])
+@pytest.mark.parametrize("content", [gzip.compress(b"other", mtime=0), b"\x1f\x8b\x08", b"<html>"])
 def test_a_wrong_download_is_not_kept(publisher, tmp_path, content):
     (tmp_path / "served" / "good" / f"{IMAGES}.gz").write_bytes(content)
     with pytest.raises(UsageError, match=r"wrong checksum.*data_root"):
