@@ -69,7 +69,8 @@ def auditor(config: Config, purpose: str) -> torch.Generator:
 def synthetic(assembly: Assembly, kind: str, count: int) -> Examples:
     """Pink or white probes, with random labels."""
     config, data, generator = assembly.config, assembly.data, auditor(assembly.config, kind)
-    source = build_source(config, kind, data, assembly.features)
+    has_frequencies = math.prod(data.shape) > 1
+    source = build_source(config, kind if has_frequencies else "white", data, assembly.features)
     inputs, targets = zip(*source.draw(count, generator), strict=True)
     if targets[0] is not None:
         labels = torch.cat(targets)
@@ -96,6 +97,6 @@ def worst_cases(assembly: Assembly) -> list[Canary]:
             "chequered": 6 * torch.as_tensor(parity).to(like) - 3,
             "spike": 30 * spike.to(like),
         }
-        named |= {name: Examples(inputs, white.labels) for name, inputs in shaped.items()}
+        named = {name: Examples(inputs, white.labels) for name, inputs in shaped.items()} | named
     finite = [Canary(name, example, weight) for name, example in named.items()]
     return [*finite, Canary("infinite loss", white, math.inf)]

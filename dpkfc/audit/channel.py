@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dpkfc.audit.bounds import deviation_upper, rate_lower
 from dpkfc.audit.findings import Check
+from dpkfc.audit.noise import NoiseLog
 from dpkfc.privacy.accounting import Releases
 
 _ROUNDING = 5e-7  # a few float32 roundings, as a share of what is rounded
@@ -35,11 +36,10 @@ class Channel:
         self.deviation = claimed.noise_multiplier * sensitivity if claimed.noise_multiplier else 0.0
         self.shifts: list[Tensor] = []  # how far a canary moved each tensor, in each trial
         self.drawn = self.chances = 0
-        self._squares = self._counts = torch.zeros((), dtype=torch.float64)
+        self.noise = NoiseLog()
 
     def add_noise(self, noise: Sequence[Tensor], drawn: int) -> None:
-        self._squares = self._squares + norms(noise).square()
-        self._counts = self._counts + torch.tensor([len(tensor) for tensor in noise])
+        self.noise.add(noise)
         self.drawn, self.chances = self.drawn + drawn, self.chances + self._rows
 
     @property
@@ -48,9 +48,9 @@ class Channel:
 
     def at_least(self, level: float) -> Releases:
         """A release that is no less private than this one, except with the chance `level`."""
-        each = level / 2 / len(self._counts)
+        each = level / 2 / len(self.noise.sizes)
         most = torch.tensor(
-            [deviation_upper(squares, count, each) for squares, count in self._noise]
+            [deviation_upper(squares, count, each) for squares, count in self.noise.by_tensor]
         )
         mu = max(float((shift / most).nan_to_num(0, math.inf).norm()) for shift in self.shifts)
         rate = rate_lower(self.drawn, self.chances, level / 2)
@@ -74,22 +74,4 @@ class Channel:
                 f"rows join the {name} sum more often than is accounted",
             ),
         ]
-        if self.deviation:
-            variance = (self.deviation * (1 - _ROUNDING)) ** 2
-            chance, squares, count = min(
-                (float(stats.chi2.cdf(s / variance, n)), s, n) for s, n in self._noise
-            )
-            found.append(
-                Check(
-                    f"{name} noise deviation",
-                    math.sqrt(squares / count),
-                    self.deviation,
-                    min(1.0, chance * len(self._counts)),
-                    f"the {name} sum gets less noise than is accounted",
-                )
-            )
-        return found
-
-    @property
-    def _noise(self) -> list[tuple[float, int]]:
-        return list(zip(self._squares.tolist(), self._counts.long().tolist(), strict=True))
+        return found + (self.noise.checks(name, self.deviation) if self.deviation else [])

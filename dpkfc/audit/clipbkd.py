@@ -58,8 +58,11 @@ def clipbkd(
             for score in values[apart:].tolist()
         ],
     }
-    bound = partial(bounds.from_errors, alarms, misses, models - apart, config.delta, copies=copies)
-    return Finding(claim_of(everyone), bound, tables)
+    bound, ceiling = (
+        partial(bounds.from_errors, *errors, models - apart, config.delta, copies=copies)
+        for errors in ((alarms, misses), (0, 0))
+    )
+    return Finding(claim_of(everyone), bound, tables, ceiling=ceiling)
 
 
 def _score(confidences: Tensor) -> Tensor:

@@ -29,6 +29,7 @@ class Finding:
     bound: Callable[[float], float]  # the chance of being too high -> a lower bound on epsilon
     tables: dict[str, Rows]  # the first is printed, and kept in audit.json
     checks: Sequence[Check] = ()
+    ceiling: Callable[[float], float] | None = None  # the bound that a perfect attack would give
 
     def fails(self, check: Check) -> bool:
         return not check.p_value >= REFUTATION_LEVEL / 2 / len(self.checks)
@@ -40,7 +41,7 @@ class Finding:
         reasons = [check.fault for check in self.checks if self.fails(check)]
         if (least := self.bound(REFUTATION_LEVEL / 2)) > self.epsilon_claimed:
             reasons.insert(0, f"epsilon is at least {least:.3g}")
-        return reasons
+        return list(dict.fromkeys(reasons))
 
 
 def claim_of(training: Training) -> float | None:

@@ -6,19 +6,19 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from dpkfc.audit import bounds, randomness
+from dpkfc.audit import bounds, sampling
 from dpkfc.audit.channel import TOLERANCE, Channel, distances
 from dpkfc.audit.findings import Check, Finding, Rows, claim_of
+from dpkfc.audit.noise import closest_steps
 from dpkfc.audit.worlds import Observation, Trial, observe
 from dpkfc.config.schema import Config
+from dpkfc.engine.check import awakened
 from dpkfc.errors import UsageError
 from dpkfc.parts.assemble import assemble
 from dpkfc.parts.data import load_private
 from dpkfc.privacy.accounting import Releases
 from dpkfc.registry import audits, option
 from dpkfc.training.steps import Training
-
-_KEPT_OF_EACH_STEP, _KEPT_OF_THE_FIRST = 2**14, 2**21  # coordinates
 
 
 @audits.register("mechanism")
@@ -31,8 +31,9 @@ def mechanism(
     still = config.model_copy(update={"averaging": 0.0})
     assembly = assemble(still, load_private(config), device)
     evidence = _Evidence(assembly.training, config.delta)
-    for observation in observe(assembly, device, steps):
-        evidence.add(observation)
+    with awakened(assembly.training.model):  # or nothing behind a weight of zero has a gradient
+        for observation in observe(assembly, device, steps):
+            evidence.add(observation)
     return Finding(
         claim_of(assembly.training), evidence.bound, evidence.tables(), evidence.checks()
     )
@@ -50,8 +51,8 @@ class _Evidence:
         )
         self._factor = Channel("factor", plan.factor, 1, rows) if plan and plan.factor else None
         self._batches: list[Tensor] = []
-        self._noise: list[Tensor] = []
-        self._first_noise, self._steps_of_first_run = torch.zeros(0), 0
+        self._with_factor: list[tuple[Tensor, Tensor]] = []  # a batch, and its step's factor's rows
+        self._steps_of_first_run = 0
         self._canaries: Rows = []
         self._from_batch = self._from_data = 0.0
 
@@ -59,12 +60,9 @@ class _Evidence:
         silent = observation.silent
         self._gradient.add_noise(silent.gradients, len(silent.batch))
         if self._factor and silent.factor:
-            self._factor.add_noise(silent.factor, len(silent.reads) - len(silent.batch))
-        whole = torch.cat(silent.gradients)
-        if not self._noise:
-            half = _KEPT_OF_THE_FIRST // 2
-            self._first_noise = torch.cat([*(x[:half] for x in silent.factor[:1]), whole[:half]])
-        self._noise.append(whole[:: math.ceil(len(whole) / _KEPT_OF_EACH_STEP)].clone())
+            own_rows = silent.reads[: len(silent.reads) - len(silent.batch)]
+            self._factor.add_noise(silent.factor, len(own_rows))
+            self._with_factor.append((silent.batch, own_rows))
         self._batches.append(silent.batch)
         self._steps_of_first_run += observation.run == 0
         if observation.trial:
@@ -109,10 +107,10 @@ class _Evidence:
 
     def _bound_from_reuse(self, level: float) -> float:
         """The difference of two steps with like noise shows a canary that is in one of them."""
-        noise, channel = torch.stack(self._noise[: self._steps_of_first_run]), self._gradient
+        noise, channel = self._gradient.noise.samples[: self._steps_of_first_run], self._gradient
         if len(noise) < 2 or noise.shape[1] < 2:
             return 0.0
-        first, second, agreement = randomness.closest_steps(noise[:, ::2])  # on separate data
+        first, second, agreement = closest_steps(noise[:, ::2])  # on separate data
         if first == second:  # there is no noise at all
             return 0.0
         left = (noise[first, 1::2] - math.copysign(1, agreement) * noise[second, 1::2]).double()
@@ -134,16 +132,18 @@ class _Evidence:
             for source, (size, fault) in leaks.items()
         ]
         found += [check for channel in self._channels for check in channel.checks()]
-        if self._gradient.deviation:
-            noise = torch.stack(self._noise)
-            found += [randomness.across_steps(noise), randomness.gaussian_shape(noise[:16])]
-            found += (
-                [randomness.within_step(self._first_noise)] if len(self._first_noise) > 1 else []
+        if self._factor:
+            rows, chance = (
+                self._schedule.dataset_size,
+                self._schedule.rate * self._factor.claimed.rate,
             )
-        return found + randomness.poisson_batches(self._batches, self._schedule)
+            found.append(
+                sampling.overlap("rows shared with the factor", self._with_factor, rows, chance)
+            )
+        return found + sampling.poisson_checks(self._batches, self._schedule)
 
     def tables(self) -> dict[str, Rows]:
-        noise, channel = torch.stack(self._noise).flatten().double(), self._gradient
+        noise, channel = self._gradient.noise.samples.flatten().double(), self._gradient
         reach = 4.5 * (channel.deviation or 1)
         counts, edges = noise.histogram(61, range=(-reach, reach))
         densities = counts / len(noise) / (edges[1] - edges[0])

@@ -15,7 +15,7 @@ from dpkfc.audit.attacks import likelihood_ratios, rates_at
 from dpkfc.audit.canaries import auditor
 from dpkfc.audit.findings import Finding, Rows
 from dpkfc.audit.fleet import Fleet, claim_of, results
-from dpkfc.audit.guessing import Guesses, best_bound
+from dpkfc.audit.guessing import best_bound, guess
 from dpkfc.config.schema import Config
 from dpkfc.data import Data, Split
 from dpkfc.data.edits import Edit
@@ -26,7 +26,7 @@ from dpkfc.registry import audits, option
 from dpkfc.sweep.rounds import Attempt
 
 _AIMS = {"0.1%": 0.001, "1%": 0.01}
-_GUESSED_EACH_WAY = 0.02
+_GUESSED = 0.04
 
 
 @dataclass(frozen=True)
@@ -69,9 +69,9 @@ def membership(
             tables["classes"] += [about | row for row in _by_class(scores, game, data)]
             tables["roc"] += [about | row for row in _roc(scores, game.members)]
             # The models are each other's shadows, so only one gives independent evidence.
-            each_way = math.ceil(_GUESSED_EACH_WAY * len(game.pool))
-            guesses.append(Guesses.at_the_ends(scores[0], game.members[0], each_way))
-    return Finding(claim_of(everyone), partial(best_bound, guesses, config.delta), tables)
+            guesses += guess(scores[0], game.members[0], _GUESSED)
+    bound = partial(best_bound, guesses, config.delta)
+    return Finding(claim_of(everyone), bound, tables, ceiling=partial(bound, perfect=True))
 
 
 def _game(fleet: Fleet, data: Data, per_class: int | None, count: int) -> _Game:
@@ -85,7 +85,7 @@ def _game(fleet: Fleet, data: Data, per_class: int | None, count: int) -> _Game:
     if fleet.config.batch_size > size:
         raise UsageError(
             f"batch_size={fleet.config.batch_size} is more than the {size} rows of each model in "
-            "this audit. Lower it, or raise audit.per_class."
+            f"this audit. Lower it{', or raise audit.per_class' if per_class else ''}."
         )
     members, models = [], []
     for role in (f"membership/{per_class}/{number}" for number in range(count)):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dpkfc.audit.canaries import Examples, audited_training, auditor, synthetic
 from dpkfc.audit.findings import Finding, claim_of
-from dpkfc.audit.guessing import Guesses, best_bound
+from dpkfc.audit.guessing import best_bound, guess
 from dpkfc.config.schema import Config
 from dpkfc.engine.batches import Batch, even_slices, example_losses, trainable_parameters
 from dpkfc.engine.independence import evaluating
@@ -50,21 +50,18 @@ def one_run(
     rehearse(config, training, planted.fetch, lambda: None)
 
     scores = {"white-box": watcher.scores, "black-box": at_first - watcher.losses()}
-    each_way, included = max(1, int(guessed * canaries / 2)), planted.included
-    attacks = {name: Guesses.at_the_ends(s, included, each_way) for name, s in scores.items()}
+    included = planted.included
+    tries = [(name, g) for name, values in scores.items() for g in guess(values, included, guessed)]
     tables = {
-        "attacks": [
-            {"attack": n, "guesses": g.count, "correct": g.correct} for n, g in attacks.items()
-        ],
+        "attacks": [{"attack": n, "guesses": g.count, "correct": g.correct} for n, g in tries],
         "scores": [
             {"attack": name, "member": member, "score": score}
             for name, values in scores.items()
             for member, score in zip(included.tolist(), values.tolist(), strict=True)
         ],
     }
-    return Finding(
-        claim_of(training), partial(best_bound, [*attacks.values()], config.delta), tables
-    )
+    bound = partial(best_bound, [g for _, g in tries], config.delta)
+    return Finding(claim_of(training), bound, tables, ceiling=partial(bound, perfect=True))
 
 
 class _Planted:

@@ -24,6 +24,7 @@ class Record(BaseModel, strict=True, allow_inf_nan=False):
     confidence: float
     refuted: bool
     refutation_level: float
+    refutable_below: NonNegativeFloat | None  # a perfect attack of this size refutes no more
     reasons: list[str]
     measured: list[dict[str, Any]]
     options: dict[str, Any]
@@ -33,7 +34,11 @@ class Record(BaseModel, strict=True, allow_inf_nan=False):
     def verdict(self) -> str:
         if self.refuted:
             return "REFUTED: " + "; ".join(self.reasons)
-        return "no claim" if self.epsilon_claimed is None else "not refuted"
+        if self.epsilon_claimed is None:
+            return "no claim"
+        if self.refutable_below is not None and self.refutable_below <= self.epsilon_claimed:
+            return f"not tested: it can refute only an epsilon below {self.refutable_below:.2g}"
+        return "not refuted"
 
     def save(self, folder: Path) -> None:
         write_json(folder / FILE, {"format_version": VERSION} | self.model_dump())

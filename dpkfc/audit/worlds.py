@@ -1,17 +1,21 @@
 """The real step, on neighbouring data sets. With one seed, their noise is the same and cancels."""
 
 import itertools
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dpkfc.audit.canaries import Canary, Examples, audited_training, synthetic, worst_cases
-from dpkfc.data import Split
-from dpkfc.engine.batches import Batch, take, trainable_parameters
+from dpkfc.data.edits import Edit
+from dpkfc.engine.batches import Batch, trainable_parameters
 from dpkfc.parts.assemble import Assembly
+from dpkfc.parts.data import load_private
+from dpkfc.parts.methods import build_preconditioner
 from dpkfc.privacy.streams import Streams
 from dpkfc.training.private import PrivateTraining
 from dpkfc.training.steps import Training
@@ -48,23 +52,26 @@ class Observation:
 
 def observe(assembly: Assembly, device: torch.device, steps: int) -> Iterator[Observation]:
     """A run's first `steps`. If it is too short to try every canary, further runs follow."""
-    config, waiting = assembly.config, worst_cases(assembly)
-    crowd = synthetic(assembly, "pink", _CROWD)
+    config, canaries = assembly.config, worst_cases(assembly)
+    crowd, waiting = synthetic(assembly, "pink", _CROWD), list(canaries)
+    again, later = itertools.cycle(canaries), _later_refreshes(assembly, steps)
     for run in itertools.count():
         key = Streams.create(config.seed).branch(f"audit/{run}").key
         streams = Streams(key, secure=config.release)  # a release run's code, with a known key
-        silent, other_data, alone, *crowded = (
-            _World(audited_training(subject, device, streams), crowd)
-            for subject in (assembly, _on_other_data(assembly), *[assembly] * 4)
+        silent, alone, *crowded = (
+            _World(audited_training(assembly, device, streams), crowd) for _ in range(5)
         )
+        other_data = _World(_on_other_data(assembly, device, streams), crowd)
         for number in range(silent.training.steps):
             if not waiting and (run or number >= steps):
                 return
             noise, trial = silent.step(0), None
-            if waiting:
+            if waiting or number in later:
                 # A row that a private factor reads as well, if there is one.
                 row = int(noise.batch[_times_read(noise).argmax()]) if len(noise.batch) else -1
-                canary = waiting.pop(0) if row >= 0 else waiting[0]
+                canary = waiting.pop(0) if waiting and row >= 0 else next(again)
+                for world in (alone, *crowded, other_data):
+                    world.training.forfeit_until(number)
                 trial = Trial(
                     canary.name,
                     alone=alone.step(0, row, canary, like=noise),
@@ -78,17 +85,29 @@ def observe(assembly: Assembly, device: torch.device, steps: int) -> Iterator[Ob
             return
 
 
+def _later_refreshes(assembly: Assembly, steps: int) -> set[int]:
+    """The steps of the second and third refresh, and of the last that is observed."""
+    schedule = assembly.training.schedule
+    built = build_preconditioner(assembly.config, assembly.data, assembly.features)
+    period = schedule.period(built.refresh_epochs if built else 1)
+    starts = range(0, min(steps, schedule.steps), period)
+    return {*starts[1:3], starts[-1]}
+
+
 def _times_read(step: Step) -> Tensor:
     return step.reads.bincount(minlength=int(step.batch.max()) + 1)[step.batch]
 
 
-def _on_other_data(assembly: Assembly) -> Assembly:
-    """What is the same on all neighbours is the same on any two sets, so half the rows change."""
-    train = assembly.data.train
-    rows = torch.arange(len(train))
-    rows[::2] = 1 % len(train)
-    other = Split(take(train.inputs, rows), train.targets[rows])
-    return replace(assembly, data=replace(assembly.data, train=other))
+def _on_other_data(assembly: Assembly, device: torch.device, streams: Streams) -> Training:
+    """What is the same on all neighbours is the same on any two sets, so half the rows go.
+
+    The config names the other set too, for parts that load the data themselves.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        path = Edit(torch.arange(len(assembly.data.train)) // 2).save(Path(folder))
+        config = assembly.config.model_copy(update={"edit_path": str(path)})
+        other = replace(assembly, config=config, data=load_private(config))
+        return audited_training(other, device, streams)
 
 
 class _World:

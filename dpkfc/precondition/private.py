@@ -56,6 +56,18 @@ class PrivateKfac(Kfac):
         engine.clipped_sum(batches, Clipping(1.0), readers)
         return [reader.total / math.sqrt(len(readers)) for reader in readers]
 
+    def steady_turns(self, estimate: Any) -> list[Tensor]:
+        """For each layer, a rotation to a basis that depends only on the span of its directions.
+
+        Rounding can flip or swap eigenvectors, and seeded noise must not turn with them.
+        """
+        turns = []
+        for vectors in (entry["inputs"]["vectors"].double() for entry in estimate):
+            fixed = torch.randn(vectors.shape, generator=torch.Generator().manual_seed(0))
+            left, _, right = torch.linalg.svd(vectors.T @ fixed.to(vectors))
+            turns.append(left @ right)
+        return turns
+
     def corrected(self, estimate: Any, means: Sequence[Tensor] | None, deviation: float) -> Any:
         """The state that `transforms` needs, from noisy `moment_sums` over the number of rows."""
         state, layers = [], math.sqrt(len(estimate))

@@ -96,6 +96,8 @@ class Tracker:
         self._tried = True
         values = {key.replace(".", "_"): value for key, value in settings(config).items()}
         tags = [config.method.name, config.dataset.name, config.experiment, *config.wandb.tags]
+        # The short timeout is meant for the network, and not for a busy machine.
+        patience = {"init_timeout": 120} if mode == "offline" else {}
         self._run = wandb.init(
             mode=mode,
             dir=self._folder,
@@ -109,7 +111,7 @@ class Tracker:
             name=label(config) if self._withholds else self._folder.name,
             tags=[tag[:64] for tag in dict.fromkeys(tags) if tag],
             config={"epsilon": None} | values,
-            settings=wandb.Settings(silent=True, **_NO_EXTRAS),
+            settings=wandb.Settings(silent=True, **_NO_EXTRAS, **patience),
         )
         self._run.define_metric("epsilon_spent")
         self._offline_folder = self._folder / "wandb" if mode == "offline" else None

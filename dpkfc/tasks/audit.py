@@ -47,7 +47,7 @@ def audit(
             if not config.dry_run and (record := _run(config, folder, confidence)).refuted:
                 problems.append(f"{folder.name}: {record.verdict}")
         except StillRunningError:
-            print("its models are queued or running; the same command goes on from them")
+            print("its models are queued or running; the same command, without rerun=true, goes on")
         except RunsFailedError as error:
             problems.append(f"{folder.name}: {error}")
     if problems:
@@ -67,6 +67,8 @@ def _refuse_unsuitable(config: Config) -> None:
             f"audit={kind} reads the data without noise, which release=true forbids. Set "
             "release=false, and guard its output as you guard the data; or use audit=mechanism."
         )
+    if config.rerun and getattr(config.launcher, "wait", True) is False:
+        raise UsageError("rerun=true needs launcher.wait=true here, to replace all of the models")
     if config.launcher.name != "local" and kind not in _MANY_MODELS:
         raise UsageError(
             f"audit={kind} has nothing to submit, and would run here. Leave launcher out."
@@ -139,6 +141,7 @@ def _record(config: Config, finding: Finding, measured: Rows, confidence: float)
         confidence=confidence,
         refuted=bool(reasons),
         refutation_level=REFUTATION_LEVEL,
+        refutable_below=finding.ceiling(REFUTATION_LEVEL / 2) if finding.ceiling else None,
         reasons=reasons,
         measured=[finite(row) for row in measured],
         options=registry.audits.options(config.audit).model_dump(),

@@ -55,7 +55,7 @@ class Refresher:
         self.watch: Callable[[list[Tensor]], None] = lambda sums: None
         self._engine, self._plan, self._streams = engine, plan, streams
         self._limit = refresh_batch_size(plan.schedule, batch_limit)
-        self._ranks, self._device = Ranks.current(), device_of(engine.model)
+        self._ranks = Ranks.current()
         self._estimate: Any = None
         self._estimated_in: int | None = None  # the period that the estimate belongs to
 
@@ -105,10 +105,17 @@ class Refresher:
         batches = (fetch(rows[part]) for part in even_slices(len(rows), self._limit))
         sums = preconditioner.moment_sums(self._one_pass, estimate, batches)
         self._ranks.add_up(sums)
+        turns = preconditioner.steady_turns(estimate)
+        sums = [turn.T @ total @ turn for turn, total in zip(turns, sums, strict=True)]
         GaussianNoise(planned.noise_multiplier, streams).add_to(sums, period)
         self.watch(sums)
-        torch._foreach_div_(sums, expected := planned.rate * size)
-        return sums, planned.noise_multiplier / expected
+        expected = planned.rate * size
+        means = [turn @ total @ turn.T / expected for turn, total in zip(turns, sums, strict=True)]
+        return means, planned.noise_multiplier / expected
+
+    @property
+    def _device(self) -> torch.device:
+        return device_of(self._engine.model)
 
     @cached_property
     def _one_pass(self) -> OnePassEngine:

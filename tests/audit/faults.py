@@ -33,8 +33,12 @@ def preconditioning_after_clipping(patch):
     patch.setattr(PrivateTraining, "unprotected_sum", total)
 
 
-def a_factor_from_the_private_batch(patch):
+def a_factor_from_the_private_batch(patch, from_step=0):
+    sound = PrivateTraining.unprotected_sum
+
     def total(self, batches):
+        if self.steps_taken < from_step:
+            return sound(self, batches)
         batches = list(batches)
         source = dpkfc.PublicData(torch.cat([inputs for inputs, _ in batches]))
         leaky = replace(self._preconditioner, source=source, probes=1024)
@@ -44,9 +48,9 @@ def a_factor_from_the_private_batch(patch):
     patch.setattr(PrivateTraining, "unprotected_sum", total)
 
 
-def one_parameter_unclipped(patch):
+def one_parameter_unclipped(patch, word=""):
     def clip(terms, clipping, zeros, totals):
-        name = list(terms)[-1]
+        name = [name for name in terms if word in name][-1]
         whole = terms.pop(name).weighted_sum(zeros + 1, torch.nan_to_num)
         totals[name] = totals.get(name, 0) + whole
         return clip_and_sum(terms, clipping, zeros, totals)
@@ -93,4 +97,48 @@ def shuffled_batches(patch):
 def half_the_noise_on_a_private_factor(patch):
     patch.setattr(
         refresh, "GaussianNoise", lambda sigma, streams: GaussianNoise(sigma / 2, streams)
+    )
+
+
+def a_private_factors_noise_reused(patch):
+    class Stuck(GaussianNoise):
+        def add_to(self, sums, step):
+            ADD_NOISE(self, sums, 0)
+
+    patch.setattr(refresh, "GaussianNoise", Stuck)
+
+
+def a_late_factor_from_the_private_batch(patch):
+    a_factor_from_the_private_batch(patch, from_step=20)
+
+
+def an_adapter_unclipped(patch):
+    one_parameter_unclipped(patch, "lora_A")
+
+
+def one_step_without_noise(patch):
+    patch.setattr(
+        GaussianNoise, "add_to", lambda self, sums, step: step == 7 or ADD_NOISE(self, sums, step)
+    )
+
+
+def one_weight_without_noise(patch):
+    def add_to(self, sums, step):
+        ADD_NOISE(self, [sums[0].view(-1)[1:], *sums[1:]], step)
+
+    patch.setattr(GaussianNoise, "add_to", add_to)
+
+
+def the_biases_noise_reused(patch):
+    def add_to(self, sums, step):
+        ADD_NOISE(self, sums[:-1], step + 1)
+        ADD_NOISE(self, sums[-1:], 0)
+
+    patch.setattr(GaussianNoise, "add_to", add_to)
+
+
+def one_row_in_every_batch(patch):
+    draw = PoissonSampler.draw
+    patch.setattr(
+        PoissonSampler, "draw", lambda *args: torch.cat([draw(*args), torch.tensor([9])]).unique()
     )

@@ -9,7 +9,7 @@ from scipy import stats
 from sklearn.metrics import roc_curve
 
 from dpkfc.audit import attacks, bounds
-from dpkfc.audit.guessing import Guesses
+from dpkfc.audit.guessing import best_bound, guess
 from dpkfc.privacy.accounting import Releases, epsilon_bound
 
 
@@ -53,7 +53,7 @@ def test_guesses_at_randomised_response_keep_their_confidence():
     for _ in range(200):
         included = torch.rand(300) < 0.5
         told = included ^ (torch.rand(300) < 1 / (1 + math.e))
-        excesses += Guesses.at_the_ends(told.double(), included, 100).bound(0, 0.05) > 1
+        excesses += best_bound(guess(told.double(), included, 0.6), 0, 0.05) > 1
     assert 0 < excesses <= stats.binom.isf(0.001, 200, 0.05)
 
 

@@ -7,6 +7,7 @@ from dpkfc.audit import bounds, canaries, worlds
 from dpkfc.audit.mechanism import mechanism
 from dpkfc.config.compose import Composer
 from dpkfc.errors import UsageError
+from dpkfc.parts.data import load_private
 from tests.audit import faults
 from tests.audit.audits import SMALL, failed, finding_of
 from tests.commands import PLUGINS, config_of
@@ -56,10 +57,17 @@ def test_other_options_are_not_refuted(options):
         (faults.preconditioning_after_clipping, "gradient sensitivity", True),
         (faults.a_factor_from_the_private_batch, "preconditioner's change with the batch", True),
         (faults.one_parameter_unclipped, "gradient sensitivity", True),
-        (faults.noise_reused_across_steps, "noise correlation, steps", True),
+        (faults.noise_reused_across_steps, "gradient noise correlation across steps", True),
         (faults.twice_the_sampling_rate, "gradient sampling rate", True),
         (faults.one_parameter_without_noise, "gradient noise deviation", True),
-        (faults.one_draw_for_both_halves_of_a_weight, "noise correlation, weights", False),
+        (
+            faults.one_draw_for_both_halves_of_a_weight,
+            "gradient noise correlation within a step",
+            False,
+        ),
+        (faults.one_step_without_noise, "gradient noise deviation, a step", False),
+        (faults.one_weight_without_noise, "gradient noise deviation, a weight", False),
+        (faults.one_row_in_every_batch, "draws of the most drawn row", False),
         (faults.shuffled_batches, "rows shared by two batches", False),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
@@ -77,13 +85,37 @@ def test_a_private_factor_is_measured_too(monkeypatch):
     (sensitivity,) = (check for check in sound.checks if check.name == "factor sensitivity")
     assert 0.9 < sensitivity.measured <= 1
     faults.half_the_noise_on_a_private_factor(monkeypatch)
-    assert failed(finding_of(SMALL, "method=dp_kfac_private")) == {"factor noise deviation"}
+    found = failed(finding_of(SMALL, "method=dp_kfac_private"))
+    assert found == {"factor noise deviation", "factor noise deviation, a step"}
+
+
+@pytest.mark.parametrize(
+    ("fault", "options", "check"),
+    [
+        (faults.the_biases_noise_reused, "epochs=10", "gradient noise correlation in a weight"),
+        (
+            faults.a_private_factors_noise_reused,
+            "method=dp_kfac_private trainable=all",
+            "factor noise correlation across steps",
+        ),
+        (
+            faults.a_late_factor_from_the_private_batch,
+            "batch_size=64",
+            "preconditioner's change with the batch",
+        ),
+        (faults.an_adapter_unclipped, "model=mlp trainable=lora", "gradient sensitivity"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_fault_that_hides_at_first_is_caught(monkeypatch, fault, options, check):
+    fault(monkeypatch)
+    assert check in failed(finding_of(SMALL, options))
 
 
 def test_a_users_probes_that_read_a_private_statistic_are_caught():
     @registry.probes.register("private_mean")
     def private_mean(config, data):
-        mean = data.prepare(data.train.inputs).mean(0)
+        mean = data.prepare(load_private(config).train.inputs).mean(0)
         return dpkfc.PublicData(mean + torch.rand(64, *data.shape, generator=torch.Generator()))
 
     finding = finding_of(SMALL, "method.probes=private_mean")

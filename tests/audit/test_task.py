@@ -66,11 +66,11 @@ def test_a_refuted_claim_exits_non_zero_after_the_whole_grid(tmp_path, monkeypat
 def test_one_run_finds_canaries_in_proportion_to_the_noise(monkeypatch):
     options = SMALL, "audit=one_run model=mlp batch_size=727 epochs=8 audit.canaries=300"
     exposed = finding_of(*options, LEAKY, "epochs=30")
-    assert all(row["correct"] >= 55 for row in exposed.tables["attacks"])
+    assert all(row["correct"] >= 55 for row in exposed.tables["attacks"][::2])
     assert exposed.bound(0.05) > 2
-    assert finding_of(*options, "epsilon=0.5").refutations() == []
+    assert finding_of(*options, "epsilon=1").refutations() == []
     monkeypatch.setattr(faults.GaussianNoise, "add_to", lambda *unused: None)
-    assert finding_of(*options, "epsilon=0.5").refutations()
+    assert finding_of(*options, "epsilon=1").refutations()
 
 
 def test_the_poison_shows_without_noise_and_not_with_it(tmp_path):
@@ -102,13 +102,15 @@ def test_membership_is_inferred_from_an_overfitted_model_and_resumes(tmp_path):
 
 
 @pytest.mark.parametrize("kind", FEW)
-def test_every_audit_takes_tokens_and_a_frozen_backbone(tmp_path, kind):
+def test_every_audit_takes_tokens_and_a_frozen_backbone(tmp_path, capsys, kind):
     write_sst2(tmp_path / "data" / "sst2")
     places = [f"data_root={tmp_path / 'data'}", f"model.source={write_bert(tmp_path / 'bert')}"]
     options = f"dataset=sst2 model=hf text.length=16 batch_size=16 audit={kind} {FEW[kind]}"
     record = audit(tmp_path / "out", QUICK, options, places)
     assert record["epsilon_lower_bound"] <= record["epsilon_claimed"]
     assert not record["refuted"]
+    too_small = kind != "mechanism"
+    assert ("verdict: not tested" in capsys.readouterr().out) == too_small
 
 
 @pytest.mark.parametrize(

@@ -174,7 +174,7 @@ def test_a_lost_release_is_not_made_again():
     assert (len(read), private.made_release) == (1, False)
     next(private.batches())
     private.step_with(fetch)
-    assert (read[1], private.made_release) == (60, True)
+    assert (read[1:6], private.made_release) == ([12] * 5, True)
 
 
 def test_both_engines_agree():

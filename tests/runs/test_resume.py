@@ -74,7 +74,7 @@ def test_a_signal_in_mid_epoch_saves_and_the_run_resumes_exactly(
     )
     assert result_of(folder)["status"] == "running"
     # The scripted model counts passes, of which a private factor and pre-training have some.
-    assert result_of(folder)["steps"] == 8 - 5 * ("kfac_private" in overrides) - 2 * (
+    assert result_of(folder)["steps"] == 8 - 6 * ("kfac_private" in overrides) - 2 * (
         "pretrain" in overrides
     )
     assert [state.state for state in survey(folder.parent)] == ["dead"]

@@ -175,6 +175,6 @@ def test_tuning_trials_run_as_arrays(tmp_path):
 
 def test_an_audits_models_run_as_one_array(tmp_path):
     options = "task=audit audit=membership audit.models=4 launcher=slurm launcher.mem_gb=2"
-    assert "verdict: not refuted" in finish(start(tmp_path, QUICK, options))
+    assert "epsilon claimed: 3; at least 0 " in finish(start(tmp_path, QUICK, options))
     (submission,) = tmp_path.glob("default/audits/models/_submissions/*")
     assert len(list(submission.glob("jobs/*.json"))) == 4

@@ -165,18 +165,13 @@ def test_methods_are_paired_by_seed_and_unseeded_runs_differ():
 
 @pytest.mark.parametrize(("epochs", "expected"), [(1.0, 2), (0.4, 5), (None, 1)])
 def test_refresh_period(epochs, expected):
-    class Counting(dpkfc.WhiteNoise):
-        def draw(self, count, generator):
-            seeds.append(generator.initial_seed())
-            return super().draw(count, generator)
+    class Counting(dpkfc.Kfac):
+        def estimate(self, model, loss_fn, seed, batch_limit):
+            seeds.append(seed)
+            return super().estimate(model, loss_fn, seed, batch_limit)
 
-    seeds = []
-    run(
-        private_for(
-            small_cnn(), preconditioner=dpkfc.Kfac(Counting((1, 8, 8)), refresh_epochs=epochs)
-        ),
-        *small_images(60),
-    )
+    seeds, counting = [], Counting(dpkfc.WhiteNoise((1, 8, 8)), refresh_epochs=epochs)
+    run(private_for(small_cnn(), preconditioner=counting), *small_images(60))
     assert len(seeds) == len(set(seeds)) == expected
 
 
