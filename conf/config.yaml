@@ -21,6 +21,8 @@ clip: 0.1
 clipping: flat
 release: true  # the benchmark data sets turn it off
 public: null
+public_phase:
+  lr: ${oc.select:nonprivate_lr,0.1}
 
 seed: 0
 epochs: 5

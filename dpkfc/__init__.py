@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from dpkfc.precondition.kfac import Kfac
     from dpkfc.precondition.private import PrivateKfac
     from dpkfc.precondition.probes import PinkNoise, PublicData, RandomTokens, WhiteNoise
+    from dpkfc.privacy.mechanisms import Bisr, Individual, Plrv, Shuffle, Tree
     from dpkfc.training.api import clipped_sum, make_private
     from dpkfc.training.augment import Augment
     from dpkfc.training.optimizers import AdamBC, DiSK
@@ -19,12 +20,17 @@ __all__ = [
     "AdaDps",
     "AdamBC",
     "Augment",
+    "Bisr",
     "DiSK",
+    "Individual",
     "Kfac",
     "PinkNoise",
+    "Plrv",
     "PrivateKfac",
     "PublicData",
     "RandomTokens",
+    "Shuffle",
+    "Tree",
     "UnsupportedModelError",
     "UsageError",
     "WhiteNoise",
@@ -43,6 +49,7 @@ _HOMES = {
     "precondition.kfac": ("Kfac",),
     "precondition.probes": ("PinkNoise", "PublicData", "RandomTokens", "WhiteNoise"),
     "precondition.private": ("PrivateKfac",),
+    "privacy.mechanisms": ("Bisr", "Individual", "Plrv", "Shuffle", "Tree"),
     "training.augment": ("Augment",),
     "training.optimizers": ("AdamBC", "DiSK"),
     "training.api": ("clipped_sum", "make_private"),

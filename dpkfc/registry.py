@@ -88,7 +88,7 @@ datasets = Registry(
     "dataset",
     [
         *("data.builtin", "data.idx", "data.cifar", "data.medical", "data.synthetic"),
-        *("data.own", "data.hub", "data.corpora"),
+        *("data.own", "data.hub", "data.corpora", "data.writing"),
     ],
 )
 models = Registry(

@@ -1,4 +1,4 @@
 # @package _global_
-# spectra, covariance tracking or signal to noise; reads private data without noise
+# spectra, signal to noise, curvature and more; most read private data without noise
 task:
   name: analyze

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure, SubFigure
 from dpkfc.analysis.studies import REFERENCE
 from dpkfc.report.escape import plain
 
-_MOST_LAYERS = 6
+_MOST_LAYERS, _MOST_CLASSES = 6, 30
 _FACTORS = {"A": "A", "G": "G", "product": "A ⊗ G"}
 
 
@@ -60,10 +60,52 @@ def snr(tables: Mapping[str, pd.DataFrame]) -> Figure:
     return figure
 
 
+def curvature(tables: Mapping[str, pd.DataFrame]) -> Figure:
+    figure, table = Figure((9, 3.4), layout="constrained"), tables["curvature"]
+    names = {
+        "trace": "Hessian trace",
+        "decelerator": "decelerator",
+        "best_batch_size": "best batch size",
+    }
+    for axes, (column, name) in zip(figure.subplots(1, 3), names.items(), strict=True):
+        axes.bar_label(axes.bar(table.when, table[column].fillna(0), 0.6), fmt="%.3g")
+        axes.set(title=name)
+        axes.margins(y=0.12)
+    return figure
+
+
+def variance(tables: Mapping[str, pd.DataFrame]) -> Figure:
+    figure, table = Figure((6, 4), layout="constrained"), tables["variance"]
+    axes = figure.subplots()
+    for part in ("sampling", "noise"):
+        rows = table[table[part] > 0]
+        axes.plot(rows.batch_size, rows[part], "o-", label=part)
+    axes.set(
+        xscale="log", yscale="log", xlabel="batch size", ylabel="variance of a step's gradient"
+    )
+    axes.legend()
+    return figure
+
+
+def individual(tables: Mapping[str, pd.DataFrame]) -> Figure:
+    table = tables["individual"]
+    worst = table.groupby("class").epsilon.mean().nlargest(_MOST_CLASSES).index
+    figure = Figure((7, 1.8 + 0.25 * len(worst)), layout="constrained")
+    axes = figure.subplots()
+    each = [table.epsilon[table["class"] == name] for name in worst[::-1]]
+    axes.boxplot(each, whis=(0, 100), orientation="horizontal")
+    axes.set_yticks(range(1, len(worst) + 1), [plain(name)[:24] for name in worst[::-1]])
+    axes.set(xlabel="an example's own epsilon: quartiles and range", ylabel="class", xlim=(0, None))
+    return figure
+
+
 DRAW: dict[str, Callable[[Mapping[str, pd.DataFrame]], Figure]] = {
     "spectrum": spectrum,
     "tracking": tracking,
     "snr": snr,
+    "curvature": curvature,
+    "variance": variance,
+    "individual": individual,
 }
 
 

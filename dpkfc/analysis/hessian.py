@@ -29,6 +29,15 @@ class Hessian:
         signs = 2.0 * torch.randint(2, (size,), generator=generator) - 1
         return signs.to(device_of(self.model), torch.float64)
 
+    def gradient(self) -> Tensor:
+        parameters = list(trainable_parameters(self.model).values())
+        with evaluating(self.model):
+            losses = (example_losses(self.model, self.loss_fn, *b).sum() for b in self.batches)
+            total = sum(
+                (_flat_gradient(loss, parameters).double() for loss in losses), torch.zeros(())
+            )
+        return total / sum(count_examples(*batch) for batch in self.batches)
+
     def times(self, vector: Tensor) -> Tensor:
         parameters = list(trainable_parameters(self.model).values())
         total = torch.zeros_like(vector)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy import optimize, stats
 
-from dpkfc.privacy.accounting import Releases, epsilon_bound
+from dpkfc.privacy.accounting import Releases, epsilon_bound, merged
 
 MOST_EPSILON = 100.0  # where a bound stops: JSON has no infinity
 
@@ -66,6 +66,7 @@ def from_releases(parts: Sequence[Releases], delta: float) -> float:
     """What these releases cost at the least. Unlike in accounting, every rounding is downwards."""
     from dp_accounting.pld import privacy_loss_distribution
 
+    parts = [merged(part) for part in parts if part.count]
     # More noise only lowers a bound, and with less than this, the distribution is vast.
     parts = [Releases(max(p.noise_multiplier, 0.05), p.rate, p.count) for p in parts if p.rate > 0]
     if not (parts := [part for part in parts if part.noise_multiplier < 1e6]):
@@ -81,13 +82,55 @@ def from_releases(parts: Sequence[Releases], delta: float) -> float:
             pessimistic_estimate=False,
             use_connect_dots=False,
             value_discretization_interval=interval,
-        ).self_compose(part.count)
+        ).self_compose(int(part.count))
         for part in parts
     )
     for other in others:
         first = first.compose(other)
     # Composing cuts tails of 1e-15, and counts them against privacy.
     return min(MOST_EPSILON, max(0.0, float(first.get_epsilon_for_delta(delta + 1e-14))))
+
+
+def theta_lower(k: float, sizes: np.ndarray, level: float) -> float:
+    """Of PLRV noise, from absolute values. At the true theta, k ln(1 + theta |z|) is exponential."""
+    least = stats.gamma.ppf(level, len(sizes))
+
+    def excess(log_theta: float) -> float:
+        return float(k * np.log1p(math.exp(log_theta) * sizes).sum() - least)
+
+    return math.exp(optimize.brentq(excess, -100, 100) if excess(100) > 0 else 100)
+
+
+def from_flat_canary(
+    k: float, reach: float, coordinates: int, rate: float, count: int, delta: float
+) -> float:
+    """Under PLRV noise, of a gradient of norm `reach` / theta that is the same in each coordinate.
+
+    The score is the number of coordinates that lie above half of that gradient.
+    """
+    from dp_accounting.pld import privacy_loss_distribution
+
+    if not (reach and rate and count):
+        return 0.0
+    # A weaker canary only lowers the bound, and keeps the distribution small.
+    reach = min(reach, 20 / k)
+    chance = 0.5 * (1 + reach / math.sqrt(coordinates) / 2) ** -k
+    margin = 8 * math.sqrt(coordinates / 4)
+    low, high = coordinates * chance - margin, coordinates * (1 - chance) + margin
+    scores = np.arange(max(0, int(low)), min(coordinates, int(high)) + 1)
+    absent, present = (stats.binom.logpmf(scores, coordinates, p) for p in (chance, 1 - chance))
+    mixed = (
+        np.logaddexp(absent + math.log1p(-rate), present + math.log(rate)) if rate < 1 else present
+    )
+    rough = epsilon_bound(1 / (k * reach), rate, count, delta, "rdp").epsilon
+    interval = max(rough / (500 * min(count, 2000)), float(np.ptp(mixed - absent)) / 1e6, 1e-9)
+    losses = privacy_loss_distribution.from_two_probability_mass_functions(
+        dict(enumerate(absent.tolist())),
+        dict(enumerate(mixed.tolist())),
+        pessimistic_estimate=False,
+        value_discretization_interval=interval,
+    ).self_compose(count)
+    return min(MOST_EPSILON, max(0.0, float(losses.get_epsilon_for_delta(delta + 1e-14))))
 
 
 def from_one_event(chance: float, shift: float, deviation: float, delta: float) -> float:

@@ -1,6 +1,7 @@
 """audit=mechanism: measure what the accounting assumes of a step, and account for what is there."""
 
 import math
+from functools import cached_property
 from typing import Annotated
 
 import torch
@@ -10,13 +11,16 @@ from dpkfc.audit import bounds, sampling
 from dpkfc.audit.channel import TOLERANCE, Channel, distances
 from dpkfc.audit.findings import Check, Finding, Rows, claim_of
 from dpkfc.audit.noise import closest_steps
-from dpkfc.audit.worlds import Observation, Trial, observe
+from dpkfc.audit.whitening import Whitening
+from dpkfc.audit.worlds import Observation, Trial, observe, streams_of
 from dpkfc.config.schema import Config
 from dpkfc.engine.check import awakened
 from dpkfc.errors import UsageError
 from dpkfc.parts.assemble import assemble
 from dpkfc.parts.data import load_private
 from dpkfc.privacy.accounting import Releases
+from dpkfc.privacy.mechanisms import POISSON, Individual
+from dpkfc.privacy.streams import Streams
 from dpkfc.registry import audits, option
 from dpkfc.training.steps import Training
 
@@ -30,7 +34,7 @@ def mechanism(
 ) -> Finding:
     still = config.model_copy(update={"averaging": 0.0})
     assembly = assemble(still, load_private(config), device)
-    evidence = _Evidence(assembly.training, config.delta)
+    evidence = _Evidence(assembly.training, config.delta, streams_of(config, 0))
     with awakened(assembly.training.model):  # or nothing behind a weight of zero has a gradient
         for observation in observe(assembly, device, steps):
             evidence.add(observation)
@@ -40,12 +44,16 @@ def mechanism(
 
 
 class _Evidence:
-    def __init__(self, training: Training, delta: float) -> None:
+    def __init__(self, training: Training, delta: float, streams: Streams) -> None:
         plan, self._schedule, self._delta = training.plan, training.schedule, delta
-        rows = self._schedule.dataset_size
+        rows, self._plan, self._streams = self._schedule.dataset_size, plan, streams
+        self._mechanism = plan.mechanism if plan else POISSON
+        self._whitening = Whitening(plan) if plan else None
+        noise = plan.noise_multiplier * plan.mechanism.scale(plan.schedule) if plan else 0
         claimed = Releases(
-            plan.noise_multiplier if plan else 0, self._schedule.rate, training.steps
+            noise, 1 if self._mechanism.zero_out else self._schedule.rate, training.steps
         )
+        self._run, self._shifts_of_first_run = 0, list[float]()
         self._gradient = Channel(
             "gradient", claimed, plan.clipping.norm if plan else math.inf, rows
         )
@@ -58,7 +66,11 @@ class _Evidence:
 
     def add(self, observation: Observation) -> None:
         silent = observation.silent
-        self._gradient.add_noise(silent.gradients, len(silent.batch))
+        if self._whitening and observation.run != self._run:
+            self._whitening.restart()
+        self._run = observation.run
+        noise = self._whitening(silent.gradients) if self._whitening else silent.gradients
+        self._gradient.add_noise(noise, len(silent.batch))
         if self._factor and silent.factor:
             own_rows = silent.reads[: len(silent.reads) - len(silent.batch)]
             self._factor.add_noise(silent.factor, len(own_rows))
@@ -86,6 +98,8 @@ class _Evidence:
         }
         for company, (present, absent) in pairs.items():
             self._gradient.shifts.append(shift := moved(present.gradients, absent.gradients))
+            if company == "alone" and not observation.run:
+                self._shifts_of_first_run.append(float(shift.norm()))
             if self._factor and present.factor:
                 self._factor.shifts.append(distances(present.factor, absent.factor))
             self._canaries.append(
@@ -102,8 +116,37 @@ class _Evidence:
 
     def bound(self, level: float) -> float:
         channels, rare = self._channels, level / 10  # few audits need the second bound
-        parts = [channel.at_least((level - rare) / len(channels)) for channel in channels]
-        return max(bounds.from_releases(parts, self._delta), self._bound_from_reuse(rare))
+        each = (level - rare) / len(channels)
+        gradient, *factor = (channel.at_least(each) for channel in channels)
+        if self._mechanism.zero_out:
+            gradient = Releases(gradient.noise_multiplier, 1, self._exposure)
+        if (k := self._mechanism.plrv_shape) and self._gradient.deviation:
+            flat = self._bound_from_flat_canary(k, gradient, each / 2)
+            return max(flat, bounds.from_releases(factor, self._delta))
+        found = bounds.from_releases([gradient, *factor], self._delta)
+        return found if self._mechanism.zero_out else max(found, self._bound_from_reuse(rare))
+
+    @cached_property
+    def _exposure(self) -> float:
+        """Without sampling: the squared shift of the whole run, in units of the largest step's."""
+        plan, whitening, seen = self._plan, self._whitening, self._steps_of_first_run
+        assert plan
+        assert whitening
+        if isinstance(plan.mechanism, Individual):
+            largest = self._gradient.largest_shift or 1
+            return sum(min(1, shift / largest) ** 2 for shift in self._shifts_of_first_run)
+        later = map(plan.sampler(self._streams).draw, range(seen, whitening.steps))
+        return whitening.exposure([*self._batches[:seen], *later], self._schedule.dataset_size)
+
+    def _bound_from_flat_canary(self, k: float, gradient: Releases, level: float) -> float:
+        """For the worst gradient that is as long as the longest which clipping let through."""
+        assert self._whitening
+        theta = bounds.theta_lower(
+            k, torch.cat(self._whitening.draws).double().abs().numpy(), level
+        )
+        reach, width = theta * self._gradient.largest_shift, sum(self._gradient.noise.sizes)
+        count = int(gradient.count + 1e-6)
+        return bounds.from_flat_canary(k, reach, width, gradient.rate, count, self._delta)
 
     def _bound_from_reuse(self, level: float) -> float:
         """The difference of two steps with like noise shows a canary that is in one of them."""
@@ -132,6 +175,8 @@ class _Evidence:
             for source, (size, fault) in leaks.items()
         ]
         found += [check for channel in self._channels for check in channel.checks()]
+        if self._mechanism.zero_out:
+            return [*found, self._exposure_check()]
         if self._factor:
             rows, chance = (
                 self._schedule.dataset_size,
@@ -141,6 +186,15 @@ class _Evidence:
                 sampling.overlap("rows shared with the factor", self._with_factor, rows, chance)
             )
         return found + sampling.poisson_checks(self._batches, self._schedule)
+
+    def _exposure_check(self) -> Check:
+        allowed = math.sqrt(self._mechanism.exposure(self._schedule, self._schedule.steps))
+        found = (
+            math.sqrt(self._exposure) * self._gradient.largest_shift / self._gradient.sensitivity
+        )
+        fault = "one example shows in the whole run more than is accounted"
+        holds = found <= allowed * (1 + TOLERANCE)
+        return Check("sensitivity of the run, in clips", found, allowed, float(holds), fault)
 
     def tables(self) -> dict[str, Rows]:
         noise, channel = self._gradient.noise.samples.flatten().double(), self._gradient

@@ -82,7 +82,7 @@ def _game(fleet: Fleet, data: Data, per_class: int | None, count: int) -> _Game:
         rows = torch.cat([*of_each]).sort().values
     # Blanks fill every half up to one size, which six deviations make all but sure to be enough.
     size = min(len(rows), math.ceil(len(rows) / 2 + 3 * math.sqrt(len(rows))))
-    if fleet.config.batch_size > size:
+    if (fleet.config.batch_size or 0) > size:
         raise UsageError(
             f"batch_size={fleet.config.batch_size} is more than the {size} rows of each model in "
             f"this audit. Lower it{', or raise audit.per_class' if per_class else ''}."

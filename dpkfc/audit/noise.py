@@ -78,7 +78,7 @@ class NoiseLog:
                 Check(f"{name} noise correlation {kind}", found, 0, p, f"the {name} noise repeats")
                 for kind, (found, p) in repeats.items()
             ),
-            Check(f"{name} noise shape", distance, 0, chance, f"the {name} noise is not Gaussian"),
+            Check(f"{name} noise shape", distance, 0, chance, f"the {name} noise has another law"),
         ]
 
 

@@ -95,7 +95,7 @@ class _Watcher:
 
     def __init__(self, training: Training, streams: Streams, planted: _Planted, limit: int) -> None:
         self._training, self._planted, self._limit = training, planted, limit
-        self._sampler = training.schedule.sampler(streams)
+        self._sampler = (training.plan or training.schedule).sampler(streams)
         parts = even_slices(len(planted.canaries), limit)
         self._canaries = [planted.canaries[part] for part in parts]
         self.scores = torch.zeros(len(planted.canaries), dtype=torch.float64)

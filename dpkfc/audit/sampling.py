@@ -7,7 +7,7 @@ from scipy import stats
 from torch import Tensor
 
 from dpkfc.audit.findings import Check
-from dpkfc.privacy.plan import Schedule
+from dpkfc.privacy.schedule import Schedule
 
 
 def poisson_checks(batches: Sequence[Tensor], schedule: Schedule) -> list[Check]:

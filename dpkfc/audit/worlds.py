@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from dpkfc.audit.canaries import Canary, Examples, audited_training, synthetic, worst_cases
+from dpkfc.config.schema import Config
 from dpkfc.data.edits import Edit
 from dpkfc.engine.batches import Batch, trainable_parameters
 from dpkfc.parts.assemble import Assembly
@@ -54,10 +55,9 @@ def observe(assembly: Assembly, device: torch.device, steps: int) -> Iterator[Ob
     """A run's first `steps`. If it is too short to try every canary, further runs follow."""
     config, canaries = assembly.config, worst_cases(assembly)
     crowd, waiting = synthetic(assembly, "pink", _CROWD), list(canaries)
-    again, later = itertools.cycle(canaries), _later_refreshes(assembly, steps)
+    again, later = itertools.cycle(canaries), _later_trials(assembly, steps)
     for run in itertools.count():
-        key = Streams.create(config.seed).branch(f"audit/{run}").key
-        streams = Streams(key, secure=config.release)  # a release run's code, with a known key
+        streams = streams_of(config, run)
         silent, alone, *crowded = (
             _World(audited_training(assembly, device, streams), crowd) for _ in range(5)
         )
@@ -71,7 +71,7 @@ def observe(assembly: Assembly, device: torch.device, steps: int) -> Iterator[Ob
                 row = int(noise.batch[_times_read(noise).argmax()]) if len(noise.batch) else -1
                 canary = waiting.pop(0) if waiting and row >= 0 else next(again)
                 for world in (alone, *crowded, other_data):
-                    world.training.forfeit_until(number)
+                    world.training.skip_to(number)
                 trial = Trial(
                     canary.name,
                     alone=alone.step(0, row, canary, like=noise),
@@ -85,8 +85,15 @@ def observe(assembly: Assembly, device: torch.device, steps: int) -> Iterator[Ob
             return
 
 
-def _later_refreshes(assembly: Assembly, steps: int) -> set[int]:
+def streams_of(config: Config, run: int) -> Streams:
+    key = Streams.create(config.seed).branch(f"audit/{run}").key
+    return Streams(key, secure=config.release)  # a release run's code, with a known key
+
+
+def _later_trials(assembly: Assembly, steps: int) -> set[int]:
     """The steps of the second and third refresh, and of the last that is observed."""
+    if assembly.config.privacy.name == "individual":  # its filter has to stop the canary
+        return set(range(steps))
     schedule = assembly.training.schedule
     built = build_preconditioner(assembly.config, assembly.data, assembly.features)
     period = schedule.period(built.refresh_epochs if built else 1)

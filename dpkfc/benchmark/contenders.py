@@ -14,9 +14,9 @@ from dpkfc.config.schema import Config, Method
 from dpkfc.data import Data
 from dpkfc.engine import numerics
 from dpkfc.engine.batches import Batch, device_of, even_slices, forward
-from dpkfc.parts.assemble import autocast_of, build_optimizer, build_training
+from dpkfc.parts.assemble import autocast_of, batch_size_of, build_optimizer, build_training
 from dpkfc.parts.methods import build_preconditioner
-from dpkfc.privacy.plan import Schedule
+from dpkfc.privacy.schedule import Schedule
 from dpkfc.privacy.streams import Streams
 from dpkfc.training.losses import cross_entropy
 from dpkfc.training.refresh import refresh_batch_size
@@ -71,7 +71,7 @@ def _opacus(ghost: bool, config: Config, data: Data, model: nn.Module) -> Conten
         build_optimizer(config.model_copy(update={"lr": 1e-9}), model),
         noise_multiplier=1.0,
         max_grad_norm=config.clip,
-        expected_batch_size=config.batch_size,
+        expected_batch_size=batch_size_of(config, len(data.train)),
     )
     if ghost:
         wrapped = GradSampleModuleFastGradientClipping(
@@ -80,7 +80,9 @@ def _opacus(ghost: bool, config: Config, data: Data, model: nn.Module) -> Conten
         loss = DPLossFastGradientClipping(wrapped, optimizer, loss)
     else:
         wrapped = GradSampleModule(model, strict=False)
-    sampler = Schedule(len(data.train), config.batch_size, 1).sampler(Streams.create(config.seed))
+    sampler = Schedule(len(data.train), batch_size_of(config, len(data.train)), 1).sampler(
+        Streams.create(config.seed)
+    )
     fetch, numbers = data.fetcher(data.train, device), itertools.count()
 
     def step() -> None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from dpkfc import registry
 from dpkfc.config.schema import Config
+from dpkfc.errors import UsageError
 
 # Raise this whenever a change to the code alters what an unchanged config computes.
 RESULTS_VERSION = 1
@@ -18,7 +19,7 @@ RESULTS_VERSION = 1
 _NEVER = {
     *("task", "launcher", "experiment", "wandb", "plugins", "name", "output_root", "data_root"),
     "split_seed",  # where it has an effect, the fingerprint shows it
-    *("cache_root", "audit"),
+    *("cache_root", "audit", "eval_start"),
     *("device", "physical_batch_size", "checkpoint_seconds", "eval_epochs", "rerun", "dry_run"),
 }
 _PRIVATE_ONLY = {"epsilon", "delta", "noise_multiplier", "clip", "clipping", "privacy", "engine"}
@@ -28,6 +29,11 @@ _READ_BY_SOURCE: dict[str, set[str]] = {
     "white": set(),
     "public": {"public", "public_options"},
     "private": set(),
+}
+_MECHANISM_KEYS = {
+    "privacy.honaker": "tree",
+    "privacy.bands": "bisr",
+    "privacy.share": "individual",
 }
 _KRONECKER_ONLY = {"kfac.side", "kfac.probe_loss", "kfac.rank"}
 
@@ -57,6 +63,8 @@ def settings(config: Config) -> dict[str, Any]:
             part["source"] = _name_or_content(source, by_content=part is tree["model"])
     if config.method.is_oracle:
         tree["noise_of_epsilon"] = tree.pop("epsilon")
+    if config.parent.path:
+        tree["parent"]["weights"] = weights_digest(config.parent.path)
     ignored = _ignored(config)
     return {
         key.removesuffix(".name"): value
@@ -80,10 +88,32 @@ def _name_or_content(source: str, by_content: bool) -> str:
     return f"folder {total.hexdigest()[:12]}"
 
 
+def weights_digest(run_folder: str) -> str:
+    path = Path(os.path.expanduser(run_folder), "model.safetensors")  # noqa: PTH111
+    try:
+        return _file_digest(path, path.stat().st_mtime_ns)
+    except OSError as error:
+        raise UsageError(
+            f"parent.path={run_folder} has no weights to read ({error.strerror}). Name the folder "
+            "of a finished run."
+        ) from None
+
+
+@functools.lru_cache(maxsize=16)
+def _file_digest(path: Path, written_at: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:12]
+
+
 def _ignored(config: Config) -> set[str]:
     method, ignored = config.method, set()
     if not method.private:
-        ignored |= {*_PRIVATE_ONLY, "lr_over_noise"}
+        ignored |= {*_PRIVATE_ONLY, "lr_over_noise", "public_mix"}
+    if not config.public_phase.steps:
+        ignored.add("public_phase")
+    if not config.parent.path:
+        ignored.add("parent")
+    ignored |= {key for key, name in _MECHANISM_KEYS.items() if name != config.privacy.name}
     if not config.augment.views:
         ignored.add("augment")
     if config.trainable != "lora":
@@ -104,7 +134,9 @@ def _ignored(config: Config) -> set[str]:
     ignored |= by_preconditioner.get(method.preconditioner, set())
     if set(method.sources) <= _READ_BY_SOURCE.keys():
         read = {key for source in method.sources for key in _READ_BY_SOURCE[source]}
-        if config.text.reads_public:
+        if config.public_share:
+            read -= _READ_BY_SOURCE["public"]
+        if config.text.reads_public or (config.trains_on_public and not config.public_share):
             read |= _READ_BY_SOURCE["public"]
         ignored |= set().union(*_READ_BY_SOURCE.values()) - read
     return ignored
@@ -128,6 +160,8 @@ def label(config: Config) -> str:
         words.append(f"{'noise_of_' * config.method.is_oracle}eps{config.epsilon:g}")
     elif config.method.private:
         words.append(f"sigma{config.noise_multiplier:g}")
+    if config.method.private and config.privacy.name != "gaussian":
+        words.append(config.privacy.name)
     words.append(f"seed{config.seed}")
     return "-".join(re.sub(r"[^\w.]", "_", word)[:40] for word in words)
 

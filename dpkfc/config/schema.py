@@ -79,8 +79,31 @@ class Method(Node):
 
 
 class Privacy(Node):
-    name: Literal["gaussian"]
+    name: Literal["gaussian", "plrv", "tree", "bisr", "shuffle", "individual"]
     accountant: Literal["pld", "rdp", "prv"] = option("how epsilon is computed")
+    k: float | None = option("the shape of PLRV noise, for plrv and tree", gt=2, default=None)
+    honaker: bool = option("for tree: Honaker's estimator", default=True)
+    bands: int = option("for bisr: the steps that share a draw", gt=0, default=16)
+    share: float = option(
+        "for individual: a row's budget, as a share of the steps", gt=0, le=1, default=0.8
+    )
+
+
+class PublicPhase(Node):
+    steps: int = option("non-private steps on the public data, at first", ge=0, default=0)
+    patience: int | None = option(
+        "end them when held-out public loss has not fallen for this many epochs", gt=0, default=None
+    )
+    lr: float = option("their learning rate", gt=0, default=0.1)
+    batch_size: int = option("their batch size", gt=0, default=128)
+    reset: Literal["first", "both", "none"] = option(
+        "the optimizer's moments that are cleared after them", default="first"
+    )
+
+
+class Parent(Node):
+    path: str | None = option("a finished run's folder, whose weights start this one", default=None)
+    other_data: bool = option("declare that it saw none of this run's examples", default=False)
 
 
 class Kfac(Node):
@@ -115,6 +138,7 @@ class Text(Node):
     tokenizer: str | None = option("a name or folder; null gives a bag of words", default=None)
     length: int = option("tokens kept of a text", ge=4, default=128)
     features: int = option("the width of a bag of words", gt=0, le=2**22, default=10_000)
+    beams: int = option("of the search that writes texts; 1 is greedy", gt=0, default=1)
     words: Literal["hashed", "hashed_idf", "public"] = option(
         "the last two take weights, or words too, from the public set", default="hashed"
     )
@@ -151,12 +175,20 @@ class Config(Node):
     clip: float = option("the bound on each example's gradient norm", gt=0)
     clipping: Literal["flat", "automatic"] = option("automatic scales every gradient to about clip")
     release: bool = option("cryptographic noise, to share weights; the default on your own data")
-    public: str | None = option("the public data set, for dp_kfac_public and adadps")
+    public: str | None = option("the public data set, for methods and phases that read one")
     public_options: dict[str, Any] = option("its options, such as public_options.path", default={})
+    public_share: float = option(
+        "declare this share of the training rows public, in its place", ge=0, lt=1, default=0.0
+    )
+    public_mix: float = option(
+        "the weight of a public gradient in each private step", ge=0, lt=1, default=0.0
+    )
+    public_phase: PublicPhase = PublicPhase()
+    parent: Parent = Parent()
 
     seed: int = option("seeds the weights and, unless release=true, the batches and noise", ge=0)
     epochs: float = option("expected passes over the data", gt=0)
-    batch_size: int = option("the expected size of a Poisson batch", gt=0)
+    batch_size: int | None = option("the expected size of a batch; null is all rows", gt=0)
     lr: float = option("the learning rate", gt=0)
     lr_schedule: Literal["hold_then_linear", "constant"] = option(
         "hold_then_linear falls to zero over the second half"
@@ -171,9 +203,11 @@ class Config(Node):
     engine: Literal["one_pass", "opacus"] = option("opacus is a slower cross-check")
 
     validation: float = option("the share of training rows held out for tuning", ge=0, lt=1)
+    shots: int | None = option("train on this many examples of each class", gt=0, default=None)
     rgb: bool = option("give grey images three channels", default=False)
     split_seed: int = option("seeds the choice of held-out rows", ge=0)
     eval_epochs: float = option("epochs between evaluations", gt=0)
+    eval_start: bool = option("evaluate before the first step too", default=False)
     diagnostics: bool = option("log unprotected training loss and norms under nonprivate/")
     trial: bool = option("leave the test set unread, as task=tune does", default=False)
     edit_path: str | None = option(
@@ -206,6 +240,10 @@ class Config(Node):
     wandb: Wandb
 
     _origin: Any = PrivateAttr(default=None)  # set by the composer, for `varied`
+
+    @property
+    def trains_on_public(self) -> bool:
+        return bool(self.public_phase.steps or (self.public_mix and self.method.private))
 
     @property
     def sweep_folder(self) -> Path:

@@ -1,7 +1,7 @@
 """Rows of a data set as probes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -34,18 +34,35 @@ class PublicProbes:
                 f"private set's {private.shape}. Choose a public set of the same kind."
             )
 
-    def draw(self, count: int, generator: torch.Generator) -> Iterator[Probes]:
-        split = self.public.train
+    @property
+    def labels_fit(self) -> bool:
         names = self.public.class_names, self.private.class_names
         kinds = {(data.classes, data.train.targets.ndim) for data in (self.public, self.private)}
-        labels_fit = len(kinds) == 1 and (None in names or names[0] == names[1])
+        return len(kinds) == 1 and (None in names or names[0] == names[1])
+
+    def draw(self, count: int, generator: torch.Generator) -> Iterator[Probes]:
+        split = self.public.train
         for rows in draw_rows(len(split), count, generator):
-            yield self._adapt(take(split.inputs, rows)), split.targets[rows] if labels_fit else None
+            targets = split.targets[rows] if self.labels_fit else None
+            yield self._adapt(take(split.inputs, rows)), targets
+
+    def for_training(self) -> Data:
+        """Its training rows, as the private set's model reads them."""
+        if not self.labels_fit:
+            raise UsageError(
+                "the public set has other classes than the private one, so one head cannot train "
+                "on both. Use public_share, or train on it in a run of its own and name that as "
+                "parent.path."
+            )
+        rows = self.public.train
+        return replace(self.public, test=rows, validation=None, pixels=None, decode=self._adapt)
 
     def _adapt(self, inputs: Batch) -> Batch:
         source, target = self.public.pixels, self.private.pixels
         if not (source and target and isinstance(inputs, Tensor)):
             return self.public.prepare(inputs)
+        if (source, self.public.shape) == (target, self.private.shape):
+            return target(inputs)
         images, (channels, *size) = inputs * (target.top / source.top), self.private.shape
         if images.shape[1] != channels:
             images = images.mean(1, keepdim=True).expand(-1, channels, -1, -1)

@@ -16,6 +16,7 @@ from dpkfc.engine.batches import Batch, count_examples, map_batch, send, take, t
 from dpkfc.precondition.probes import ProbeSource
 from dpkfc.privacy.sampling import PoissonSampler
 from dpkfc.privacy.streams import Streams
+from dpkfc.training.generation import Prompts
 
 
 class TextEncoder(Protocol):
@@ -111,6 +112,7 @@ class Data:
     decode: Callable[[Any], Batch] | None = None
     probes: ProbeSource | None = None
     class_names: tuple[str, ...] | None = None
+    prompts: Prompts | None = None  # the test set again, where the model is to write texts
 
     @property
     def shape(self) -> tuple[int, ...]:

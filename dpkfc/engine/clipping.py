@@ -28,9 +28,14 @@ class Clipping:
         require_choice("clipping", self.style, get_args(ClippingStyle))
         object.__setattr__(self, "norm", float(self.norm))  # NumPy's would not load from a state
 
+    @staticmethod
+    def bounds(norms: Tensor) -> Tensor:
+        """The most that the true norms can be, after rounding."""
+        return norms * (1 + 4 * rounding_margin(norms))
+
     def weights(self, norms: Tensor) -> Tensor:
         """Zero for an example whose norm is not finite."""
-        bounds = norms * (1 + 4 * rounding_margin(norms))
+        bounds = self.bounds(norms)
         if self.style == "flat":
             weights = (self.norm / bounds).clamp(max=1)
         else:

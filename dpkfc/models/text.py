@@ -33,15 +33,29 @@ def small_bert(
     return transformers.BertForSequenceClassification(config)
 
 
-@models.register("distilgpt2")
-def distilgpt2(
-    data: Data, *, pretrained: Annotated[bool, option("download the published weights")] = True
-) -> nn.Module:
-    ids = tokens(data, "distilgpt2", next_token=True, longest=1024)
-    transformers = require("transformers", "nlp")
-    config = transformers.GPT2Config(n_layer=6, use_cache=False)
-    if ids.vocabulary != config.vocab_size:
-        raise UsageError(f"model=distilgpt2 needs dataset.vocabulary={config.vocab_size}")
-    if not pretrained:
-        return transformers.GPT2LMHeadModel(config)
-    return from_hub("GPT2LMHeadModel", "distilbert/distilgpt2", use_cache=False).train()
+def _register_gpt2(name: str, published: str, layers: int) -> None:
+    @models.register(name)
+    def gpt2(
+        data: Data,
+        *,
+        source: Annotated[str, option("a GPT-2's name on the hub, or its folder")] = published,
+        pretrained: Annotated[bool, option("use the published weights")] = True,
+    ) -> nn.Module:
+        transformers = require("transformers", "nlp")
+        config = transformers.GPT2Config(n_layer=layers)  # so that it needs no download
+        if source != published:
+            config = from_hub("GPT2Config", source)
+        config.use_cache = False
+        ids = tokens(data, name, next_token=True, longest=config.n_positions)
+        if ids.vocabulary != config.vocab_size:
+            raise UsageError(
+                f"model={name} needs a vocabulary of {config.vocab_size}, not {ids.vocabulary}. "
+                "Use its own tokenizer, or set dataset.vocabulary for random tokens."
+            )
+        if not pretrained:
+            return transformers.GPT2LMHeadModel(config)
+        return from_hub("GPT2LMHeadModel", source, use_cache=False).train()
+
+
+_register_gpt2("gpt2", "openai-community/gpt2", layers=12)
+_register_gpt2("distilgpt2", "distilbert/distilgpt2", layers=6)

@@ -1,6 +1,7 @@
 """Join the parts of a run. Everything that can be refused is refused here, before training."""
 
 import re
+import sys
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
@@ -21,8 +22,11 @@ from dpkfc.engine.numerics import seeded
 from dpkfc.errors import UsageError
 from dpkfc.models.classifier import with_frozen_backbone
 from dpkfc.models.trainable import head_of, set_trainable
+from dpkfc.parts import parent
+from dpkfc.parts.mechanisms import build_mechanism
 from dpkfc.parts.methods import build_preconditioner
-from dpkfc.privacy.plan import Schedule
+from dpkfc.parts.public_phase import mix_in, public_rows, run_public_phase
+from dpkfc.privacy.schedule import Schedule
 from dpkfc.privacy.streams import Streams
 from dpkfc.training.api import make_private
 from dpkfc.training.augment import Augment
@@ -57,14 +61,20 @@ def choose_device(config: Config, local_rank: int = 0) -> torch.device:
     return torch.device("cuda", index)
 
 
+def batch_size_of(config: Config, dataset_size: int) -> int:
+    return config.batch_size or dataset_size
+
+
 def epochs_of(config: Config, dataset_size: int) -> float:
-    few_steps = Fraction(FAST_STEPS * config.batch_size, dataset_size)
+    few_steps = Fraction(FAST_STEPS * batch_size_of(config, dataset_size), dataset_size)
     return few_steps if config.fast and few_steps < config.epochs else config.epochs  # type: ignore[return-value]
 
 
 def build_model(config: Config, data: Data, device: torch.device, channels_last: bool) -> nn.Module:
     with seeded(Streams.create(config.seed).seed("initialisation"), CPU):
         model: nn.Module = registry.models.build(config.model, data)
+        if config.parent.path:
+            parent.load_weights(config, model)
         if config.trainable != "all":  # "all" leaves frozen what the builder froze
             set_trainable(model, config.trainable, lora_rank=config.lora_rank)
     if with_frozen_backbone(model):
@@ -118,15 +128,16 @@ def build_training(
     size, optimizer = len(data.train), build_optimizer(config, model)
     epochs, preconditioner = epochs_of(config, size), build_preconditioner(config, data, features)
     augment = Augment(**dict(config.augment)) if config.augment.views else None
+    batch_size, seeded_streams = batch_size_of(config, size), parent.streams_of(config)
     if not config.method.private:
-        schedule = Schedule.for_epochs(size, config.batch_size, epochs)
+        schedule = Schedule.for_epochs(size, batch_size, epochs)
         limit, autocast = config.physical_batch_size, autocast_of(config)
         return PlainTraining(
             model,
             optimizer,
             loss_fn,
             schedule,
-            streams or config.seed,
+            streams or seeded_streams,
             limit,
             autocast,
             augment,
@@ -137,7 +148,7 @@ def build_training(
         optimizer,
         loss_fn,
         dataset_size=size,
-        batch_size=config.batch_size,
+        batch_size=batch_size,
         epochs=epochs,
         epsilon=config.epsilon,
         noise_multiplier=config.noise_multiplier,
@@ -146,13 +157,15 @@ def build_training(
         clipping=config.clipping,
         accountant=config.privacy.accountant,
         preconditioner=preconditioner,
-        seed=streams or (None if config.release else config.seed),
+        seed=streams or (None if config.release else seeded_streams),
         physical_batch_size=config.physical_batch_size,
         autocast=autocast_of(config),
         example=(features.view(data) if features else data).example(device),
         engine=config.engine,
         augment=augment,
         averaging=config.averaging,
+        mechanism=build_mechanism(config.privacy),
+        after=None if config.method.is_oracle else parent.history(config, data),
     )
 
 
@@ -168,20 +181,37 @@ class Assembly:
 
     def prepare(self, resuming: bool = False) -> Data:
         """The slow part, left to the job and not to its launcher. Returns what `training` reads."""
-        config, pixels = self.config, self.data.pixels
-        if config.pretrain_steps and pixels and not resuming:
-            steps = min(config.pretrain_steps, FAST_STEPS) if config.fast else config.pretrain_steps
-            seed, head = Streams.create(config.seed).seed("pretraining"), head_of(self.model)[-1]
-            pretrain(self.model, head, self.data.shape, replace(pixels, top=1), steps, seed)
-            Ranks.current().copy_leader(self.model)
+        if not resuming:
+            self.warm_up()
+        if self.config.public_mix and self.config.method.private:
+            mix_in(self.config, self.training, self.public())
         data = self.data if self.features is None else self.features.of(self.data)
         return data.resident(device_of(self.model))
+
+    def warm_up(self) -> None:
+        """All the training that reads no private row."""
+        config, pixels = self.config, self.data.pixels
+        most = FAST_STEPS if config.fast else sys.maxsize
+        if config.pretrain_steps and pixels:
+            seed, head = Streams.create(config.seed).seed("pretraining"), head_of(self.model)[-1]
+            steps = min(config.pretrain_steps, most)
+            pretrain(self.model, head, self.data.shape, replace(pixels, top=1), steps, seed)
+            Ranks.current().copy_leader(self.model)
+        if steps := min(config.public_phase.steps, most):
+            run_public_phase(config, self.training, self.public(), steps, autocast_of(config))
+
+    def public(self) -> Data:
+        return public_rows(self.config, self.data, self.features).resident(device_of(self.model))
 
 
 def assemble(config: Config, data: Data, device: torch.device) -> Assembly:
     # Channels-last convolutions are faster, but Opacus computes wrong gradients for them.
     model = build_model(config, data, device, channels_last=config.engine != "opacus")
     _check_image_options(config, data, model)
+    if config.public_phase.patience and not config.public_phase.steps:
+        raise UsageError("public_phase.patience needs public_phase.steps, as the most to take")
+    if config.trains_on_public:
+        public_rows(config, data)
     if not with_frozen_backbone(model) or config.augment.views:  # views have no cached features
         return Assembly(config, model, build_training(config, data, model, device), data, None)
     folder = None if config.fast else Path(str(config.cache_root), "features")

@@ -12,6 +12,7 @@ from dpkfc.config.schema import Config, Part, Text
 from dpkfc.data import Data, DataRequest
 from dpkfc.data.edits import edited
 from dpkfc.data.overlap import same_origin, share_examples
+from dpkfc.data.shots import few_shot
 from dpkfc.data.text.tokens import Tokenized
 from dpkfc.data.text.words import BagOfWords, WordCensus
 from dpkfc.data.types import TextEncoder, digest
@@ -20,12 +21,17 @@ from dpkfc.errors import UsageError
 
 
 def load_private(config: Config) -> Data:
-    part, text = config.dataset.model_dump_json(), text_encoder(config)
-    data = _load(part, config.data_root, text, config.split_seed, config.validation, config.rgb)
+    data = _whole(config)
+    if config.public_share:
+        data = _divided(data, config.public_share, config.split_seed)[0]
+    if config.shots:
+        data = few_shot(data, config.shots, config.split_seed)
     return edited(data, Path(config.edit_path)) if config.edit_path else data
 
 
 def load_public(config: Config) -> Data:
+    if config.public_share:
+        return _divided(_whole(config), config.public_share, config.split_seed)[1]
     public = _load(_public_part(config), config.data_root, text_encoder(config))
     if share_examples(public, load_private(config)):
         raise UsageError(
@@ -39,8 +45,31 @@ def fingerprints(config: Config) -> Fingerprints:
     private, text = load_private(config).fingerprint, text_encoder(config)
     if isinstance(text, BagOfWords) and text.idf is not None:
         return Fingerprints(private, digest([text.idf])[:8] + load_public(config).fingerprint)
-    reads_public = "public" in config.method.sources
-    return Fingerprints(private, load_public(config).fingerprint if reads_public else None)
+    return Fingerprints(private, load_public(config).fingerprint if reads_public(config) else None)
+
+
+def reads_public(config: Config) -> bool:
+    return "public" in config.method.sources or config.trains_on_public
+
+
+def public_name(config: Config) -> str:
+    return (
+        "the rows declared public" if config.public_share else f"the public set `{config.public}`"
+    )
+
+
+def _whole(config: Config) -> Data:
+    part, text = config.dataset.model_dump_json(), text_encoder(config)
+    return _load(part, config.data_root, text, config.split_seed, config.validation, config.rgb)
+
+
+@functools.lru_cache(maxsize=2)
+def _divided(data: Data, public_share: float, split_seed: int) -> tuple[Data, Data]:
+    """(private, public)."""
+    private, public = data.train.hold_out(public_share, split_seed, "public")
+    if not (len(private) and len(public)):
+        raise UsageError(f"public_share={public_share:g} leaves one side without rows. Change it.")
+    return replace(data, train=private), replace(data, train=public, validation=None)
 
 
 def _public_part(config: Config) -> str:
@@ -53,9 +82,13 @@ def _public_part(config: Config) -> str:
         if not same_origin(part, config.dataset):
             return part.model_dump_json()
         problem = "is the private set itself, in whole or in part"
-    text, method = f"text.words={config.text.words}", f"method={config.method.name}"
+    reader = (
+        "training on public data" if config.trains_on_public else f"method={config.method.name}"
+    )
+    if config.text.reads_public:
+        reader = f"text.words={config.text.words}"
     raise UsageError(
-        f"{text if config.text.reads_public else method} needs public data, and "
+        f"{reader} needs public data, and "
         f"public={config.public or 'null'} {problem}. Set public to another of "
         f"{', '.join(names)}, or name other files with public_options.path."
     )

@@ -1,12 +1,12 @@
-"""Epsilon of Poisson-subsampled Gaussian mechanisms, for adding or removing one example."""
+"""Epsilon of Gaussian mechanisms, Poisson-subsampled or not, and of those that they bound."""
 
 import contextlib
 import functools
 import logging
 import math
 import warnings
-from collections.abc import Iterator
-from dataclasses import astuple, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeAlias
 
 from dpkfc.errors import UsageError
@@ -17,40 +17,47 @@ Accountant: TypeAlias = Literal["pld", "rdp", "prv"]
 _LEAST_DELTA = 1e-11
 _MOST_EPSILON = 500
 _NOISE_RANGE = (0.01, 1e7)
+_INTEGER_ORDERS = range(2, 257)
 
 
 class Bound(NamedTuple):
     """An upper bound on epsilon, and the accountant that proved it."""
 
     epsilon: float
-    accountant: Accountant
+    accountant: Accountant | Literal["integer_rdp"]
 
 
 @dataclass(frozen=True)
 class Releases:
-    """`count` sums of sensitivity 1, each over a fresh Poisson sample and with Gaussian noise."""
+    """`count` noisy sums of sensitivity 1, each over a fresh Poisson sample.
+
+    At rate 1, `count` is the squared sensitivity of all together, and need not be whole. Noise that
+    is not `gaussian` costs no more than a Gaussian with this multiplier at integer Renyi orders.
+    """
 
     noise_multiplier: float
     rate: float
-    count: int
+    count: float
+    gaussian: bool = True
+
+
+def epsilon_bound(
+    noise_multiplier: float, rate: float, steps: float, delta: float, accountant: Accountant = "pld"
+) -> Bound:
+    return compose((Releases(noise_multiplier, rate, steps),), delta, accountant)
 
 
 @functools.lru_cache(maxsize=1024)
-def epsilon_bound(
-    noise_multiplier: float,
-    rate: float,
-    steps: int,
-    delta: float,
-    accountant: Accountant = "pld",
-    beside: Releases | None = None,
-) -> Bound:
+def compose(releases: tuple[Releases, ...], delta: float, accountant: Accountant = "pld") -> Bound:
     """Where the chosen accountant fails or is the looser one, the bound is RDP's, and says so."""
-    if steps == 0:
+    parts = [merged(part) for part in releases if part.count]
+    if not parts:
         return Bound(0.0, accountant)
-    parts = [Releases(noise_multiplier, rate, steps), *([beside] if beside else [])]
     if any(part.noise_multiplier == 0 for part in parts):
         return Bound(math.inf, accountant)
     with _quiet():
+        if not all(part.gaussian for part in parts):
+            return Bound(_rdp(parts, delta, _INTEGER_ORDERS), "integer_rdp")
         rough = _rdp(parts, delta)
         if accountant == "rdp" or delta < _LEAST_DELTA or not 0 < rough < _MOST_EPSILON:
             return Bound(rough, "rdp")
@@ -62,16 +69,17 @@ def epsilon_bound(
 def calibrate(
     epsilon: float,
     rate: float,
-    steps: int,
+    steps: float,
     delta: float,
     accountant: Accountant = "pld",
-    beside: Releases | None = None,
+    beside: tuple[Releases, ...] = (),
+    gaussian: bool = True,
 ) -> float:
     """The noise multiplier that meets `epsilon`, rounded up to five significant digits."""
     from scipy.optimize import brentq
 
     def spent(noise: float) -> float:
-        return epsilon_bound(noise, rate, steps, delta, accountant, beside).epsilon
+        return compose((Releases(noise, rate, steps, gaussian), *beside), delta, accountant).epsilon
 
     def excess(log_noise: float) -> float:
         return math.log(max(spent(math.exp(log_noise)), 1e-12) / epsilon)
@@ -83,7 +91,7 @@ def calibrate(
         if high >= most:
             raise UsageError(
                 f"the {accountant} accountant cannot certify epsilon={epsilon:g} at any noise "
-                "level. Raise epsilon or delta, or use privacy.accountant=pld."
+                "level. Raise epsilon or delta, or use Gaussian noise and privacy.accountant=pld."
             )
         low, high = high, high + 0.4
     while excess(low) <= 0:
@@ -98,23 +106,29 @@ def calibrate(
     return float(noise)
 
 
+def merged(part: Releases) -> Releases:
+    """Full batches compose exactly into one Gaussian."""
+    if part.rate < 1:
+        return part
+    return replace(part, noise_multiplier=part.noise_multiplier / math.sqrt(part.count), count=1)
+
+
 def _event(parts: list[Releases]) -> object:
     import dp_accounting as dp
 
-    def event(noise: float, rate: float, count: int) -> object:
-        if rate == 1:  # full batches compose exactly into one Gaussian
-            return dp.GaussianDpEvent(noise / math.sqrt(count))
-        return dp.SelfComposedDpEvent(
-            dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(noise)), count
-        )
+    def event(part: Releases) -> object:
+        one = dp.GaussianDpEvent(part.noise_multiplier)
+        if part.rate == 1:
+            return one
+        return dp.SelfComposedDpEvent(dp.PoissonSampledDpEvent(part.rate, one), int(part.count))
 
-    return dp.ComposedDpEvent([event(*astuple(part)) for part in parts])
+    return dp.ComposedDpEvent([event(part) for part in parts])
 
 
-def _rdp(parts: list[Releases], delta: float) -> float:
+def _rdp(parts: list[Releases], delta: float, orders: Sequence[int] | None = None) -> float:
     from dp_accounting.rdp import RdpAccountant
 
-    return float(RdpAccountant().compose(_event(parts)).get_epsilon(delta))
+    return float(RdpAccountant(orders).compose(_event(parts)).get_epsilon(delta))
 
 
 def _pld(parts: list[Releases], delta: float, rough: float) -> float:
@@ -122,7 +136,7 @@ def _pld(parts: list[Releases], delta: float, rough: float) -> float:
 
     # Any grid gives an upper bound. This one keeps the number of points, and so time and memory,
     # bounded: it covers the composed privacy loss, and the range of one step's.
-    noise = min(p.noise_multiplier / math.sqrt(p.count if p.rate == 1 else 1) for p in parts)
+    noise = min(part.noise_multiplier for part in parts)
     one_step = 1 / (2 * noise**2) + 10 / noise
     interval = 2.0 ** math.floor(math.log2(max(rough / 10_000, one_step / 100_000)))
     accountant = PLDAccountant(value_discretization_interval=interval)
@@ -137,7 +151,7 @@ def _prv(parts: list[Releases], delta: float, rough: float) -> float:
     points_at_unit_error = 2 * (2 * rough + 5) * math.sqrt(steps * math.log(12_000 / delta) / 2)
     error = max(0.01 * min(1, rough), points_at_unit_error / 4e6)
     accountant = PRVAccountant()
-    accountant.history = [astuple(part) for part in parts]
+    accountant.history = [(part.noise_multiplier, part.rate, int(part.count)) for part in parts]
     try:
         return float(accountant.get_epsilon(delta, eps_error=error))
     except (ArithmeticError, RuntimeError, ValueError):

@@ -1,9 +1,11 @@
-"""Gaussian noise, drawn on the device that holds the sums."""
+"""Noise, drawn on the device that holds the sums."""
 
 import math
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,11 +13,22 @@ from torch import Tensor
 from dpkfc.privacy.keystream import Keystream
 from dpkfc.privacy.streams import Streams
 
+# A step -> the weight of each numbered draw in its noise.
+Mixture: TypeAlias = Callable[[int], Mapping[int, float]]
+_Source: TypeAlias = Callable[[int], Tensor]  # a count -> the next values
+
+
+def independent(step: int) -> dict[int, float]:
+    return {step: 1.0}
+
 
 @dataclass(frozen=True)
-class GaussianNoise:
-    deviation: float
+class Noise(ABC):
+    """A draw that several steps share is made again from its stream, so nothing is kept."""
+
+    deviation: float  # of one draw
     streams: Streams
+    mixture: Mixture = independent
 
     def add_to(self, sums: Sequence[Tensor], step: int) -> None:
         """Add one step's noise to contiguous tensors, in place, a block at a time."""
@@ -38,22 +51,73 @@ class GaussianNoise:
                 flat[:count].add_(noise[:count], alpha=self.deviation)
                 flat, noise, needed = flat[count:], noise[count:], needed - count
 
-    def _source(self, step: int, device: torch.device) -> Callable[[int], Tensor]:
-        if device.type == "cuda" and not self.streams.secure:
-            generator = torch.Generator(device).manual_seed(self.streams.seed("noise", step))
-            return partial(torch.randn, generator=generator, device=device)
+    def _source(self, step: int, device: torch.device) -> _Source:
+        parts = [(self._draw(n, device), weight) for n, weight in self.mixture(step).items()]
+
+        def mixed(count: int) -> Tensor:
+            (first, weight), *others = parts
+            total = first(count) if weight == 1 else first(count).mul_(weight)
+            for other, weight in others:
+                total.add_(other(count), alpha=weight)
+            return total
+
+        return mixed
+
+    @property
+    def _dtype(self) -> torch.dtype:
         # Secure noise is far finer than the float32 sum that it is rounded into, which leaves no
         # gaps between possible outputs for a floating-point attack to find.
-        dtype = torch.float64 if self.streams.secure else torch.float32
-        return partial(standard_normal, self.streams.keystream("noise", step), dtype, device)
+        return torch.float64 if self.streams.secure else torch.float32
+
+    @abstractmethod
+    def _draw(self, number: int, device: torch.device) -> _Source:
+        """Independent values of deviation 1."""
+
+
+class GaussianNoise(Noise):
+    def _draw(self, number: int, device: torch.device) -> _Source:
+        if device.type == "cuda" and not self.streams.secure:
+            generator = torch.Generator(device).manual_seed(self.streams.seed("noise", number))
+            return partial(torch.randn, generator=generator, device=device)
+        return partial(
+            standard_normal, self.streams.keystream("noise", number), self._dtype, device
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlrvNoise(Noise):
+    """Laplace noise whose rate is Gamma(k, theta), drawn anew for each coordinate."""
+
+    k: float
+
+    def _draw(self, number: int, device: torch.device) -> _Source:
+        keystream, dtype = self.streams.keystream("noise", number), self._dtype
+        integer, span = _integers_for(dtype)
+
+        def draw(count: int) -> Tensor:
+            # With the rate integrated out, |z| = expm1(E / k) / theta for an exponential E.
+            signed = keystream.integers(count, integer, device).to(dtype).add_(0.5)
+            size = signed.abs().div_(span).log_().div_(-self.k).expm1_()
+            return size.div_(plrv_spread(self.k)).copysign_(signed)
+
+        return draw
+
+
+def plrv_spread(k: float) -> float:
+    """The deviation of PLRV noise, times theta."""
+    return math.sqrt(2 / ((k - 1) * (k - 2)))
+
+
+def _integers_for(dtype: torch.dtype) -> tuple[torch.dtype, float]:
+    """Those of the same width, and the bound on their size."""
+    return torch.int32 if dtype == torch.float32 else torch.int64, 2.0 ** (8 * dtype.itemsize - 1)
 
 
 def standard_normal(
     keystream: Keystream, dtype: torch.dtype, device: torch.device, count: int
 ) -> Tensor:
     """Box-Muller. The tails reach 6.6 deviations in float32, and 9.4 in float64."""
-    integer = torch.int32 if dtype == torch.float32 else torch.int64
-    span = 2.0 ** (8 * integer.itemsize - 1)
+    integer, span = _integers_for(dtype)
     bits = keystream.integers(count + count % 2, integer, device)
     # All in place, which keeps the block in cache. radius^2 = -2 ln u, with u = |bits| / span.
     radius, angle = (half.view(dtype).copy_(half) for half in bits.chunk(2))

@@ -2,16 +2,18 @@
 
 import math
 import warnings
-from dataclasses import dataclass, replace
-from fractions import Fraction
-from typing import get_args
+from dataclasses import asdict, dataclass, replace
+from typing import Any, get_args
 
-from dpkfc.checks import require_choice, require_count, require_number
+from dpkfc.checks import require_choice, require_number
 from dpkfc.engine.clipping import Clipping
 from dpkfc.errors import UsageError
-from dpkfc.privacy.accounting import Accountant, Bound, Releases, calibrate, epsilon_bound
-from dpkfc.privacy.noise import GaussianNoise
-from dpkfc.privacy.sampling import PoissonSampler
+from dpkfc.privacy.accounting import Accountant, Bound, Releases, calibrate, compose
+from dpkfc.privacy.mechanisms import POISSON, Mechanism
+from dpkfc.privacy.noise import Noise
+from dpkfc.privacy.rounding import format_epsilon
+from dpkfc.privacy.sampling import Sampler
+from dpkfc.privacy.schedule import Schedule
 from dpkfc.privacy.streams import Streams
 
 # A private factor takes this share of the budget, measured as the Gaussian mechanism's mu^2, which
@@ -20,45 +22,11 @@ FACTOR_SHARE = 1 / 8
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """How many batches are drawn, and at what rate. All of it is public."""
+class History:
+    """What runs on the same private data have released."""
 
-    dataset_size: int
-    batch_size: int  # expected
-    steps: int
-
-    def __post_init__(self) -> None:
-        require_count("dataset_size", self.dataset_size)
-        require_count("batch_size", self.batch_size)
-        require_count("steps", self.steps)
-        for name, value in vars(self).items():  # NumPy's would not load from a state
-            object.__setattr__(self, name, int(value))
-        if self.batch_size > self.dataset_size:
-            raise UsageError(
-                f"batch_size={self.batch_size} is larger than the data, which has "
-                f"{self.dataset_size} training examples. Set batch_size to at most that."
-            )
-
-    @classmethod
-    def for_epochs(cls, dataset_size: int, batch_size: int, epochs: float) -> "Schedule":
-        require_number("epochs", epochs)
-        one_step = cls(dataset_size, batch_size, 1)
-        steps = math.ceil(Fraction(str(epochs)) * int(dataset_size) / int(batch_size))
-        return replace(one_step, steps=steps)
-
-    @property
-    def rate(self) -> float:
-        return self.batch_size / self.dataset_size
-
-    def steps_in(self, epochs: float) -> int:
-        return max(1, round(epochs / self.rate))
-
-    def period(self, epochs: float | None) -> int:
-        """The steps between refreshes. None is once."""
-        return self.steps if epochs is None else self.steps_in(epochs)
-
-    def sampler(self, streams: Streams) -> PoissonSampler:
-        return PoissonSampler(self.dataset_size, self.rate, streams)
+    releases: tuple[Releases, ...] = ()
+    zero_out: bool = False  # a Poisson run's bound holds for these neighbours too
 
 
 @dataclass(frozen=True)
@@ -69,6 +37,8 @@ class PrivacyPlan:
     delta: float
     accountant: Accountant
     factor: Releases | None = None  # of a private preconditioner, all charged with the first step
+    mechanism: Mechanism = POISSON
+    earlier: History = History()
 
     @classmethod
     def create(
@@ -79,50 +49,120 @@ class PrivacyPlan:
         epsilon: float | None,
         noise_multiplier: float | None,
         delta: float,
-        accountant: Accountant = "pld",
+        accountant: Accountant | None = None,
         factor_releases: int = 0,
+        mechanism: Mechanism = POISSON,
+        earlier: History = History(),
     ) -> "PrivacyPlan":
-        require_choice("accountant", accountant, get_args(Accountant))
-        require_number("delta", delta)
-        if delta >= 1:
-            raise UsageError(f"delta must lie between 0 and 1, not {delta!r}; 1e-5 is usual")
-        if (epsilon is None) == (noise_multiplier is None):
-            raise UsageError("give either epsilon or noise_multiplier, and not both")
-        if delta > 1 / schedule.dataset_size:
-            warnings.warn(
-                f"delta={delta:g} is above 1/N = {1 / schedule.dataset_size:.2g}, which allows "
-                "publishing some examples outright. Choose a smaller delta.",
-                stacklevel=3,
-            )
-        rate, steps = schedule.rate, schedule.steps
-        if epsilon is not None:
-            require_number("epsilon", epsilon)
-            factor = _factor(epsilon, delta, factor_releases, schedule.dataset_size)
-            noise_multiplier = calibrate(epsilon, rate, steps, delta, accountant, factor)
-        else:
-            assert noise_multiplier is not None
-            require_number("noise_multiplier", noise_multiplier, zero_allowed=True)
-            if 0 < noise_multiplier < 1e-6:
-                raise UsageError("noise_multiplier is too small to account for. Use 0 for none.")
-            factor = None
-            if factor_releases:
-                alone = epsilon_bound(noise_multiplier, rate, steps, delta, accountant).epsilon
-                factor = _factor(max(alone, 1e-3), delta, factor_releases, schedule.dataset_size)
-        return cls(schedule, clipping, float(noise_multiplier), float(delta), accountant, factor)
+        """`epsilon` covers `earlier` too."""
+        accountant = _valid_accountant(accountant, mechanism)
+        _check_budget(epsilon, noise_multiplier, delta, schedule.dataset_size)
+        noise = float(noise_multiplier or 0)
+        plan = cls(schedule, clipping, noise, float(delta), accountant, None, mechanism, earlier)
+        steps = mechanism.releases(noise, schedule, schedule.steps)
+        if epsilon is None:
+            alone = compose((steps,), delta, accountant).epsilon if factor_releases else 0
+            return replace(plan, factor=plan._factor(max(alone, 1e-3), factor_releases))
+        plan = replace(plan, factor=plan._factor(plan._left_of(epsilon), factor_releases))
+        noise = calibrate(
+            epsilon, steps.rate, steps.count, delta, accountant, plan._beside, steps.gaussian
+        )
+        return replace(plan, noise_multiplier=noise)
 
-    def noise(self, streams: Streams) -> GaussianNoise:
-        return GaussianNoise(self.noise_multiplier * self.clipping.norm, streams)
+    def sampler(self, streams: Streams) -> Sampler:
+        return self.mechanism.sampler(self.schedule, streams)
+
+    def noise(self, streams: Streams) -> Noise:
+        deviation = self.noise_multiplier * self.clipping.norm
+        return self.mechanism.noise(deviation, self.schedule, streams)
+
+    @property
+    def noise_variance(self) -> float:
+        """In a coordinate of a sum, as the mean over the last epoch."""
+        noise, schedule = self.noise(Streams.create(0)), self.schedule
+        steps = range(schedule.steps)[-schedule.batches_an_epoch :]
+        squares = sum(weight**2 for step in steps for weight in noise.mixture(step).values())
+        return noise.deviation**2 * squares / len(steps)
+
+    def gradient_releases(self, steps: int) -> Releases:
+        return self.mechanism.releases(self.noise_multiplier, self.schedule, steps)
+
+    def history(self, steps: int) -> History:
+        if not steps:
+            return self.earlier
+        zero_out = self.earlier.zero_out or self.mechanism.zero_out
+        return History((self.gradient_releases(steps), *self._beside), zero_out)
 
     def spent(self, steps: int) -> Bound:
-        noise, rate = self.noise_multiplier, self.schedule.rate
-        return epsilon_bound(noise, rate, steps, self.delta, self.accountant, self.factor)
+        return compose(self.history(steps).releases, self.delta, self.accountant)
+
+    def settings(self) -> dict[str, Any]:
+        """Plain values for a saved state. Those that are at their defaults stay out."""
+        values = asdict(self)
+        if self.factor:
+            del values["factor"]["gaussian"]
+        if self.mechanism == POISSON:
+            del values["mechanism"]
+        else:
+            values["mechanism"]["kind"] = type(self.mechanism).__name__
+        if not self.earlier.releases:
+            del values["earlier"]
+        return values
+
+    @property
+    def _beside(self) -> tuple[Releases, ...]:
+        return (*([self.factor] if self.factor else []), *self.earlier.releases)
+
+    def _left_of(self, epsilon: float) -> float:
+        """Roughly, as Gaussian releases add up in squares."""
+        if (before := self.spent(0).epsilon) > 0.99 * epsilon:
+            raise UsageError(
+                f"epsilon={epsilon:g} covers the earlier runs on this data too, which spent "
+                f"{format_epsilon(before)}. Raise epsilon."
+            )
+        return math.sqrt(epsilon**2 - before**2) if before else epsilon
+
+    def _factor(self, epsilon: float, count: int) -> Releases | None:
+        if not count:
+            return None
+        whole = 0.0 if math.isinf(epsilon) else calibrate(epsilon, 1.0, 1, self.delta)
+        noise = whole * math.sqrt(count / FACTOR_SHARE)  # if every row were read
+        # Down to a multiplier of 4, fewer rows with less noise cost the same, and take less time.
+        rate = min(1.0, max(4 / noise if noise else 1.0, 4096 / self.schedule.dataset_size))
+        if self.mechanism.zero_out:  # the data cannot be sampled
+            rate = 1.0
+        return Releases(float(f"{noise * rate:.3g}"), float(f"{rate:.3g}"), count)
 
 
-def _factor(epsilon: float, delta: float, count: int, dataset_size: int) -> Releases | None:
-    if not count:
-        return None
-    whole = 0.0 if math.isinf(epsilon) else calibrate(epsilon, 1.0, 1, delta)
-    noise = whole * math.sqrt(count / FACTOR_SHARE)  # if every row were read
-    # Down to a multiplier of 4, fewer rows with less noise cost the same, and take less time.
-    rate = min(1.0, max(4 / noise if noise else 1.0, 4096 / dataset_size))
-    return Releases(float(f"{noise * rate:.3g}"), float(f"{rate:.3g}"), count)
+def _valid_accountant(accountant: Accountant | None, mechanism: Mechanism) -> Accountant:
+    is_gaussian = mechanism.plrv_shape is None
+    accountant = accountant or ("pld" if is_gaussian else "rdp")
+    require_choice("accountant", accountant, get_args(Accountant))
+    if not is_gaussian and accountant != "rdp":
+        raise UsageError(
+            f"the {accountant} accountant is not valid for PLRV noise, which a Gaussian bounds "
+            "only in Renyi divergence. Use privacy.accountant=rdp."
+        )
+    return accountant
+
+
+def _check_budget(
+    epsilon: float | None, noise_multiplier: float | None, delta: float, dataset_size: int
+) -> None:
+    require_number("delta", delta)
+    if delta >= 1:
+        raise UsageError(f"delta must lie between 0 and 1, not {delta!r}; 1e-5 is usual")
+    if (epsilon is None) == (noise_multiplier is None):
+        raise UsageError("give either epsilon or noise_multiplier, and not both")
+    if delta > 1 / dataset_size:
+        warnings.warn(
+            f"delta={delta:g} is above 1/N = {1 / dataset_size:.2g}, which allows publishing some "
+            "examples outright. Choose a smaller delta.",
+            stacklevel=4,
+        )
+    if noise_multiplier is None:
+        require_number("epsilon", epsilon)
+        return
+    require_number("noise_multiplier", noise_multiplier, zero_allowed=True)
+    if 0 < noise_multiplier < 1e-6:
+        raise UsageError("noise_multiplier is too small to account for. Use 0 for none.")

@@ -1,7 +1,8 @@
-"""Poisson sampling."""
+"""Which rows each step reads."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -9,6 +10,11 @@ from torch import Tensor
 from dpkfc.privacy.streams import Streams
 
 _CPU = torch.device("cpu")
+
+
+class Sampler(Protocol):
+    def draw(self, step: int) -> Tensor:
+        """Sorted indices."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +26,7 @@ class PoissonSampler:
     streams: Streams
 
     def draw(self, step: int) -> Tensor:
-        """Sorted indices. The gaps between them are geometric, so the cost is that of a batch."""
+        """The gaps between the indices are geometric, so the cost is that of a batch."""
         if self.rate == 1:
             return torch.arange(self.dataset_size)
         keystream = self.streams.keystream("sampling", step)
@@ -35,3 +41,25 @@ class PoissonSampler:
             position = float(found[-1][-1])
         positions = torch.cat(found)
         return positions[positions < self.dataset_size].long()
+
+
+@dataclass
+class EpochSampler:
+    """An epoch has each row once: it cuts a random order into `batches` of nearly equal size."""
+
+    dataset_size: int
+    batches: int
+    reshuffle: bool
+    streams: Streams
+    _order: tuple[int, Tensor] | None = field(default=None, repr=False)  # and its number
+
+    def draw(self, step: int) -> Tensor:
+        epoch, place = divmod(step, self.batches)
+        number = epoch if self.reshuffle else 0
+        if self._order is None or self._order[0] != number:
+            keys = self.streams.keystream("order", number).integers(
+                self.dataset_size, torch.int64, _CPU
+            )
+            self._order = number, keys.argsort(stable=True)
+        start, end = (n * self.dataset_size // self.batches for n in (place, place + 1))
+        return self._order[1][start:end].sort().values

@@ -1,17 +1,23 @@
 """The privacy statement, `privacy.md`."""
 
-from dataclasses import astuple
+from collections.abc import Sequence
 
-from dpkfc.privacy.accounting import epsilon_bound
+from dpkfc.privacy.accounting import Releases, compose
+from dpkfc.privacy.mechanisms import Individual
 from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.rounding import format_epsilon
 
 _ACCOUNTANTS = {
     "pld": "privacy loss distributions (dp-accounting), pessimistically rounded",
     "rdp": "Renyi differential privacy (dp-accounting)",
+    "integer_rdp": "Renyi differential privacy (dp-accounting), at integer orders",
     "prv": "privacy random variables (Opacus), upper bound",
 }
 
+_ZERO_OUT = (
+    "zero-out: one example is replaced by one without a gradient. Replacing it by any other "
+    "doubles the sensitivity"
+)
 _NO_GUARANTEE = """# Privacy statement
 
 **This run has no privacy guarantee.** It added no noise, or it took its preconditioner from the
@@ -26,37 +32,25 @@ def statement(
     probes: str | None,
     words: str | None,
     diagnostics: bool,
+    unprotected: Sequence[str] = (),
 ) -> str:
     """For the whole plan, so that it holds for a run that stops at any point.
 
     `plan` is None for a run without a guarantee. `probes` names the preconditioner's sources,
-    and `words` the public set that a bag of words was fitted on.
+    and `words` the public set that a bag of words was fitted on. `unprotected` has further things
+    that the guarantee does not cover.
     """
     if plan is None:
         return _NO_GUARANTEE
     steps = plan.schedule.steps
     schedule, bound = plan.schedule, plan.spent(steps)
     epsilon, accountant = format_epsilon(bound.epsilon), _ACCOUNTANTS[bound.accountant]
-    if bound.accountant != plan.accountant:
+    if bound.accountant not in (plan.accountant, "integer_rdp"):
         accountant += f"; `{plan.accountant}` gave no tighter bound at these settings"
-
-    def alone(noise: float, rate: float, count: int) -> str:
-        return format_epsilon(
-            epsilon_bound(noise, rate, count, plan.delta, plan.accountant).epsilon
-        )
-
-    releases = [
-        f"| {steps} noisy sums of gradients, each example's clipped to norm {plan.clipping.norm:g} "
-        f"({plan.clipping.style}), with Gaussian noise of {plan.noise_multiplier:g} times that "
-        f"| epsilon {alone(plan.noise_multiplier, schedule.rate, steps)} |"
-    ]
-    if factor := plan.factor:
-        releases.append(
-            f"| {factor.count} noisy sums of the layers' input moments, each over a Poisson sample "
-            f"at rate {factor.rate:g}, each example's of Frobenius norm at most 1, with Gaussian "
-            f"noise of {factor.noise_multiplier:g} | epsilon {alone(*astuple(factor))} |"
-        )
-        releases.append(f"| Both, composed | epsilon {epsilon} |")
+    releases = [f"| {what} | epsilon {format_epsilon(cost)} |" for what, cost in _costs(plan)]
+    if len(releases) > 1:
+        releases.append(f"| All, composed | epsilon {epsilon} |")
+    adjacency = _ZERO_OUT if plan.history(steps).zero_out else "add or remove one example"
     if probes:
         releases.append(
             f"| The preconditioner, from {probes} and what is already released | none |"
@@ -71,7 +65,10 @@ def statement(
         "Whatever pretrained weights were trained on, and a frozen backbone's cached features.",
         "People who contribute several examples; they are protected only as a group.",
         "The run id and the data fingerprint, which are hashes of the data, and timings and logs.",
+        *unprotected,
     ]
+    if isinstance(plan.mechanism, Individual) and not secure:
+        not_covered.append("The checkpoints, which hold what each example has spent.")
     if diagnostics:
         not_covered.append(
             "The metrics under `nonprivate/`, read from training data without noise."
@@ -96,9 +93,9 @@ def statement(
             "| | |",
             "|---|---|",
             "| Unit | one training example |",
-            "| Adjacency | add or remove one example |",
-            f"| Sampler | Poisson, at rate {schedule.batch_size} / {schedule.dataset_size}; sums "
-            f"are divided by {schedule.batch_size} whatever the batch holds |",
+            f"| Adjacency | {adjacency} |",
+            f"| Sampler | {plan.mechanism.describe_sampler(schedule)}; sums are divided by "
+            f"{schedule.batch_size} whatever the batch holds |",
             f"| Accountant | {accountant} |",
             f"| Taken as public | {public} |",
             "",
@@ -114,3 +111,30 @@ def statement(
             "",
         ]
     )
+
+
+def describe_noise(plan: PrivacyPlan) -> str:
+    mechanism, noise = plan.mechanism, plan.noise_multiplier
+    law = f"Gaussian noise of {noise:g} times the clip norm"
+    if (k := mechanism.plrv_shape) and noise:
+        law = (
+            f"PLRV noise of k = {k:g} and theta = {1 / ((k + 1) * noise * plan.clipping.norm):.6g}"
+        )
+    return f"{law}, {mechanism.describe_correlation()}"
+
+
+def _costs(plan: PrivacyPlan) -> list[tuple[str, float]]:
+    steps, clipping = plan.schedule.steps, plan.clipping
+    kinds: dict[str, tuple[Releases, ...]] = {
+        f"{steps} noisy sums of gradients, each example's clipped to norm {clipping.norm:g} "
+        f"({clipping.style}), with {describe_noise(plan)}": (plan.gradient_releases(steps),)
+    }
+    if factor := plan.factor:
+        kinds[
+            f"{factor.count:g} noisy sums of the layers' input moments, each over a Poisson sample "
+            f"at rate {factor.rate:g}, each example's of Frobenius norm at most 1, with Gaussian "
+            f"noise of {factor.noise_multiplier:g}"
+        ] = (factor,)
+    if plan.earlier.releases:
+        kinds["The earlier runs on this data that this one continues"] = plan.earlier.releases
+    return [(what, compose(x, plan.delta, plan.accountant).epsilon) for what, x in kinds.items()]

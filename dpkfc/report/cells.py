@@ -60,10 +60,13 @@ class Cell:
         noise = self.settings.get("noise_multiplier")
         return text if noise is None else f"{text} (noise {noise})"
 
-    def percent(self, metric: str) -> dict[int, float]:
+    def values(self, metric: str) -> dict[int, float]:
         """By seed."""
         values = {seed: run.result.get(metric) for seed, run in self.runs.items()}
-        return {seed: 100 * value for seed, value in values.items() if value is not None}
+        return {seed: value for seed, value in values.items() if value is not None}
+
+    def percent(self, metric: str) -> dict[int, float]:
+        return {seed: 100 * value for seed, value in self.values(metric).items()}
 
 
 @dataclass(frozen=True)

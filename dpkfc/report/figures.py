@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from dpkfc.privacy.rounding import format_epsilon
 from dpkfc.report.cells import Cell, Panel, grouped, mean_and_deviation, method_order
 from dpkfc.report.escape import plain
+from dpkfc.report.settings import PROBLEM, Settings, frozen, only, without
 from dpkfc.report.style import STYLE, render
 
 MOST_LINES = 10
@@ -47,7 +48,45 @@ def pictures(panel: Panel, all_panels: Sequence[Panel]) -> list[Picture]:
                     _finish(figure, panel.title, _labels(cells))
                     caption += f" Bands are one sample deviation over seeds.{omitted}"
                     found.append(Picture(f"{split}-{kind}", caption, *render(figure)))
+        if (family := _shots_family(panel, all_panels))[1:] and panel is family[-1]:
+            found.append(_shots_picture(family))
     return found
+
+
+def _shots_family(panel: Panel, all_panels: Sequence[Panel]) -> list[Panel]:
+    """The panels that differ from this one in their shots alone, if there is one for each."""
+
+    def problem(other: Panel) -> Settings | None:
+        settings = other.cells[0].settings
+        return without(only(settings, PROBLEM), ["shots"]) if "shots" in settings else None
+
+    family = [other for other in all_panels if problem(panel) and problem(other) == problem(panel)]
+    by_shots = {other.cells[0].settings["shots"]: other for other in family}
+    return [by_shots[shots] for shots in sorted(by_shots)] if len(by_shots) == len(family) else []
+
+
+def _shots_picture(family: Sequence[Panel]) -> Picture:
+    cells = [cell for panel in family for cell in panel.cells if cell.percent("test_accuracy")]
+    lines = list(grouped(cells, lambda c: frozen(without(c.settings, ["shots"]))).values())
+    shown, figure = lines[:MOST_LINES], Figure((4.8, 3.2), layout="constrained")
+    axes, names = figure.subplots(), []
+    for line, colour, marker in zip(shown, sns.color_palette("colorblind"), _MARKERS, strict=False):
+        budget = f"ε = {line[0].budget}" if line[0].epsilon < math.inf else "no guarantee"
+        names.append(f"{line[0].label}, {budget}")
+        points = [
+            (c.settings["shots"], *mean_and_deviation([*c.percent("test_accuracy").values()]))
+            for c in line
+        ]
+        _line(axes, points, names[-1], color=colour, marker=marker)
+    shots = [panel.cells[0].settings["shots"] for panel in family]
+    axes.set(xscale="log", xlabel="Examples of each class", ylabel="Test accuracy (%)")
+    axes.minorticks_off()
+    axes.set_xticks(shots, [str(count) for count in shots])
+    _finish(figure, "{dataset}, {model}".format_map(cells[0].settings), names)
+    caption = "Test accuracy against shots, whose choice is outside the guarantee."
+    if len(lines) > len(shown):
+        caption += f" It shows {len(shown)} of the {len(lines)} variants."
+    return Picture("test-shots", caption, *render(figure))
 
 
 def accuracy_figure(cells: list[Cell], metric: str, looks: _Looks) -> tuple[Figure, str] | None:

@@ -34,6 +34,9 @@ class _Result(_Checked):
     epsilon: Annotated[float, Field(ge=0)] | None
     test_accuracy: _Share
     validation_accuracy: _Share | None = None
+    test_perplexity: float | None = None
+    test_bleu: float | None = None
+    test_rouge_l: float | None = None
 
 
 class Evaluation(_Checked):

@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 Settings: TypeAlias = Mapping[str, Any]
 
 # Each name stands for a key and for all the keys under it.
-PROBLEM = ("dataset", "model", "text", "rgb", "validation", "fast")  # fast tests on fewer rows
+# fast tests on fewer rows.
+PROBLEM = ("dataset", "model", "text", "rgb", "validation", "public_share", "shots", "fast")
 BUDGET = ("epsilon", "noise_multiplier")
 ACCOUNTING = ("delta", "privacy")
 _NOT_TEXT = re.compile(r"default|null|true|false|-?[0-9.]+")  # so such text is quoted

@@ -13,6 +13,9 @@ from dpkfc.report.settings import ACCOUNTING, differing, labelled, only, shown
 MINUS = "\N{MINUS SIGN}"
 
 
+_TEXT_SCORES = {"test_perplexity": "perplexity", "test_bleu": "BLEU", "test_rouge_l": "ROUGE-L"}
+
+
 @dataclass(frozen=True)
 class Table:
     title: str
@@ -39,6 +42,10 @@ def summary_table(panel: Panel) -> Table:
     ]
     caption = f"Accuracy as mean ± sample deviation over n seeds{_accounting(panel)}."
     header = ["epsilon", "method", "n", *(f"{metric.replace('_', ' ')} (%)" for metric in metrics)]
+    for key, name in _TEXT_SCORES.items():
+        if any(scores := [cell.values(key) for cell in panel.cells]):
+            header.append(name)
+            rows = [[*row, _spread([*x.values()])] for row, x in zip(rows, scores, strict=True)]
     if any(figures := [published(cell) for cell in panel.cells]):
         header.append("published (%)")
         rows = [[*row, f"{x:.1f}" if x else ""] for row, x in zip(rows, figures, strict=True)]

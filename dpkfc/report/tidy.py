@@ -13,6 +13,7 @@ _FROM_RESULT = (
     *("epsilon", "delta", "accountant", "noise_multiplier", "sampling_rate", "secure_noise"),
     *("steps", "steps_planned", "test_accuracy", "test_loss", "validation_accuracy"),
     *("test_balanced_accuracy", "test_auc", "steps_lost"),
+    *("test_perplexity", "test_bleu", "test_rouge_l"),
     *("validation_loss", "seconds", "data_fingerprint", "dpkfc_version"),
 )
 

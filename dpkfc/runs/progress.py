@@ -17,7 +17,12 @@ def describe_metrics(row: Mapping[str, Any]) -> str:
     for split in ("validation", "test"):
         if (accuracy := row.get(f"{split}_accuracy")) is not None:
             words.append(f"{split} accuracy {accuracy:.2%}")
-    return "  ".join(words)
+    return "  ".join([*words, *_text_scores(row)])
+
+
+def _text_scores(row: Mapping[str, Any]) -> list[str]:
+    names = {"test_perplexity": "perplexity", "test_bleu": "BLEU", "test_rouge_l": "ROUGE-L"}
+    return [f"{name} {row[key]:.2f}" for key, name in names.items() if row.get(key) is not None]
 
 
 class Display:
@@ -59,6 +64,8 @@ def summary(result: Mapping[str, Any]) -> str:
         if (auc := result.get(f"{split}_auc")) is not None:
             balanced = result[f"{split}_balanced_accuracy"]
             lines[f"{split} accuracy"] += f" (class-balanced {balanced:.2%}, AUC {auc:.3f})"
+    if scores := _text_scores(result):
+        lines["test texts"] = ", ".join(scores)
     if result["epsilon"] is None:
         lines["privacy"] = "no guarantee"
     else:

@@ -1,6 +1,7 @@
 """Everything that a run writes or shows. With several processes, only the first has a recorder."""
 
 import contextlib
+import json
 import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,7 +15,8 @@ from dpkfc.engine.batches import device_of
 from dpkfc.errors import UsageError
 from dpkfc.files import write_json, write_text
 from dpkfc.models.trainable import without_adapters
-from dpkfc.parts.data import text_encoder
+from dpkfc.parts.data import public_name, text_encoder
+from dpkfc.parts.parent import write_lineage
 from dpkfc.privacy.statement import statement
 from dpkfc.runs import checkpoint
 from dpkfc.runs.folder import RunFolder
@@ -51,7 +53,7 @@ class Recorder:
         config, folder = self._config, self._folder
         folder.create()
         probes = " and ".join(
-            f"the public set `{config.public}`" if source == "public" else f"`{source}` probes"
+            public_name(config) if source == "public" else f"`{source}` probes"
             for source in config.method.sources
         )
         plan = training.plan if training.has_guarantee else None
@@ -60,8 +62,14 @@ class Recorder:
             words, fitted = config.public, {"slots": encoder.slots, "idf": encoder.idf.tolist()}
             write_json(folder.path / "words.json", {"format_version": 1} | fitted)
         text = statement(
-            plan, secure=config.release, probes=probes, words=words, diagnostics=config.diagnostics
+            plan,
+            secure=config.release,
+            probes=probes,
+            words=words,
+            diagnostics=config.diagnostics,
+            unprotected=_unprotected(config),
         )
+        write_lineage(config, folder.path, self.result["data_fingerprint"], plan)
         write_text(folder.path / "privacy.md", text)
         write_text(folder.path / "config.yaml", OmegaConf.to_yaml(config.model_dump()))
         folder.write_metrics(metrics)
@@ -97,6 +105,9 @@ class Recorder:
         self._display.show(row)
         self._tracker.log(row)
 
+    def save_texts(self, texts: Sequence[Mapping[str, str]]) -> None:
+        write_text(self._folder.path / "texts.jsonl", "".join(f"{json.dumps(x)}\n" for x in texts))
+
     def save(self, state: Any) -> None:
         checkpoint.save_checkpoint(self._folder.path, state)
 
@@ -129,6 +140,19 @@ class Recorder:
         if self._display:
             self._display.close()
         return self._tracker.finish(self.result) if self._tracker else None
+
+
+def _unprotected(config: Config) -> list[str]:
+    lines = []
+    if config.public_share or config.trains_on_public:
+        lines.append(f"All of {public_name(config)}.")
+    if config.shots:
+        lines.append(
+            "The choice of the shots, which read every label. The guarantee is for the chosen rows."
+        )
+    if config.parent.path:
+        lines.append("Other data that the earlier runs saw; their own statements cover it.")
+    return lines
 
 
 def _lost(folder: RunFolder, name: str) -> UsageError:

@@ -16,12 +16,13 @@ from dpkfc.runs.record import spending
 from dpkfc.runs.recorder import Recorder
 from dpkfc.runs.signals import Interrupted
 from dpkfc.training.evaluation import evaluate
+from dpkfc.training.generation import overlap_scores, write_texts
 from dpkfc.training.loop import train
 from dpkfc.training.private import PrivateTraining
 from dpkfc.training.ranks import Ranks
 from dpkfc.training.steps import Training
 
-_FAST_ROWS = 512
+_FAST_ROWS, _FAST_PROMPTS = 512, 4
 _DIAGNOSTIC_ROWS = 256
 
 
@@ -46,6 +47,9 @@ class Session:
         self._restore()
         if recorder:
             recorder.begin(training, self._metrics)
+        is_warm = config.eval_start or config.public_phase.steps or config.parent.path
+        if is_warm and not training.steps_taken:
+            self._evaluate()
         fetch = self._data.fetcher(self._data.train, self._device)
         train(training, fetch, learning_rate(config, training), config.lr_schedule, self)
         self._evaluate()
@@ -90,11 +94,11 @@ class Session:
             self._metrics = [row for row in state["metrics"] if row["step"] < training.steps]
             self._started -= state["seconds"]
             self._lost = state["steps_lost"]
-        if (lost := charged - training.steps_taken) > 0:
+        training.forfeit_until(charged)
+        if lost := training.steps_taken - (state["training"]["steps"] if state else 0):
             warnings.warn(
                 f"{lost} steps were lost to an interruption, and stay charged", stacklevel=2
             )
-            training.forfeit_until(charged)
             self._lost += lost
         if recorder:
             recorder.result["steps_lost"] = self._lost
@@ -135,10 +139,24 @@ class Session:
                 by_class = self._data.class_names is not None
                 scores = evaluate(training.model, fetch, rows, limit, autocast_of(config), by_class)
                 row |= {f"{prefix}{name}_{score}": value for score, value in scores.items()}
-        self._metrics.append(row | self._norm_diagnostics())
+        self._metrics.append(row | self._writing_scores() | self._norm_diagnostics())
         if self._recorder:
             self._recorder.add_metrics(self._metrics)
             self._recorder.update(training, seconds=time.monotonic() - self._started)
+
+    def _writing_scores(self) -> dict[str, float]:
+        """Decoding is slow, so it is left to the first and the last evaluation."""
+        config, training, prompts = self._config, self._training, self._data.prompts
+        if prompts is None or config.trial or 0 < training.steps_taken < training.steps:
+            return {}
+        if config.fast:
+            prompts = prompts.first(_FAST_PROMPTS)
+        limit, beams = config.physical_batch_size, config.text.beams
+        texts = write_texts(training.model, prompts, beams, limit, autocast_of(config))
+        if self._recorder:
+            pairs = zip(prompts.sources, texts, strict=True)
+            self._recorder.save_texts([{"source": source, "text": text} for source, text in pairs])
+        return {f"test_{name}": x for name, x in overlap_scores(texts, prompts.references).items()}
 
     def _norm_diagnostics(self) -> dict[str, float]:
         config, training, rows = self._config, self._training, len(self._data.train)

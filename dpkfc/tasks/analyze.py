@@ -3,11 +3,13 @@
 import hashlib
 import json
 from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 
 from dpkfc.analysis import studies
+from dpkfc.analysis.individual import individual_epsilons
+from dpkfc.analysis.planning import Landscape
 from dpkfc.config.compose import varied
 from dpkfc.config.identity import label, run_id, settings
 from dpkfc.config.schema import Config
@@ -18,11 +20,15 @@ from dpkfc.parts.data import fingerprints, load_private
 from dpkfc.parts.methods import build_source
 from dpkfc.parts.rehearsal import rehearse
 from dpkfc.precondition.probes import ProbeSource
+from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.streams import Streams
 from dpkfc.registry import option, tasks
 from dpkfc.runs.folder import require_writable
+from dpkfc.training.private import PrivateTraining
 
 CAVEAT = "Reads private data without noise: no privacy guarantee."
+Kind = Literal["spectrum", "tracking", "snr", "individual", "curvature", "variance"]
+_PUBLIC_KINDS = ("curvature", "variance")
 _SOURCES = ["public", "pink", "white"]
 _METHODS = ["dp_sgd", "dp_kfac_pink", "dp_kfac_public"]
 
@@ -31,7 +37,7 @@ _METHODS = ["dp_sgd", "dp_kfac_pink", "dp_kfac_public"]
 def analyze(
     config: Config,
     *,
-    kind: Annotated[Literal["spectrum", "tracking", "snr"], option("the analysis")] = "spectrum",
+    kind: Annotated[Kind, option("the analysis")] = "spectrum",
     sources: Annotated[list[str], option("probes to compare with the private data")] = _SOURCES,
     mismatched: Annotated[str | None, option("a second public data set")] = None,
     methods: Annotated[list[str], option("for snr", min_length=1)] = _METHODS,
@@ -39,9 +45,12 @@ def analyze(
     widest: Annotated[int, option("wider layers are left out", gt=0)] = 4096,
     lanczos_steps: Annotated[int, option("nodes from each start", gt=0)] = 40,
     lanczos_starts: Annotated[int, option("random start vectors", gt=0)] = 2,
+    trace_probes: Annotated[int, option("sign vectors behind the Hessian's trace", gt=1)] = 16,
 ) -> None:
     options = {key: value for key, value in locals().items() if key != "config"}
-    if config.release:
+    is_public = kind in _PUBLIC_KINDS
+    caveat = "Reads public data only." if is_public else CAVEAT
+    if config.release and not is_public:
         raise UsageError(
             "task=analyze reads the data without noise, which release=true forbids. Set "
             "release=false, and guard its output as you guard the data."
@@ -52,8 +61,12 @@ def analyze(
         raise UsageError("task.kind=tracking has nothing to compare. Set task.sources=[pink].")
     device = choose_device(config)
     require_writable(config.sweep_folder)
-    print(CAVEAT, flush=True)
-    if kind == "snr":
+    print(caveat, flush=True)
+    if is_public:
+        tables = _from_public(config, device, kind, rows, trace_probes)
+    elif kind == "individual":
+        tables = _individual(config, device)
+    elif kind == "snr":
         subjects = {name: _subject(varied(config, {"method": name}), device)[0] for name in methods}
         tables = {"snr": [r for n, s in subjects.items() for r in studies.signal_to_noise(s, n)]}
     else:
@@ -69,13 +82,77 @@ def analyze(
 
     about = json.dumps([run_id(config, fingerprints(config)), config.public, options])
     name = f"{kind}-{label(config)}-{hashlib.sha256(about.encode()).hexdigest()[:10]}"
-    folder = config.sweep_folder / "nonprivate" / name
+    folder = config.sweep_folder / ("analyses" if is_public else "nonprivate") / name
     write_exhibit(
-        folder, tables, DRAW[kind], [f"{config.dataset.name}, {config.model.name}", CAVEAT]
+        folder, tables, DRAW[kind], [f"{config.dataset.name}, {config.model.name}", caveat]
     )
-    record = {"reads_private_data": True, "analysis": options, "settings": settings(config)}
+    record = {
+        "reads_private_data": not is_public,
+        "analysis": options,
+        "settings": settings(config),
+    }
     write_json(folder / "analysis.json", {"format_version": 1} | record)
     print(f"saved to {folder}")
+
+
+def _from_public(
+    config: Config, device: torch.device, kind: str, rows: int, probes: int
+) -> studies.Tables:
+    assembly, seed = assemble(config, load_private(config), device), config.seed
+    if (plan := assembly.training.plan) is None:
+        raise UsageError(f"task.kind={kind} is about a private run. Choose a private method.")
+    public = assembly.public()
+    order = torch.randperm(len(public.train), generator=torch.Generator().manual_seed(seed))
+    parts = order[:rows].split(config.physical_batch_size)
+    landscape = Landscape(
+        assembly.training.model, [*map(public.fetcher(public.train, device), parts)]
+    )
+    if kind == "variance":
+        if config.epsilon is None or config.privacy.name == "individual":
+            raise UsageError(
+                "task.kind=variance varies the batch size at a fixed epsilon. Set epsilon, and a "
+                "mechanism that has batches."
+            )
+        assembly.warm_up()
+        return {"variance": [*landscape.variances(plan, partial(_with_batches, config, plan))]}
+    table: list[dict[str, Any]] = [
+        {"when": "at the start"} | landscape.curvature(plan, probes, seed)
+    ]
+    if config.public_phase.steps or config.pretrain_steps:
+        assembly.warm_up()
+        table.append({"when": "at the switch"} | landscape.curvature(plan, probes, seed))
+    return {"curvature": table}
+
+
+def _with_batches(config: Config, plan: PrivacyPlan, size: int) -> PrivacyPlan:
+    schedule = plan.mechanism.schedule(plan.schedule.dataset_size, size, config.epochs)
+    return PrivacyPlan.create(
+        schedule,
+        plan.clipping,
+        epsilon=config.epsilon,
+        noise_multiplier=None,
+        delta=plan.delta,
+        accountant=plan.accountant,
+        mechanism=plan.mechanism,
+        earlier=plan.earlier,
+    )
+
+
+def _individual(config: Config, device: torch.device) -> studies.Tables:
+    subject, assembly = _subject(config, device)
+    training, data = subject.training, assembly.data
+    if not (
+        config.privacy.name == "individual"
+        and isinstance(training, PrivateTraining)
+        and training.noise_multiplier
+    ):
+        raise UsageError("task.kind=individual needs privacy=individual and a method with noise")
+    subject.train(lambda: None)
+    names, labels = data.class_names or range(data.classes), data.train.targets
+    classes = (
+        [str(names[n]) for n in labels.tolist()] if labels.ndim == 1 else ["all"] * len(labels)
+    )
+    return {"individual": individual_epsilons(training, classes)}
 
 
 def _subject(config: Config, device: torch.device) -> tuple[studies.Subject, Assembly]:

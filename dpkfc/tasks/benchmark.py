@@ -44,7 +44,7 @@ def benchmark(
         else f"{torch.get_num_threads()} CPU threads"
     )
     print(
-        f"{config.model.name}, Poisson batches of {config.batch_size} from {len(data.train)}, "
+        f"{config.model.name}, batches of {config.batch_size or 'all'} from {len(data.train)}, "
         f"torch {torch.__version__}, {hardware}",
         flush=True,
     )

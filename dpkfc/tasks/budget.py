@@ -1,17 +1,23 @@
 """task=budget."""
 
+from dataclasses import replace
 from typing import Annotated
 
 from dpkfc.config.identity import settings
 from dpkfc.config.schema import Config
 from dpkfc.engine.clipping import Clipping
 from dpkfc.errors import UsageError
-from dpkfc.parts.assemble import epochs_of
+from dpkfc.parts.assemble import batch_size_of, epochs_of
 from dpkfc.parts.data import load_private
+from dpkfc.parts.mechanisms import build_mechanism
+from dpkfc.parts.parent import history
 from dpkfc.precondition.base import Preconditioner
 from dpkfc.precondition.probes import WhiteNoise
-from dpkfc.privacy.plan import PrivacyPlan, Schedule
+from dpkfc.privacy.mechanisms import Plrv
+from dpkfc.privacy.plan import History, PrivacyPlan
+from dpkfc.privacy.plrv_paper import published_epsilon
 from dpkfc.privacy.rounding import format_epsilon
+from dpkfc.privacy.statement import describe_noise
 from dpkfc.registry import option, preconditioners, tasks
 from dpkfc.terminal import print_table
 from dpkfc.training.refresh import factor_releases
@@ -25,26 +31,36 @@ def budget(
         int | None, option("N; null loads the data set to count it", gt=0)
     ] = None,
     steps: Annotated[int | None, option("in place of epochs", gt=0)] = None,
+    theta: Annotated[float | None, option("of PLRV noise, in place of epsilon", gt=0)] = None,
+    parameters: Annotated[
+        int | None, option("their number, to show the PLRV-O authors' figure too", gt=0)
+    ] = None,
 ) -> None:
     if not config.method.private or config.method.is_oracle:
         raise UsageError(f"method={config.method.name} has no budget. Choose a private method.")
     settings(config)  # checks the parts' options, as training would
-    size = dataset_size or len(load_private(config).train)
-    if steps is None:
-        schedule = Schedule.for_epochs(size, config.batch_size, epochs_of(config, size))
-    else:
-        schedule = Schedule(size, config.batch_size, steps)
+    size, mechanism = (
+        dataset_size or len(load_private(config).train),
+        build_mechanism(config.privacy),
+    )
+    if (theta or parameters) and not isinstance(mechanism, Plrv):
+        raise UsageError("task.theta and task.parameters need privacy=plrv")
+    schedule = mechanism.schedule(size, batch_size_of(config, size), epochs_of(config, size))
+    schedule = replace(schedule, steps=steps or schedule.steps)
+    k = mechanism.plrv_shape or 0
     plan = PrivacyPlan.create(
         schedule,
         Clipping(config.clip, config.clipping),
-        epsilon=config.epsilon,
-        noise_multiplier=config.noise_multiplier,
+        epsilon=None if theta else config.epsilon,
+        noise_multiplier=1 / ((k + 1) * theta * config.clip) if theta else config.noise_multiplier,
         delta=config.delta,
         accountant=config.privacy.accountant,
         factor_releases=factor_releases(_without_probes(config), schedule),
+        mechanism=mechanism,
+        earlier=history(config, load_private(config)) if config.parent.path else History(),
     )
     epsilon, accountant = plan.spent(schedule.steps)
-    note = "" if accountant == plan.accountant else f" ({plan.accountant} gave no tighter bound)"
+    note = "" if plan.accountant in accountant else f" ({plan.accountant} gave no tighter bound)"
     rows = {
         "epsilon": format_epsilon(epsilon),
         "delta": f"{plan.delta:g}",
@@ -53,6 +69,16 @@ def budget(
         "steps": schedule.steps,
         "accountant": accountant + note,
     }
+    if config.privacy.name != "gaussian":
+        rows |= {"batches": mechanism.describe_sampler(schedule), "noise": describe_noise(plan)}
+    if plan.history(schedule.steps).zero_out:
+        rows["adjacency"] = "zero-out"
+    if plan.earlier.releases:
+        rows["earlier runs"] = f"epsilon {format_epsilon(plan.spent(0).epsilon)}, included"
+    if parameters and plan.noise_multiplier:
+        theta = 1 / ((k + 1) * plan.noise_multiplier * config.clip)
+        run = config.clip, schedule.rate, schedule.steps, parameters, plan.delta
+        rows["authors' formula"] = f"{published_epsilon(k, theta, *run):.4g}, which is NO GUARANTEE"
     if factor := plan.factor:
         rows["private factor"] = (
             f"{factor.count} x noise {factor.noise_multiplier:g} at rate {factor.rate:g}, included"

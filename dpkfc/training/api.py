@@ -12,7 +12,8 @@ from dpkfc.engine.core import Engine, OnePassEngine
 from dpkfc.errors import UsageError
 from dpkfc.precondition.base import Preconditioner
 from dpkfc.privacy.accounting import Accountant
-from dpkfc.privacy.plan import PrivacyPlan, Schedule
+from dpkfc.privacy.mechanisms import POISSON, Mechanism
+from dpkfc.privacy.plan import History, PrivacyPlan
 from dpkfc.privacy.streams import Seed, Streams
 from dpkfc.training.augment import Augment
 from dpkfc.training.private import PrivateTraining
@@ -38,12 +39,14 @@ def make_private(
     seed: Seed = None,
     physical_batch_size: int = PHYSICAL_BATCH_SIZE,
     clipping: ClippingStyle = "flat",
-    accountant: Accountant = "pld",
+    accountant: Accountant | None = None,
     autocast: torch.dtype | None = None,
     example: tuple[Batch, Batch] | None = None,
     engine: EngineName = "one_pass",
     augment: Augment | None = None,
     averaging: float = 0.0,
+    mechanism: Mechanism | None = None,
+    after: History | None = None,
 ) -> PrivateTraining:
     """Plan a private run. The model stays your own object, with no hooks or wrappers on it.
 
@@ -72,8 +75,19 @@ def make_private(
         engine: "opacus" takes per-example gradients from Opacus, as a cross-check.
         augment: average each image's gradient over random views, before it is clipped.
         averaging: the model ends with its mean weights over this last share of the steps.
+        mechanism: `Plrv()`, `Tree()`, `Bisr()`, `Shuffle()` or `Individual()`, each with its own
+            batches and noise. None gives Poisson batches and Gaussian noise.
+        after: `history()` of the run on the same data that these weights come from. Then
+            `epsilon` covers both runs.
     """
-    schedule = Schedule.for_epochs(dataset_size, batch_size, epochs)
+    mechanism, after = mechanism or POISSON, after or History()
+    if not isinstance(mechanism, Mechanism):
+        raise UsageError(f"mechanism must be an object such as dpkfc.Tree(), not {mechanism!r}")
+    if not isinstance(after, History):
+        raise UsageError("after must be the history() of an earlier run")
+    if after.releases and not isinstance(seed, Streams | None):  # or it replays that run's noise
+        seed = Streams.create(seed).branch(f"after {after}")
+    schedule = mechanism.schedule(dataset_size, batch_size, epochs)
     plan = PrivacyPlan.create(
         schedule,
         Clipping(clip, clipping),
@@ -82,6 +96,8 @@ def make_private(
         delta=delta,
         accountant=accountant,
         factor_releases=factor_releases(preconditioner, schedule),
+        mechanism=mechanism,
+        earlier=after,
     )
     checked = _engine_type(engine)(model, loss_fn, example=example, autocast=autocast)
     return PrivateTraining(

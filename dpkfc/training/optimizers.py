@@ -65,10 +65,10 @@ class DiSK(Optimizer):
         if gamma is not None:
             require_number("gamma", gamma)
         super().__init__(base.param_groups, {})  # the same groups, so one lr serves both
-        self._base, self._kappa, self._gamma = base, kappa, gamma
+        self.base, self._kappa, self._gamma = base, kappa, gamma
 
     def expect_noise(self, variance: float) -> None:
-        announce_noise(self._base, variance * self._kappa / (2 - self._kappa))
+        announce_noise(self.base, variance * self._kappa / (2 - self._kappa))
 
     def views(self) -> tuple[View, ...]:
         reach = (1 - self._kappa) / self._kappa
@@ -87,15 +87,15 @@ class DiSK(Optimizer):
                 state = self.state[parameter]
                 parameter.grad = state.get("filtered", gradient).lerp(gradient, self._kappa)
                 state.update(filtered=parameter.grad.clone(), previous=parameter.clone())
-        self._base.step()
+        self.base.step()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"filter": super().state_dict(), "base": self._base.state_dict()}
+        return {"filter": super().state_dict(), "base": self.base.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict["filter"])
-        self._base.load_state_dict(state_dict["base"])
-        self.param_groups = self._base.param_groups
+        self.base.load_state_dict(state_dict["base"])
+        self.param_groups = self.base.param_groups
 
 
 def announce_noise(optimizer: Optimizer, variance: float) -> None:

@@ -15,9 +15,10 @@ from dpkfc.engine.batches import (
     to_device,
     trainable_parameters,
 )
-from dpkfc.privacy.plan import Schedule
+from dpkfc.privacy.schedule import Schedule
 from dpkfc.privacy.streams import Seed
 from dpkfc.training.augment import Augment
+from dpkfc.training.optimizers import announce_noise
 from dpkfc.training.steps import Fetch, Training
 
 
@@ -36,6 +37,7 @@ class PlainTraining(Training):
     ) -> None:
         super().__init__(model, optimizer, schedule, seed, physical_batch_size, augment, averaging)
         self._loss_fn, self._autocast = loss_fn, autocast
+        announce_noise(optimizer, 0.0)
 
     def epsilon(self) -> float:
         return math.inf

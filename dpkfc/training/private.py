@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dpkfc.engine.batches import Batch
+from dpkfc.engine.batches import Batch, device_of, even_slices
 from dpkfc.engine.clipping import ClippedSum
 from dpkfc.engine.core import Engine
 from dpkfc.engine.numerics import precise
@@ -16,12 +16,23 @@ from dpkfc.engine.terms import Dense, Term
 from dpkfc.engine.uses import Transform, Use
 from dpkfc.errors import UsageError
 from dpkfc.precondition.base import Preconditioner
-from dpkfc.privacy.plan import PrivacyPlan
+from dpkfc.privacy.mechanisms import Individual
+from dpkfc.privacy.plan import History, PrivacyPlan
 from dpkfc.privacy.streams import Seed
 from dpkfc.training.augment import Augment
 from dpkfc.training.optimizers import announce_noise
 from dpkfc.training.refresh import Refresher
+from dpkfc.training.spending import Spending
 from dpkfc.training.steps import Fetch, Training
+
+
+@dataclass(frozen=True)
+class PublicMix:
+    """The optimizer gets `weight` of a public batch's mean gradient, and the rest private."""
+
+    fetch: Fetch
+    size: int
+    weight: float
 
 
 class PrivateTraining(Training):
@@ -47,13 +58,18 @@ class PrivateTraining(Training):
                 "dataset_size and batch_size count all ranks together."
             )
         self._engine, self._plan, self._noise = engine, plan, plan.noise(self._streams)
-        self._preconditioner = preconditioner
+        self._sampler, self._preconditioner = plan.sampler(self._streams), preconditioner
+        self._variance = plan.noise_variance / plan.schedule.batch_size**2
+        self._mix: PublicMix | None = None
+        self._spending: Spending | None = None
+        if isinstance(plan.mechanism, Individual):
+            self._spending = Spending(plan, device_of(engine.model))
         self._refresher = None
         if preconditioner is not None:
             self._refresher = Refresher(
                 preconditioner, engine, plan, self._streams, physical_batch_size
             )
-        announce_noise(optimizer, (self._noise.deviation / plan.schedule.batch_size) ** 2)
+        announce_noise(optimizer, self._variance)
 
     @property
     def plan(self) -> PrivacyPlan:
@@ -78,6 +94,24 @@ class PrivateTraining(Training):
     def epsilon(self) -> float:
         return self._plan.spent(self._steps_taken).epsilon if self.has_guarantee else math.inf
 
+    def history(self) -> History:
+        """For `make_private(after=...)`, to go on with the same data."""
+        if not self.has_guarantee:
+            raise UsageError("this run has no guarantee, so no run that continues it can have one")
+        return self._plan.history(self._steps_taken)
+
+    def mix_in(self, mix: PublicMix) -> None:
+        self._mix, self._variance = mix, self._variance * (1 - mix.weight) ** 2
+
+    def forfeit_until(self, step: int) -> None:
+        if step > self._steps_taken:
+            self._go_on_from(step)
+
+    def unprotected_spending(self) -> Tensor:
+        """Each row's summed squared norms under the individual filter. It is private."""
+        assert self._spending is not None
+        return self._spending.spent
+
     def unprotected_sum(self, batches: Iterable[tuple[Batch, Batch]]) -> ClippedSum:
         """What a step would add its noise to, as a diagnostic. The guarantee does not cover it."""
         return self._engine.clipped_sum(
@@ -98,12 +132,30 @@ class PrivateTraining(Training):
             self._refresher.watch = watch
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | (self._refresher.state_dict() if self._refresher else {})
+        state = super().state_dict() | (self._refresher.state_dict() if self._refresher else {})
+        if self._spending and not self._streams.secure:
+            state["unprotected_spending"] = self._spending.spent
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        before = self._steps_taken
         super().load_state_dict(state)
         if self._refresher:
             self._refresher.load_state_dict(state)
+        if state["steps"] > before:
+            self._go_on_from(state["steps"], state.get("unprotected_spending"))
+
+    def _go_on_from(self, step: int, spent: Tensor | None = None) -> None:
+        """Where another process has taken the steps before it."""
+        if self._streams.secure:  # and so had another key
+            try:
+                step = self._plan.mechanism.fresh_start(self._schedule, step)
+            except UsageError:
+                self.skip_to(self.steps)  # or a caller that catches this could step on
+                raise
+        self.skip_to(step)
+        if self._spending:
+            self._spending.restore(step, spent)
 
     @property
     def _transforms(self) -> list[Transform]:
@@ -111,20 +163,40 @@ class PrivateTraining(Training):
 
     def _settings(self) -> dict[str, Any]:
         kind = self._preconditioner and type(self._preconditioner).__name__
-        return asdict(self._plan) | {"preconditioner": kind}
+        return self._plan.settings() | {"preconditioner": kind}
 
     def _gradients(
         self, batches: Iterator[tuple[Batch, Batch]], fetch: Fetch | None
     ) -> dict[str, Tensor]:
         if self._refresher:
             self._refresher.before(self._steps_taken, fetch)
-        sums = self.unprotected_sum(batches).gradients
+        clipping = self._spending.clipping(self._ranks) if self._spending else self._plan.clipping
+        sums = self._engine.clipped_sum(
+            batches, clipping, self._transforms, self._views()
+        ).gradients
+        if self._spending:
+            self._spending.charge(self._ranks)
         self._ranks.add_up(sums.values())
         # All ranks hold one key, so each adds the same single draw to the same total.
         self._noise.add_to(list(sums.values()), self._steps_taken)
         # By the expected batch size: the size of the batch in hand is private.
         torch._foreach_div_(list(sums.values()), self._schedule.batch_size)
+        if self._mix:
+            torch._foreach_lerp_(
+                list(sums.values()), self._public_mean(self._mix), self._mix.weight
+            )
+        announce_noise(self.optimizer, self._variance)
         return sums
+
+    def _public_mean(self, mix: PublicMix) -> list[Tensor]:
+        """Preconditioned and clipped like the private gradients, so that one lr suits both."""
+        generator = torch.Generator().manual_seed(self._streams.seed("mix", self._steps_taken))
+        rows = torch.randperm(mix.size, generator=generator)[: self._schedule.batch_size]
+        own = self._ranks.shard(rows)
+        parts = even_slices(len(own), self._physical_batch_size)
+        sums = self.unprotected_sum(mix.fetch(own[part]) for part in parts).gradients
+        self._ranks.add_up(sums.values())
+        return [total.div_(len(rows)) for total in sums.values()]
 
     def _update(self) -> None:
         repeated = self._transforms if self._preconditioner and self._preconditioner.repeat else []

@@ -16,8 +16,9 @@ from dpkfc.errors import UsageError
 from dpkfc.precondition.base import Preconditioner
 from dpkfc.precondition.private import PrivateKfac
 from dpkfc.privacy.noise import GaussianNoise
-from dpkfc.privacy.plan import PrivacyPlan, Schedule
+from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.sampling import PoissonSampler
+from dpkfc.privacy.schedule import Schedule
 from dpkfc.privacy.streams import Streams
 from dpkfc.training.ranks import Ranks
 from dpkfc.training.steps import Fetch

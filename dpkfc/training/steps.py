@@ -13,7 +13,9 @@ from dpkfc.engine.batches import Batch, count_examples, device_of, even_slices, 
 from dpkfc.engine.numerics import seeded
 from dpkfc.engine.views import PLAIN, View
 from dpkfc.errors import UsageError
-from dpkfc.privacy.plan import PrivacyPlan, Schedule
+from dpkfc.privacy.plan import PrivacyPlan
+from dpkfc.privacy.sampling import Sampler
+from dpkfc.privacy.schedule import Schedule
 from dpkfc.privacy.streams import Seed, Streams
 from dpkfc.training.augment import Augment
 from dpkfc.training.averaging import TailAverage
@@ -47,7 +49,7 @@ class Training(ABC):
         self._ranks = Ranks.current()
         self._streams = self._ranks.from_leader(lambda: Streams.create(seed))
         self._ranks.copy_leader(model)
-        self._sampler = schedule.sampler(self._streams)
+        self._sampler: Sampler = schedule.sampler(self._streams)
         self._augment, self._average = augment, TailAverage(model, averaging, schedule.steps)
         self._steps_taken = 0
         self._drawn: Tensor | None = None
@@ -79,7 +81,7 @@ class Training(ABC):
         return self._steps_taken
 
     def batches(self) -> Iterator[Tensor]:
-        """The indices of each remaining Poisson batch, or this rank's share. Some may be empty."""
+        """The indices of each remaining batch, or this rank's share. Some may be empty."""
         while self._steps_taken < self.steps:
             if self._drawn is not None:
                 raise UsageError(
@@ -107,6 +109,10 @@ class Training(ABC):
 
     def forfeit_until(self, step: int) -> None:
         """Count steps as spent without taking them, because a lost process may have."""
+        self.skip_to(step)
+
+    def skip_to(self, step: int) -> None:
+        """For audits, whose worlds share one key."""
         if step > self._steps_taken:
             self._steps_taken = step
             self._average.reached(step)

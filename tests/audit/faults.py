@@ -8,8 +8,9 @@ import dpkfc
 from dpkfc.engine import core
 from dpkfc.engine.clipping import ClippedSum, clip_and_sum
 from dpkfc.privacy.noise import GaussianNoise
-from dpkfc.privacy.plan import PrivacyPlan, Schedule
+from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.sampling import PoissonSampler
+from dpkfc.privacy.schedule import Schedule
 from dpkfc.training import refresh
 from dpkfc.training.losses import cross_entropy
 from dpkfc.training.private import PrivateTraining

@@ -9,8 +9,8 @@ from scipy.stats import norm
 
 from dpkfc.errors import UsageError
 from dpkfc.privacy.accounting import calibrate, epsilon_bound
-from dpkfc.privacy.plan import Schedule
 from dpkfc.privacy.rounding import format_epsilon
+from dpkfc.privacy.schedule import Schedule
 
 ACCOUNTANTS = ["pld", "rdp", "prv"]
 

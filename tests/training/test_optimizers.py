@@ -14,7 +14,7 @@ from dpkfc.engine.clipping import Clipping
 from dpkfc.engine.core import OnePassEngine
 from dpkfc.engine.views import View
 from dpkfc.errors import SlowPathWarning
-from dpkfc.privacy.plan import Schedule
+from dpkfc.privacy.schedule import Schedule
 from dpkfc.training.plain import PlainTraining
 from dpkfc.training.pretraining import pretrain
 from tests.engine.test_layers import CASES

@@ -14,7 +14,7 @@ from dpkfc.engine.batches import Batch
 from dpkfc.errors import UsageError
 from dpkfc.pretrained import from_hub
 
-_PADDING = -1
+PADDING = -1
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,14 @@ class Tokenized:
     def encode(self, texts: Sequence[Sequence[str]]) -> NDArray[Any]:
         columns = map(list, zip(*texts, strict=True))
         found = self.tokenizer(*columns, truncation=True, max_length=self.length)
-        stored = np.full((len(texts), self.length), _PADDING, np.int32)
+        stored = np.full((len(texts), self.length), PADDING, np.int32)
         for index, ids in enumerate(found["input_ids"]):
             segments = np.array(found["token_type_ids"][index]) if "token_type_ids" in found else 0
             stored[index, : len(ids)] = np.array(ids) + self.tokens.vocabulary * segments
         return stored
 
     def decode(self, stored: Tensor) -> Batch:
-        present, vocabulary = stored != _PADDING, self.tokens.vocabulary
+        present, vocabulary = stored != PADDING, self.tokens.vocabulary
         codes = stored.long().where(present, self.tokens.padding)
         inputs = {"input_ids": codes % vocabulary, "attention_mask": present.long()}
         if "token_type_ids" in self.tokenizer.model_input_names:

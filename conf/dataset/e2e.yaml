@@ -1,0 +1,12 @@
+# @package _global_
+# E2E: describe a restaurant from its attributes (extras: nlp, lora)
+dataset:
+  name: e2e
+default_model: distilgpt2
+trainable: lora
+batch_size: 256
+lr: 4.0
+release: false
+kfac:
+  probes: 128
+  zipf: 1.0

@@ -1,0 +1,5 @@
+# @package _global_
+# shuffled batches, with the epsilon that they really have
+privacy:
+  name: shuffle
+  accountant: pld

@@ -1,0 +1,29 @@
+"""What each example has spent under the individual filter. It describes one run, and is no bound."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpkfc.training.private import PrivateTraining
+
+
+def individual_epsilons(training: PrivateTraining, classes: Sequence[str]) -> list[dict[str, Any]]:
+    """Of the gradients alone. `classes` has a name for each row."""
+    plan = training.plan
+    mu = training.unprotected_spending().cpu().sqrt() / (plan.noise_multiplier * plan.clipping.norm)
+    rows = zip(classes, mu.tolist(), gdp_epsilon(mu, plan.delta).tolist(), strict=True)
+    return [dict(zip(("class", "mu", "epsilon"), row, strict=True)) for row in rows]
+
+
+def gdp_epsilon(mu: Tensor, delta: float) -> Tensor:
+    """Solves delta = Phi(-eps / mu + mu / 2) - e^eps Phi(-eps / mu - mu / 2), by bisection."""
+    low, high, log_phi = torch.zeros_like(mu), mu * (mu / 2 + 40), torch.special.log_ndtr
+    for _ in range(60):
+        middle = (low + high) / 2
+        found = (
+            log_phi(mu / 2 - middle / mu).exp() - (middle + log_phi(-mu / 2 - middle / mu)).exp()
+        )
+        low, high = middle.where(found > delta, low), high.where(found > delta, middle)
+    return high

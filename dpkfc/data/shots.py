@@ -1,0 +1,31 @@
+"""A few examples of each class. Choosing them reads the labels, and is outside the guarantee."""
+
+import functools
+from dataclasses import replace
+
+import torch
+
+from dpkfc.data.types import Data, Split
+from dpkfc.engine.batches import take
+from dpkfc.errors import UsageError
+from dpkfc.privacy.streams import Streams
+
+
+@functools.lru_cache(maxsize=4)
+def few_shot(data: Data, shots: int, seed: int) -> Data:
+    """With one seed, more shots add to fewer."""
+    labels = data.train.targets
+    if labels.ndim != 1:
+        raise UsageError("shots needs one class for each example. Set shots=null for this data.")
+    if (counts := labels.bincount(minlength=data.classes)).min() < shots:
+        name = (data.class_names or range(data.classes))[int(counts.argmin())]
+        raise UsageError(
+            f"shots={shots} is more than the {int(counts.min())} training examples of class "
+            f"{name!r}. Lower it."
+        )
+    generator = torch.Generator().manual_seed(Streams.create(seed).seed("shots"))
+    order = torch.randperm(len(labels), generator=generator)
+    by_class = order[labels[order].argsort(stable=True)].split(counts.tolist())
+    rows = torch.cat([own[:shots] for own in by_class]).sort().values
+    # Without an origin, so that a frozen backbone computes features for these rows alone.
+    return replace(data, train=Split(take(data.train.inputs, rows), labels[rows]))
