@@ -79,3 +79,18 @@ def write_bert(folder):
     )
     transformers.BertModel(settings).save_pretrained(folder)
     return folder
+
+
+def write_gpt2(folder):
+    """A tiny untrained GPT-2 whose tokens are single bytes."""
+    import tokenizers
+    import transformers
+
+    letters = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "<|endoftext|>"]
+    vocabulary = {letter: n for n, letter in enumerate(letters)}
+    transformers.GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder)
+    sizes = {"n_positions": 64, "n_embd": 32, "n_layer": 1, "n_head": 2}
+    ends = {"bos_token_id": 256, "eos_token_id": 256}
+    settings = transformers.GPT2Config(vocab_size=257, **sizes, **ends)
+    transformers.GPT2LMHeadModel(settings).save_pretrained(folder)
+    return folder

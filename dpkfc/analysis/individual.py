@@ -1,4 +1,4 @@
-"""What each example has spent under the individual filter. It describes one run, and is no bound."""
+"""What each example has spent under the individual filter. It describes a run, and is no bound."""
 
 from collections.abc import Sequence
 from typing import Any

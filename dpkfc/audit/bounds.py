@@ -92,7 +92,7 @@ def from_releases(parts: Sequence[Releases], delta: float) -> float:
 
 
 def theta_lower(k: float, sizes: np.ndarray, level: float) -> float:
-    """Of PLRV noise, from absolute values. At the true theta, k ln(1 + theta |z|) is exponential."""
+    """Of PLRV noise, from its sizes. At the true theta, k ln(1 + theta |z|) is exponential."""
     least = stats.gamma.ppf(level, len(sizes))
 
     def excess(log_theta: float) -> float:

@@ -1,10 +1,12 @@
 """Faults to plant in the real step. Each takes pytest's monkeypatch."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 import dpkfc
+from dpkfc import Bisr, Shuffle, Tree
 from dpkfc.engine import core
 from dpkfc.engine.clipping import ClippedSum, clip_and_sum
 from dpkfc.privacy.noise import GaussianNoise
@@ -14,6 +16,7 @@ from dpkfc.privacy.schedule import Schedule
 from dpkfc.training import refresh
 from dpkfc.training.losses import cross_entropy
 from dpkfc.training.private import PrivateTraining
+from dpkfc.training.spending import Spending
 
 ADD_NOISE = GaussianNoise.add_to
 
@@ -143,3 +146,23 @@ def one_row_in_every_batch(patch):
     patch.setattr(
         PoissonSampler, "draw", lambda *args: torch.cat([draw(*args), torch.tensor([9])]).unique()
     )
+
+
+def correlated_noise_at_the_scale_of_one_step(patch):
+    def noise(plan, streams):
+        deviation = plan.noise_multiplier * plan.clipping.norm
+        return GaussianNoise(deviation, streams, partial(plan.mechanism.mixture, plan.schedule))
+
+    patch.setattr(PrivacyPlan, "noise", noise)
+
+
+def a_new_order_for_bisr(patch):
+    patch.setattr(Bisr, "sampler", Shuffle.sampler)
+
+
+def a_tree_charged_like_its_leaves(patch):
+    patch.setattr(Tree, "exposure", Shuffle.exposure)
+
+
+def a_filter_that_forgets(patch):
+    patch.setattr(Spending, "charge", lambda self, ranks: None)

@@ -151,3 +151,41 @@ def test_over_200_seeds_the_bound_keeps_its_confidence(monkeypatch):
     found = torch.tensor([mechanism(run, torch.device("cpu")).bound(0.05) for run in seeded])
     assert (found > TRUE_EPSILON).sum() <= 10
     assert found.median() > 3
+
+
+@pytest.mark.parametrize("method", ["dp_kfac_pink", "dp_kfac_private release=true"])
+@pytest.mark.parametrize(
+    "privacy",
+    [
+        "plrv",
+        "tree",
+        "tree privacy.k=20 privacy.honaker=false privacy.accountant=rdp",
+        "bisr",
+        "shuffle",
+        "individual epochs=20",
+    ],
+)
+def test_no_mechanism_is_refuted(privacy, method):
+    finding = finding_of(SMALL, f"method={method} privacy={privacy}")
+    assert finding.refutations() == []
+    assert 0.6 * finding.epsilon_claimed < finding.bound(0.05)
+
+
+@pytest.mark.parametrize(
+    ("privacy", "fault", "check"),
+    [
+        ("plrv", faults.half_the_noise, "gradient noise deviation"),
+        ("bisr", faults.correlated_noise_at_the_scale_of_one_step, "gradient noise deviation"),
+        ("bisr", faults.a_new_order_for_bisr, "sensitivity of the run, in clips"),
+        ("tree", faults.a_tree_charged_like_its_leaves, "sensitivity of the run, in clips"),
+        (
+            "individual epochs=20 privacy.share=0.5",
+            faults.a_filter_that_forgets,
+            "sensitivity of the run, in clips",
+        ),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_fault_in_another_mechanism_is_caught(monkeypatch, privacy, fault, check):
+    fault(monkeypatch)
+    assert check in failed(finding_of(SMALL, f"privacy={privacy}"))

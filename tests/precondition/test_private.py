@@ -10,7 +10,7 @@ from torch import nn
 import dpkfc
 from dpkfc.engine.core import OnePassEngine
 from dpkfc.precondition.private import denoised
-from dpkfc.privacy.accounting import Releases, epsilon_bound
+from dpkfc.privacy.accounting import Releases, compose, epsilon_bound
 from tests.commands import QUICK, result_of, run, train
 from tests.engine.test_layers import CASES
 from tests.layers import Custom, random_targets, small_cnn, small_images
@@ -155,7 +155,7 @@ def test_both_kinds_of_release_fit_in_the_budget(epsilon):
 @pytest.mark.parametrize("accountant", ["pld", "rdp", "prv"])
 def test_gaussian_releases_compose_into_one(accountant):
     """9 / 5^2 + 4 / 2.5^2 = 1."""
-    both = epsilon_bound(5, 1, 9, 1e-5, accountant, Releases(2.5, 1, 4)).epsilon
+    both = compose((Releases(5, 1, 9), Releases(2.5, 1, 4)), 1e-5, accountant).epsilon
     assert both == pytest.approx(epsilon_bound(1, 1, 1, 1e-5, accountant).epsilon, rel=0.003)
 
 

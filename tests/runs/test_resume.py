@@ -57,6 +57,13 @@ def interrupted(tmp_path, monkeypatch, *parts, at=4, signal_name="SIGTERM"):
         ("method=nonprivate", "SIGUSR2"),
         ("method=dp_kfac_private kfac.repeat=true optimizer=adambc averaging=0.9", "SIGTERM"),
         ("optimizer=disk optimizer.gamma=null augment.views=1 pretrain_steps=2", "SIGTERM"),
+        (
+            "privacy=plrv optimizer=adamw public_share=0.2 public_phase.steps=2 public_mix=0.3",
+            "SIGTERM",
+        ),
+        ("privacy=tree", "SIGTERM"),
+        ("privacy=bisr method=dp_kfac_private", "SIGTERM"),
+        ("privacy=individual privacy.share=0.3 epochs=12 physical_batch_size=2000", "SIGTERM"),
         ("method=dp_sgd trainable=lora optimizer=adamw", "SIGTERM"),
     ],
 )
@@ -124,6 +131,24 @@ def test_a_killed_release_run_stays_charged_and_within_its_budget(tmp_path, caps
 def run_with(environment, *arguments):
     os.environ.update(environment)
     run(*arguments)
+
+
+@pytest.mark.parametrize("privacy", ["tree", "shuffle"])
+def test_a_new_key_forfeits_the_rest_of_an_epoch(tmp_path, monkeypatch, privacy):
+    overrides = f"release=true optimizer=adam privacy={privacy}"
+    folder = interrupted(tmp_path, monkeypatch, overrides, at=4)
+    train(tmp_path, *RUN, overrides)
+    assert (result_of(folder)["steps"], result_of(folder)["steps_lost"]) == (12, 2)
+    assert load_checkpoint(folder)["optimizer"]["state"][0]["step"] == 10
+    assert 2.99 < result_of(folder)["epsilon"] <= 3
+
+
+def test_bisr_refuses_to_resume_with_a_new_key(tmp_path, monkeypatch, capsys):
+    folder = interrupted(tmp_path, monkeypatch, "release=true privacy=bisr", at=4)
+    with pytest.raises(SystemExit):
+        run(tmp_path, *RUN, "release=true privacy=bisr")
+    assert "cannot resume" in capsys.readouterr().err
+    assert RunFolder(folder).charged_steps() == load_checkpoint(folder)["training"]["steps"] == 4
 
 
 def test_lost_release_steps_are_not_taken_again(tmp_path, capsys):

@@ -61,6 +61,12 @@ def scenarios(rank):
         "noiseless": training(
             rank, 40, 10, epochs=2, noise_multiplier=0, seed=0, preconditioner=kfac
         ),
+        "filter": training(
+            rank, 9, 9, epochs=4, noise_multiplier=0, mechanism=dpkfc.Individual(0.4)
+        ),
+        "tree": training(
+            rank, 40, 10, epochs=2, noise_multiplier=1, seed=0, mechanism=dpkfc.Tree()
+        ),
         "private factor": training(
             rank,
             40,

@@ -1,0 +1,173 @@
+"""Other mechanisms, public phases, parent runs and shots, from the command line."""
+
+import json
+
+import pandas as pd
+import pytest
+import torch
+
+from dpkfc.parts.data import load_private, load_public
+from dpkfc.privacy.accounting import epsilon_bound
+from tests.commands import (
+    PLUGINS,
+    QUICK,
+    config_of,
+    folders,
+    metrics_of,
+    result_of,
+    run,
+    train,
+    weights_of,
+)
+
+BLOBS = (["-cd", PLUGINS], "dataset=blobs batch_size=64")
+
+
+def refusal(capsys, *arguments):
+    with pytest.raises(SystemExit):
+        run(*arguments)
+    return " ".join(capsys.readouterr().err.split())
+
+
+@pytest.mark.parametrize("method", ["dp_sgd", "dp_kfac_private"])
+@pytest.mark.parametrize(
+    "privacy", ["plrv", "tree", "tree privacy.k=100", "bisr", "shuffle", "individual epochs=20"]
+)
+def test_every_mechanism_learns_within_its_budget(tmp_path, privacy, method):
+    folder = train(tmp_path, QUICK, f"epochs=4 epsilon=8 lr=4 method={method} privacy={privacy}")
+    result, statement = result_of(folder), (folder / "privacy.md").read_text()
+    assert 7.99 < result["epsilon"] <= 8
+    assert result["test_accuracy"] > 0.7
+    assert ("zero-out" in statement) == (privacy != "plrv")
+    assert (
+        ("PLRV" in statement)
+        == (result["accountant"] == "integer_rdp")
+        == ("plrv" in privacy or "k=" in privacy)
+    )
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("privacy=plrv privacy.accountant=pld", "not valid for PLRV"),
+        ("privacy=bisr privacy.k=100", "has no accounting for"),
+        ("privacy=individual batch_size=100", "needs full batches"),
+        ("shots=500", "training examples of class"),
+        ("public_phase.steps=5", "other classes"),
+        ("public_phase.patience=2 public_share=0.1", "needs public_phase.steps"),
+        ("public_mix=0.5 public=digits", "is the private set itself"),
+        ("public_share=1e-9", "without rows"),
+        ("parent.path=nowhere", "has no weights"),
+        ("dataset=e2e", "needs a model that writes"),
+    ],
+)
+def test_what_cannot_be_accounted_or_built_is_refused(tmp_path, capsys, overrides, message):
+    assert message in refusal(capsys, tmp_path, QUICK, overrides)
+    assert not folders(tmp_path)
+
+
+def test_public_rows_leave_the_private_set_and_its_accounting(tmp_path, capsys):
+    overrides = "public_share=0.2 public_phase.steps=400 public_phase.patience=1 optimizer=adamw public_phase.lr=0.1"
+    config, whole = config_of(QUICK, overrides), load_private(config_of(QUICK)).train
+    private, public = load_private(config).train, load_public(config).train
+    assert torch.equal(private.origin[1], ~public.origin[1])
+    assert len(private) + len(public) == len(whole)
+    folder = train(tmp_path, QUICK, overrides)
+    at_the_switch, result = metrics_of(folder)[0], result_of(folder)
+    assert (at_the_switch["step"], at_the_switch["epsilon_spent"]) == (0, 0)
+    assert at_the_switch["test_accuracy"] > 0.8
+    assert result["sampling_rate"] == 256 / len(private)
+    assert 1 < int(capsys.readouterr().out.partition("public phase: ")[2].split()[0]) < 400
+    assert "All of the rows declared public" in (folder / "privacy.md").read_text()
+
+
+def test_a_child_starts_from_its_parent_and_their_budgets_compose(tmp_path, capsys):
+    parent = train(tmp_path / "a", QUICK, "noise_multiplier=2")
+    child = train(tmp_path / "b", QUICK, "noise_multiplier=2", [f"parent.path={parent}"])
+    last = train(tmp_path / "c", QUICK, "noise_multiplier=2", [f"parent.path={child}"])
+    first = result_of(parent)
+    assert metrics_of(child)[0]["test_loss"] == first["test_loss"]
+    for runs, folder in enumerate((parent, child, last), 1):
+        expected = epsilon_bound(2, first["sampling_rate"], runs * first["steps"], 1e-5, "rdp")
+        assert result_of(folder)["epsilon"] == pytest.approx(expected.epsilon)
+    assert "The earlier runs on this data" in (last / "privacy.md").read_text()
+    assert "Raise epsilon" in refusal(capsys, tmp_path, QUICK, "epsilon=1", [f"parent.path={last}"])
+    assert "from a seed" in refusal(
+        capsys, tmp_path, QUICK, "release=true", [f"parent.path={last}"]
+    )
+    assert "do not fit" in refusal(capsys, tmp_path, QUICK, "model=mlp", [f"parent.path={last}"])
+
+
+def test_a_child_does_not_replay_its_parents_noise(tmp_path):
+    noise = (
+        ["-cd", PLUGINS],
+        QUICK,
+        "model=scripted model.flat=true method=dp_sgd noise_multiplier=1",
+    )
+    start = weights_of(train(tmp_path / "start", *noise, "lr=1e-12"))["1.weight"]
+    parent = train(tmp_path / "a", *noise)
+    child = train(tmp_path / "b", *noise, [f"parent.path={parent}"])
+    ends = [weights_of(folder)["1.weight"] for folder in (parent, child)]
+    moves = torch.stack([ends[0] - start, ends[1] - ends[0]]).flatten(1)
+    assert moves.corrcoef()[0, 1].abs() < 0.1
+
+
+@pytest.mark.parametrize(
+    ("earlier", "message"),
+    [("method=nonprivate", "without a guarantee"), ("public_share=0.1", "took rows as public")],
+)
+def test_a_parent_that_read_the_data_openly_is_refused(tmp_path, capsys, earlier, message):
+    parent = [f"parent.path={train(tmp_path / 'a', QUICK, earlier)}"]
+    for overrides in ("seed=1", "validation=0.1 parent.other_data=true"):
+        assert message in refusal(capsys, tmp_path, QUICK, "epsilon=8", parent, overrides)
+
+
+def test_transfer_from_other_data_has_a_new_head_and_the_whole_budget(tmp_path, capsys):
+    parent = train(tmp_path / "a", *BLOBS, QUICK, "model=mlp dataset.features=64 method=nonprivate")
+    child = (QUICK, "model=mlp lr=1e-12", [f"parent.path={parent}"])
+    assert "parent.other_data=true" in refusal(capsys, tmp_path, *child)
+    folder = train(tmp_path / "b", *child, "parent.other_data=true")
+    torch.testing.assert_close(weights_of(folder)["1.weight"], weights_of(parent)["1.weight"])
+    assert len(weights_of(folder)["5.bias"]) == 10
+    assert metrics_of(folder)[0]["epsilon_spent"] == 0
+    assert len(json.loads((folder / "lineage.json").read_text())["readings"]) == 2
+
+
+def test_shots_are_nested_and_make_a_curve(tmp_path):
+    few, more = (load_private(config_of(f"shots={n}")).train for n in (2, 5))
+    assert more.targets.bincount().tolist() == [5] * 10
+    assert all((more.inputs == row).flatten(1).all(1).any() for row in few.inputs)
+    for shots in (2, 5):
+        run(tmp_path, QUICK, f"shots={shots} batch_size=null")
+    assert "The choice of the shots" in (folders(tmp_path)[0] / "privacy.md").read_text()
+    run(tmp_path, "task=report")
+    assert len(list(tmp_path.rglob("*shots.png"))) == 1
+
+
+def analysis(tmp_path, kind, overrides):
+    run(tmp_path, QUICK, f"task=analyze task.kind={kind}", overrides)
+    (path,) = tmp_path.rglob(f"{kind}.csv")
+    assert path.with_name("figure.png").exists()
+    return pd.read_csv(path), path.parents[1].name
+
+
+def test_individual_epsilons_stay_below_the_guarantee(tmp_path):
+    overrides = "privacy=individual privacy.accountant=pld epochs=20 clip=5 lr=0.3"
+    table, place = analysis(tmp_path, "individual", overrides)
+    assert place == "nonprivate"
+    assert table["class"].nunique() == 10
+    assert table.epsilon.min() < 2.5
+    assert 2.99 < table.epsilon.max() <= 3
+
+
+def test_public_analyses_are_open_to_a_release(tmp_path):
+    overrides = "release=true public_share=0.2 public_phase.steps=200"
+    table, place = analysis(tmp_path, "curvature", overrides)
+    assert place == "analyses"
+    assert table.trace[1] < table.trace[0]
+    table, _ = analysis(tmp_path, "variance", overrides)
+    assert table.sampling.is_monotonic_decreasing
+    assert table.sampling.iloc[-1] == 0
+    assert table.noise.tolist() == pytest.approx(
+        650 * (0.1 * table.noise_multiplier / table.batch_size) ** 2
+    )
