@@ -34,7 +34,7 @@ class Subject:
 
     @property
     def epoch(self) -> float:
-        return self.training.steps_taken * self.training.schedule.rate
+        return self.training.schedule.epochs_at(self.training.steps_taken)
 
     def batches(self, count: int) -> list[Any]:
         """The same private rows at every call."""

@@ -103,7 +103,9 @@ class PublicPhase(Node):
 
 class Parent(Node):
     path: str | None = option("a finished run's folder, whose weights start this one", default=None)
-    other_data: bool = option("declare that it saw none of this run's examples", default=False)
+    other_data: list[str] = option(
+        "data sets or file names of earlier runs that share no example with this one", default=[]
+    )
 
 
 class Kfac(Node):

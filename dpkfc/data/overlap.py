@@ -1,6 +1,7 @@
 """Notice a public set that is the private one in disguise. This is a net, and no proof."""
 
 import functools
+import hashlib
 import os
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from dpkfc.data.types import Data, Split
 from dpkfc.engine.batches import tensors_of
 from dpkfc.registry import datasets
 
+_NAMING_OPTIONS = ("source", "config", "train_split")
 _SHORTEST_TEXT = 6  # shorter ones, such as "no findings", can be equal by chance
 
 
@@ -29,7 +31,18 @@ def same_origin(public: Part, private: Part) -> bool:
     if public.name != private.name:
         names = {public.name, private.name}
         return "medmnist_mix" in names and not names.isdisjoint(MIXED)
-    return all(ours.get(key) == theirs.get(key) for key in ("source", "config", "train_split"))
+    return all(ours.get(key) == theirs.get(key) for key in _NAMING_OPTIONS)
+
+
+def origin_of(part: Part) -> tuple[str, str]:
+    """(what a user calls it, a hash of where it is read from)."""
+    options = datasets.options(part).model_dump()
+    if options.get("path"):
+        name, place = (path := _resolved(options["path"])).name, repr(str(path))
+    else:
+        name = str(options.get("source") or part.name)
+        place = repr([part.name, *map(options.get, _NAMING_OPTIONS)])
+    return name, hashlib.sha256(place.encode()).hexdigest()[:16]
 
 
 @functools.lru_cache(maxsize=4)

@@ -134,7 +134,8 @@ def _register(name: str, publisher: Publisher) -> None:
         ids, wanted = _prompt_ids(encoder, sources), [references[source] for source in sources]
         tokens = replace(encoder.tokens, last=encoder.tokenizer.eos_token_id, next_token=True)
         return Data(
-            *(_encoded(encoder, pairs) for pairs in (train, test)),
+            _encoded(encoder, train),
+            _encoded(encoder, test),
             classes=tokens.vocabulary,
             tokens=tokens,
             decode=encoder.decode,

@@ -165,7 +165,7 @@ def build_training(
         augment=augment,
         averaging=config.averaging,
         mechanism=build_mechanism(config.privacy),
-        after=None if config.method.is_oracle else parent.history(config, data),
+        after=None if config.method.is_oracle else parent.history(config),
     )
 
 

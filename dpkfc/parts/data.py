@@ -21,18 +21,30 @@ from dpkfc.errors import UsageError
 
 
 def load_private(config: Config) -> Data:
-    data = _whole(config)
-    if config.public_share:
+    data = load_source(config)
+    if config.public_share:  # first, so that it is the same rows with and without validation
         data = _divided(data, config.public_share, config.split_seed)[0]
+    if config.validation:
+        data = _validated(data, config.validation, config.split_seed)
     if config.shots:
         data = few_shot(data, config.shots, config.split_seed)
     return edited(data, Path(config.edit_path)) if config.edit_path else data
 
 
+def load_source(config: Config) -> Data:
+    """As its builder gives it."""
+    part, text = config.dataset.model_dump_json(), text_encoder(config)
+    return _load(part, config.data_root, text, config.split_seed, config.rgb)
+
+
 def load_public(config: Config) -> Data:
     if config.public_share:
-        return _divided(_whole(config), config.public_share, config.split_seed)[1]
-    public = _load(_public_part(config), config.data_root, text_encoder(config))
+        return _divided(load_source(config), config.public_share, config.split_seed)[1]
+    return load_named_public(config)
+
+
+def load_named_public(config: Config) -> Data:
+    public = _load(public_part(config).model_dump_json(), config.data_root, text_encoder(config))
     if share_examples(public, load_private(config)):
         raise UsageError(
             f"public={config.public} holds examples of the private set, which would then go "
@@ -44,7 +56,7 @@ def load_public(config: Config) -> Data:
 def fingerprints(config: Config) -> Fingerprints:
     private, text = load_private(config).fingerprint, text_encoder(config)
     if isinstance(text, BagOfWords) and text.idf is not None:
-        return Fingerprints(private, digest([text.idf])[:8] + load_public(config).fingerprint)
+        return Fingerprints(private, digest([text.idf])[:8] + load_named_public(config).fingerprint)
     return Fingerprints(private, load_public(config).fingerprint if reads_public(config) else None)
 
 
@@ -58,9 +70,13 @@ def public_name(config: Config) -> str:
     )
 
 
-def _whole(config: Config) -> Data:
-    part, text = config.dataset.model_dump_json(), text_encoder(config)
-    return _load(part, config.data_root, text, config.split_seed, config.validation, config.rgb)
+@functools.lru_cache(maxsize=2)
+def _validated(data: Data, share: float, split_seed: int) -> Data:
+    train, held_out = data.train.hold_out(share, split_seed, "validation")
+    if not (len(train) and len(held_out)):
+        name = "validation" if len(train) else "train"
+        raise UsageError(f"validation={share:g} leaves no {name} examples. Change validation.")
+    return replace(data, train=train, validation=held_out)
 
 
 @functools.lru_cache(maxsize=2)
@@ -72,7 +88,7 @@ def _divided(data: Data, public_share: float, split_seed: int) -> tuple[Data, Da
     return replace(data, train=private), replace(data, train=public, validation=None)
 
 
-def _public_part(config: Config) -> str:
+def public_part(config: Config) -> Part:
     """`public_options` go to its builder, on top of the private set's if that is the same."""
     names, problem = registry.datasets.names(), "is no data set"
     if config.public in names:
@@ -80,7 +96,7 @@ def _public_part(config: Config) -> str:
         inherited = config.dataset.model_dump(exclude={"test_path"}) if same else {}
         part = Part(**inherited | config.public_options | {"name": config.public})
         if not same_origin(part, config.dataset):
-            return part.model_dump_json()
+            return part
         problem = "is the private set itself, in whole or in part"
     reader = (
         "training on public data" if config.trains_on_public else f"method={config.method.name}"
@@ -95,7 +111,7 @@ def _public_part(config: Config) -> str:
 
 
 def text_encoder(config: Config) -> TextEncoder:
-    public = _public_part(config) if config.text.reads_public else None
+    public = public_part(config).model_dump_json() if config.text.reads_public else None
     return _encoder(config.text, public, config.data_root)
 
 
@@ -117,7 +133,6 @@ def _load(
     root: str,
     text: TextEncoder,
     split_seed: int = 0,
-    validation: float = 0.0,
     rgb: bool = False,
 ) -> Data:
     part = Part.model_validate_json(part_json)
@@ -126,13 +141,9 @@ def _load(
         if data.pixels is None:
             raise UsageError(f"rgb=true is for images, and dataset={part.name} has none")
         data = replace(data, pixels=replace(data.pixels, rgb=True))
-    if validation:
-        train, held_out = data.train.hold_out(validation, split_seed, "validation")
-        data = replace(data, train=train, validation=held_out)
     for name, split in data.splits.items():
         if not len(split):
-            remedy = "Change validation" if validation and name != "test" else "Check its files"
-            raise UsageError(f"dataset={part.name} has no {name} examples. {remedy}.")
+            raise UsageError(f"dataset={part.name} has no {name} examples. Check its files.")
         labels = split.targets[split.targets != -100] if data.tokens else split.targets
         is_index = labels.dtype == torch.int64 and 0 <= labels.min() <= labels.max() < data.classes
         if not (is_index or (labels.is_floating_point() and labels.shape[1:] == (data.classes,))):

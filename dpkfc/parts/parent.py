@@ -9,12 +9,20 @@ from pydantic import BaseModel, ValidationError
 from torch import nn
 
 from dpkfc.config.identity import weights_digest
-from dpkfc.config.schema import Config
+from dpkfc.config.schema import Config, Part
 from dpkfc.data import Data
+from dpkfc.data.overlap import origin_of
 from dpkfc.errors import UsageError
 from dpkfc.files import read_versioned, write_json
 from dpkfc.models.trainable import head_of
-from dpkfc.parts.data import load_public, reads_public
+from dpkfc.parts.data import (
+    load_named_public,
+    load_private,
+    load_public,
+    load_source,
+    public_part,
+    reads_public,
+)
 from dpkfc.privacy.accounting import Releases
 from dpkfc.privacy.plan import History, PrivacyPlan
 from dpkfc.privacy.streams import Streams
@@ -35,11 +43,14 @@ class Reading(BaseModel):
 
     run_id: str
     dataset: str
-    fingerprint: str
-    releases: list[Releases] | None  # None if there is no guarantee
+    name: str  # as `parent.other_data` has it
+    marks: list[str]  # hashes of its place and content: one in common shows the same data
+    releases: list[Releases] | None = None  # None if there is no guarantee
     zero_out: bool = False
     secure: bool = False
-    public_share: float = 0.0
+    as_public: bool = False
+    public_rows: str | None = None  # a hash of those that it declared public
+    shots: str | None = None  # a hash of those that it chose
 
 
 def lineage(config: Config) -> list[Reading]:
@@ -51,8 +62,8 @@ def lineage(config: Config) -> list[Reading]:
     if result is None or result["status"] != "complete":
         raise UsageError(f"parent.path={folder} is no finished run. Name the folder of one.")
     if not (folder / FILE).exists():  # what it spent cannot be composed
-        known = {"dataset": result["dataset"], "fingerprint": result["data_fingerprint"]}
-        return [Reading(run_id=result["run_id"], releases=None, **known)]
+        name, marks = result["dataset"], [result["data_fingerprint"]]
+        return [Reading(run_id=result["run_id"], dataset=name, name=name, marks=marks)]
     try:
         readings = [Reading(**x) for x in read_versioned(folder / FILE, VERSION)["readings"]]
         if any(reading.run_id == result["run_id"] for reading in readings):
@@ -62,47 +73,52 @@ def lineage(config: Config) -> list[Reading]:
     raise UsageError(f"{folder / FILE} is damaged. Restore it, or train that run again.")
 
 
-def write_lineage(config: Config, folder: Path, fingerprint: str, plan: PrivacyPlan | None) -> None:
+def write_lineage(config: Config, folder: Path, plan: PrivacyPlan | None) -> None:
     """`plan` is None for a run without a guarantee."""
-    own = plan and [plan.gradient_releases(plan.schedule.steps), *filter(None, [plan.factor])]
-    readings = [
-        *lineage(config),
-        Reading(
-            run_id=folder.name,
-            dataset=config.dataset.name,
-            fingerprint=fingerprint,
-            releases=own,
-            zero_out=bool(plan and plan.mechanism.zero_out),
-            secure=config.release,
-            public_share=config.public_share,
-        ),
-    ]
-    if config.public and (
-        config.text.reads_public or (reads_public(config) and not config.public_share)
-    ):
-        known = {"dataset": config.public, "fingerprint": load_public(config).fingerprint}
-        readings.append(Reading(run_id=folder.name, releases=None, **known))
+    own = _own_reading(config, folder.name)
+    if plan:
+        own.releases = [plan.gradient_releases(plan.schedule.steps), *filter(None, [plan.factor])]
+        own.zero_out = plan.mechanism.zero_out
+    readings = [*lineage(config), own]
+    if config.text.reads_public or (reads_public(config) and not config.public_share):
+        public = _reading(folder.name, public_part(config), load_named_public(config))
+        readings.append(public.model_copy(update={"as_public": True}))
     write_json(
         folder / FILE, {"format_version": VERSION, "readings": [r.model_dump() for r in readings]}
     )
 
 
-def history(config: Config, data: Data) -> History:
-    """What the earlier runs have spent on `data`. In doubt, their data counts as the same."""
-    same = [reading for reading in lineage(config) if _may_overlap(reading, config, data)]
-    for reading in same:
-        if reading.releases is None:
-            problem = "read it without a guarantee"
-        elif config.release and not reading.secure:
-            problem = "drew its noise from a seed, which release=true forbids"
-        elif reading.public_share and reading.fingerprint != data.fingerprint:
-            problem = "took rows as public that may be private here"
-        else:
-            continue
+def history(config: Config) -> History:
+    """What the earlier runs have spent on this run's data. In doubt, theirs counts as the same."""
+    readings, declared = lineage(config), config.parent.other_data
+    if strays := set(declared) - {reading.name for reading in readings}:
         raise UsageError(
-            f"the earlier run {reading.run_id} used {reading.dataset}, which may hold this run's "
-            f"examples, and {problem}. If the two share no example, set parent.other_data=true."
+            f"parent.other_data names {min(strays)}, which no earlier run read. They read: "
+            f"{', '.join(sorted({reading.name for reading in readings})) or 'nothing'}."
         )
+    if not readings:
+        return History()
+    own = _own_reading(config, "")
+    certain = [x for x in readings if not set(x.marks).isdisjoint(own.marks)]
+    # A run on this very data has already held its public set apart from it.
+    checked = {x.run_id for x in certain if not x.as_public}
+    doubtful = [
+        x
+        for x in readings
+        if x not in certain
+        and not (x.as_public and x.run_id in checked)
+        and (x.dataset == own.dataset or not {x.dataset, own.dataset} <= _DISJOINT)
+        and x.name not in declared
+    ]
+    for reading in (same := certain + doubtful):
+        if obstacle := _obstacle(reading, own):
+            problem, remedy = obstacle
+            if reading in doubtful:
+                remedy = f"If the two share no example, set 'parent.other_data=[{reading.name}]'"
+            raise UsageError(
+                f"the earlier run {reading.run_id} used {reading.name}, which may hold this run's "
+                f"examples, and {problem}. {remedy}."
+            )
     releases = tuple(part for reading in same for part in reading.releases or ())
     return History(releases, any(reading.zero_out for reading in same))
 
@@ -136,11 +152,32 @@ def load_weights(config: Config, model: nn.Module) -> None:
     model.load_state_dict(weights | {name: own[name] for name in in_head if unfit})
 
 
-def _may_overlap(reading: Reading, config: Config, data: Data) -> bool:
-    names = {reading.dataset, config.dataset.name}
-    if reading.fingerprint == data.fingerprint:
-        return True
-    return len(names) == 1 if names <= _DISJOINT else not config.parent.other_data
+def _obstacle(earlier: Reading, own: Reading) -> tuple[str, str] | None:
+    """(why the two cannot be composed, a remedy)."""
+    if earlier.releases is None:
+        return "read it without a guarantee", "Start from a run that has one"
+    if own.secure and not earlier.secure:
+        return "drew its noise from a seed", "Train it with release=true too"
+    if earlier.public_rows not in (None, own.public_rows):
+        return "took rows as public that are private here", "Use its public_share and split_seed"
+    if earlier.shots not in (None, own.shots):
+        return "has a guarantee for its shots alone", "Use its shots, validation and split_seed"
+    return None
+
+
+def _reading(run_id: str, part: Part, data: Data) -> Reading:
+    name, place = origin_of(part)
+    return Reading(run_id=run_id, dataset=part.name, name=name, marks=[place, data.fingerprint])
+
+
+def _own_reading(config: Config, run_id: str) -> Reading:
+    own = _reading(run_id, config.dataset, load_source(config))
+    own.secure = config.release
+    if config.public_share:
+        own.public_rows = load_public(config).fingerprint
+    if config.shots:
+        own.shots = load_private(config.model_copy(update={"edit_path": None})).fingerprint
+    return own
 
 
 def _folder(config: Config) -> Path:

@@ -2,8 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass, replace
-from fractions import Fraction
+from dataclasses import dataclass
 from typing import ClassVar
 
 from dpkfc.checks import require_count, require_number
@@ -12,7 +11,7 @@ from dpkfc.privacy import correlation
 from dpkfc.privacy.accounting import Releases
 from dpkfc.privacy.noise import GaussianNoise, Noise, PlrvNoise, independent, plrv_spread
 from dpkfc.privacy.sampling import EpochSampler, Sampler
-from dpkfc.privacy.schedule import Schedule
+from dpkfc.privacy.schedule import EpochSchedule, Schedule
 from dpkfc.privacy.streams import Streams
 
 
@@ -98,8 +97,7 @@ class Shuffle(Mechanism):
     zero_out: ClassVar[bool] = True
 
     def schedule(self, dataset_size: int, batch_size: int, epochs: float) -> Schedule:
-        poisson = super().schedule(dataset_size, batch_size, epochs)
-        return replace(poisson, steps=math.ceil(Fraction(str(epochs)) * poisson.batches_an_epoch))
+        return EpochSchedule.for_epochs(dataset_size, batch_size, epochs)
 
     def sampler(self, schedule: Schedule, streams: Streams) -> Sampler:
         return EpochSampler(schedule.dataset_size, schedule.batches_an_epoch, True, streams)
@@ -180,9 +178,8 @@ class Bisr(Shuffle):
     def fresh_start(self, schedule: Schedule, step: int) -> int:
         if 0 < step < schedule.steps:
             raise UsageError(
-                "a BISR run with cryptographic noise cannot resume: its order and its past noise "
-                "were never stored. Start anew (rerun=true), and count what it spent; a tree can "
-                "resume."
+                "a BISR run cannot resume without its seed, as its order and its past noise are "
+                "never stored. Start anew (rerun=true), and count what it spent; a tree can resume."
             )
         return step
 
@@ -217,6 +214,10 @@ class Individual(Mechanism):
                 f"batch_size={schedule.dataset_size}; in a config, batch_size=null means all rows."
             )
         return min(steps, self.share * schedule.steps)
+
+    def fresh_start(self, schedule: Schedule, step: int) -> int:
+        """If every row may have spent its all, the other steps would be noise alone."""
+        return step if step < self.share * schedule.steps else schedule.steps
 
     def describe_sampler(self, schedule: Schedule) -> str:
         budget = self.exposure(schedule, schedule.steps)

@@ -34,7 +34,7 @@ class Schedule:
     def for_epochs(cls, dataset_size: int, batch_size: int, epochs: float) -> "Schedule":
         require_number("epochs", epochs)
         one_step = cls(dataset_size, batch_size, 1)
-        steps = math.ceil(Fraction(str(epochs)) * int(dataset_size) / int(batch_size))
+        steps = math.ceil(Fraction(str(epochs)) * one_step.epoch_length)
         return replace(one_step, steps=steps)
 
     @property
@@ -46,8 +46,15 @@ class Schedule:
         """Where an epoch reads each row once."""
         return -(-self.dataset_size // self.batch_size)
 
+    @property
+    def epoch_length(self) -> Fraction:
+        return Fraction(self.dataset_size, self.batch_size)
+
+    def epochs_at(self, step: int) -> float:
+        return float(step / self.epoch_length)
+
     def steps_in(self, epochs: float) -> int:
-        return max(1, round(epochs / self.rate))
+        return max(1, round(epochs * self.epoch_length))
 
     def period(self, epochs: float | None) -> int:
         """The steps between refreshes. None is once."""
@@ -55,3 +62,11 @@ class Schedule:
 
     def sampler(self, streams: Streams) -> PoissonSampler:
         return PoissonSampler(self.dataset_size, self.rate, streams)
+
+
+class EpochSchedule(Schedule):
+    """An epoch is a whole number of batches."""
+
+    @property
+    def epoch_length(self) -> Fraction:
+        return Fraction(self.batches_an_epoch)

@@ -42,6 +42,12 @@ def summary_table(panel: Panel) -> Table:
     ]
     caption = f"Accuracy as mean ± sample deviation over n seeds{_accounting(panel)}."
     header = ["epsilon", "method", "n", *(f"{metric.replace('_', ' ')} (%)" for metric in metrics)]
+    if kinds := {
+        f"privacy={shown(cell.settings, 'privacy')}"
+        for cell in panel.cells
+        if any(run.result.get("adjacency") == "zero-out" for run in cell.runs.values())
+    }:
+        caption += f" Epsilon is for zero-out neighbours under {', '.join(sorted(kinds))}."
     for key, name in _TEXT_SCORES.items():
         if any(scores := [cell.values(key) for cell in panel.cells]):
             header.append(name)

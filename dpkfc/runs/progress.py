@@ -73,6 +73,8 @@ def summary(result: Mapping[str, Any]) -> str:
             f"epsilon {format_epsilon(result['epsilon'])} at delta {result['delta']:g} "
             f"({result['accountant']}; noise multiplier {result['noise_multiplier']:g})"
         )
+        if result.get("adjacency") == "zero-out":
+            lines["privacy"] += ", for zero-out neighbours"
         seeded = "follows from the seed; use release=true for weights that you will share"
         lines["noise"] = "cryptographic" if result["secure_noise"] else seeded
     lines["time"] = f"{result['seconds']:.1f} s for {result['steps']} steps"

@@ -24,6 +24,7 @@ def initial_result(config: Config, data: Fingerprints) -> dict[str, Any]:
         "epsilon": None,
         "delta": config.delta if private else None,
         "accountant": None,
+        "adjacency": None,
         "noise_multiplier": None,
         "sampling_rate": None,
         "steps": 0,
@@ -55,7 +56,10 @@ def spending(training: Training, all_charged: bool = False) -> dict[str, Any]:
         return spent
     epsilon, accountant = plan.spent(schedule.steps if all_charged else training.steps_taken)
     guaranteed = training.has_guarantee
+    adjacency = "zero-out" if plan.history(schedule.steps).zero_out else "add-remove"
     return spent | {
+        "sampling_rate": None if plan.mechanism.zero_out else schedule.rate,
+        "adjacency": adjacency if guaranteed else None,
         "epsilon": epsilon if guaranteed else None,
         "accountant": accountant if guaranteed else None,
         "noise_multiplier": plan.noise_multiplier,

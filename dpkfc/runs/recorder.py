@@ -69,7 +69,7 @@ class Recorder:
             diagnostics=config.diagnostics,
             unprotected=_unprotected(config),
         )
-        write_lineage(config, folder.path, self.result["data_fingerprint"], plan)
+        write_lineage(config, folder.path, plan)
         write_text(folder.path / "privacy.md", text)
         write_text(folder.path / "config.yaml", OmegaConf.to_yaml(config.model_dump()))
         folder.write_metrics(metrics)

@@ -123,7 +123,7 @@ class Session:
         config, training = self._config, self._training
         row = {
             "step": training.steps_taken,
-            "epoch": training.steps_taken * training.schedule.rate,
+            "epoch": training.schedule.epochs_at(training.steps_taken),
             "epsilon_spent": spending(training).get("epsilon"),
             "lr": training.optimizer.param_groups[0]["lr"],
         }

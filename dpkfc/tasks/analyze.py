@@ -49,7 +49,11 @@ def analyze(
 ) -> None:
     options = {key: value for key, value in locals().items() if key != "config"}
     is_public = kind in _PUBLIC_KINDS
-    caveat = "Reads public data only." if is_public else CAVEAT
+    caveat = (
+        "Reads public data only, and leaves any preconditioner out of the gradients."
+        if is_public
+        else CAVEAT
+    )
     if config.release and not is_public:
         raise UsageError(
             "task=analyze reads the data without noise, which release=true forbids. Set "
@@ -133,6 +137,7 @@ def _with_batches(config: Config, plan: PrivacyPlan, size: int) -> PrivacyPlan:
         noise_multiplier=None,
         delta=plan.delta,
         accountant=plan.accountant,
+        factor_releases=int(plan.factor.count) if plan.factor else 0,
         mechanism=plan.mechanism,
         earlier=plan.earlier,
     )

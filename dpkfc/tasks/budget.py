@@ -14,7 +14,7 @@ from dpkfc.parts.parent import history
 from dpkfc.precondition.base import Preconditioner
 from dpkfc.precondition.probes import WhiteNoise
 from dpkfc.privacy.mechanisms import Plrv
-from dpkfc.privacy.plan import History, PrivacyPlan
+from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.plrv_paper import published_epsilon
 from dpkfc.privacy.rounding import format_epsilon
 from dpkfc.privacy.statement import describe_noise
@@ -57,7 +57,7 @@ def budget(
         accountant=config.privacy.accountant,
         factor_releases=factor_releases(_without_probes(config), schedule),
         mechanism=mechanism,
-        earlier=history(config, load_private(config)) if config.parent.path else History(),
+        earlier=history(config),
     )
     epsilon, accountant = plan.spent(schedule.steps)
     note = "" if plan.accountant in accountant else f" ({plan.accountant} gave no tighter bound)"
@@ -69,6 +69,8 @@ def budget(
         "steps": schedule.steps,
         "accountant": accountant + note,
     }
+    if mechanism.zero_out:
+        del rows["sampling_rate"]
     if config.privacy.name != "gaussian":
         rows |= {"batches": mechanism.describe_sampler(schedule), "noise": describe_noise(plan)}
     if plan.history(schedule.steps).zero_out:

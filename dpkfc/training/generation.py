@@ -36,7 +36,7 @@ def write_texts(
 ) -> list[str]:
     """Prompts go with those of their own length, so that no padding can change a text."""
     device, ranks, end = device_of(model), Ranks.current(), prompts.tokenizer.eos_token_id
-    lengths, written = torch.tensor([len(ids) for ids in prompts.ids]), {}
+    lengths, written = torch.tensor([len(ids) for ids in prompts.ids]), dict[int, str]()
     own = ranks.shard(torch.arange(len(lengths)))
     with evaluating(model), numerics.autocast(device, autocast):
         for length in lengths[own].unique().tolist():

@@ -105,7 +105,7 @@ class PrivateTraining(Training):
 
     def forfeit_until(self, step: int) -> None:
         if step > self._steps_taken:
-            self._go_on_from(step)
+            self._go_on_from(step, self._streams_mark)
 
     def unprotected_spending(self) -> Tensor:
         """Each row's summed squared norms under the individual filter. It is private."""
@@ -133,6 +133,7 @@ class PrivateTraining(Training):
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict() | (self._refresher.state_dict() if self._refresher else {})
+        state["streams"] = self._streams_mark
         if self._spending and not self._streams.secure:
             state["unprotected_spending"] = self._spending.spent
         return state
@@ -143,11 +144,13 @@ class PrivateTraining(Training):
         if self._refresher:
             self._refresher.load_state_dict(state)
         if state["steps"] > before:
-            self._go_on_from(state["steps"], state.get("unprotected_spending"))
+            self._go_on_from(
+                state["steps"], state.get("streams"), state.get("unprotected_spending")
+            )
 
-    def _go_on_from(self, step: int, spent: Tensor | None = None) -> None:
+    def _go_on_from(self, step: int, mark: int | None, spent: Tensor | None = None) -> None:
         """Where another process has taken the steps before it."""
-        if self._streams.secure:  # and so had another key
+        if mark is None or mark != self._streams_mark:  # it had another key
             try:
                 step = self._plan.mechanism.fresh_start(self._schedule, step)
             except UsageError:
@@ -156,6 +159,11 @@ class PrivateTraining(Training):
         self.skip_to(step)
         if self._spending:
             self._spending.restore(step, spent)
+
+    @property
+    def _streams_mark(self) -> int | None:
+        """Tells one seed from another. A secret key leaves no trace."""
+        return None if self._streams.secure else self._streams.seed("mark")
 
     @property
     def _transforms(self) -> list[Transform]:

@@ -86,7 +86,9 @@ def test_reference_values(case):
     assert attained == pytest.approx(flat, rel=0.04)
     assert attained < sound
     assert (attained > published) == (k * reach > 1.4)
-    assert one_hot(k, reach, schedule, single) == pytest.approx(single, rel=0.04)
+    # The references are lower bounds, cut off after their last digit.
+    last_digit = 10.0 ** -len(str(single).partition(".")[2])
+    assert 0.96 * single < one_hot(k, reach, schedule, single) < 1.04 * single + last_digit
 
 
 @pytest.mark.parametrize("seed", [0, None])

@@ -2,11 +2,14 @@
 
 import json
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
 
+from dpkfc.errors import UsageError
 from dpkfc.parts.data import load_private, load_public
+from dpkfc.parts.parent import history
 from dpkfc.privacy.accounting import epsilon_bound
 from tests.commands import (
     PLUGINS,
@@ -67,7 +70,8 @@ def test_what_cannot_be_accounted_or_built_is_refused(tmp_path, capsys, override
 
 
 def test_public_rows_leave_the_private_set_and_its_accounting(tmp_path, capsys):
-    overrides = "public_share=0.2 public_phase.steps=400 public_phase.patience=1 optimizer=adamw public_phase.lr=0.1"
+    overrides = "public_share=0.2 public_phase.steps=400 public_phase.patience=1"
+    overrides += " optimizer=adamw public_phase.lr=0.1"
     config, whole = config_of(QUICK, overrides), load_private(config_of(QUICK)).train
     private, public = load_private(config).train, load_public(config).train
     assert torch.equal(private.origin[1], ~public.origin[1])
@@ -114,19 +118,84 @@ def test_a_child_does_not_replay_its_parents_noise(tmp_path):
 
 @pytest.mark.parametrize(
     ("earlier", "message"),
-    [("method=nonprivate", "without a guarantee"), ("public_share=0.1", "took rows as public")],
+    [
+        ("method=nonprivate", "without a guarantee"),
+        ("public_share=0.1", "took rows as public"),
+        ("shots=30", "its shots alone"),
+    ],
 )
 def test_a_parent_that_read_the_data_openly_is_refused(tmp_path, capsys, earlier, message):
     parent = [f"parent.path={train(tmp_path / 'a', QUICK, earlier)}"]
-    for overrides in ("seed=1", "validation=0.1 parent.other_data=true"):
+    for overrides in ("seed=1", "validation=0.1 split_seed=1 parent.other_data=[digits]"):
         assert message in refusal(capsys, tmp_path, QUICK, "epsilon=8", parent, overrides)
 
 
+def test_a_child_with_the_same_public_rows_may_hold_others_out(tmp_path):
+    parent = train(tmp_path, QUICK, "public_share=0.1")
+    child = config_of(QUICK, "public_share=0.1 validation=0.2", [f"parent.path={parent}"])
+    assert len(history(child).releases) == 1
+
+
+def test_a_declaration_clears_only_the_data_that_it_names(tmp_path):
+    def files(name, seed):
+        random = np.random.default_rng(seed)
+        np.savez(tmp_path / name, x=random.random((400, 4), "float32"), y=np.arange(400) % 2)
+        return (
+            QUICK,
+            "dataset=npz model=logreg release=false noise_multiplier=2",
+            [f"dataset.path={tmp_path / name}"],
+        )
+
+    ours, theirs, _ = files("ours.npz", 0), files("theirs.npz", 1), files("open.npz", 2)
+    public = "public=npz public_phase.steps=1", [f"public_options.path={tmp_path / 'open.npz'}"]
+    first = train(tmp_path / "a", *ours, *public)
+    apart = "parent.other_data=[ours.npz,open.npz]"
+    second = train(tmp_path / "b", *theirs, apart, [f"parent.path={first}"])
+
+    def composed(data, declared):
+        overrides = f"validation=0.1 split_seed=1 parent.other_data=[{declared}]"
+        return len(history(config_of(*data, overrides, [f"parent.path={second}"])).releases)
+
+    assert composed(ours, "") == 2
+    assert composed(ours, "theirs.npz") == composed(ours, "theirs.npz,ours.npz") == 1
+    assert composed(files("new.npz", 3), "theirs.npz,open.npz") == 1
+    with pytest.raises(UsageError, match=r"other_data=\[open.npz\]"):
+        composed(theirs, "ours.npz")
+    with pytest.raises(UsageError, match="no earlier run read"):
+        composed(ours, "thiers.npz")
+
+
+def test_public_rows_do_not_excuse_a_private_vocabulary(tmp_path, capsys):
+    rows = "".join(f"a long note on patient {n} of this ward,{n % 2}\n" for n in range(400))
+    for name in ("notes", "copy"):
+        (tmp_path / f"{name}.csv").write_text("text,label\n" + rows)
+    words = "dataset=csv dataset.text=text dataset.label=label text.words=public public=csv"
+    paths = [f"dataset.path={tmp_path}/notes.csv", f"public_options.path={tmp_path}/copy.csv"]
+    assert "holds examples" in refusal(capsys, tmp_path, QUICK, words, paths, "public_share=0.1")
+
+
+def test_results_name_zero_out_neighbours_and_count_whole_epochs(tmp_path, capsys):
+    folder = train(tmp_path, QUICK, "privacy=tree batch_size=1024 epochs=3")
+    assert (result_of(folder)["adjacency"], result_of(folder)["sampling_rate"]) == (
+        "zero-out",
+        None,
+    )
+    assert [row["epoch"] for row in metrics_of(folder)] == [1, 2, 3]
+    assert "zero-out" in capsys.readouterr().out
+    run(tmp_path, "task=report")
+    assert "zero-out neighbours" in next(tmp_path.rglob("report.md")).read_text().replace("\\", "")
+
+
 def test_transfer_from_other_data_has_a_new_head_and_the_whole_budget(tmp_path, capsys):
-    parent = train(tmp_path / "a", *BLOBS, QUICK, "model=mlp dataset.features=64 method=nonprivate")
+    parent = train(
+        tmp_path / "a",
+        *BLOBS,
+        QUICK,
+        "model=mlp dataset.features=64 method=nonprivate release=false",
+    )
     child = (QUICK, "model=mlp lr=1e-12", [f"parent.path={parent}"])
-    assert "parent.other_data=true" in refusal(capsys, tmp_path, *child)
-    folder = train(tmp_path / "b", *child, "parent.other_data=true")
+    assert "parent.other_data=[blobs]" in refusal(capsys, tmp_path, *child)
+    folder = train(tmp_path / "b", *child, "parent.other_data=[blobs]")
     torch.testing.assert_close(weights_of(folder)["1.weight"], weights_of(parent)["1.weight"])
     assert len(weights_of(folder)["5.bias"]) == 10
     assert metrics_of(folder)[0]["epsilon_spent"] == 0

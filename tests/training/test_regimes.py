@@ -59,6 +59,23 @@ def test_a_release_stores_no_spending_and_resumes_as_if_all_had_spent_the_most()
     assert gradients(second, x).square().sum(0).tolist() == pytest.approx([1, 1])
 
 
+@pytest.mark.parametrize(
+    ("seeds", "resumes_at"), [((0, 0), 2), ((0, 1), 4), ((None, 0), 4), ((0, None), 4)]
+)
+def test_another_key_forfeits_the_rest_of_a_shuffled_epoch(seeds, resumes_at):
+    first, second = (linear(8, batch_size=2, mechanism=dpkfc.Shuffle(), seed=x) for x in seeds)
+    gradients(first, torch.eye(8).double(), steps=2)
+    second.load_state_dict(first.state_dict())
+    assert second.steps_taken == resumes_at
+
+
+def test_a_release_ends_if_it_resumes_with_no_budget_left():
+    first, second = (linear(2, mechanism=dpkfc.Individual(0.4), seed=None) for _ in range(2))
+    gradients(first, torch.eye(2).double(), steps=4)
+    second.load_state_dict(first.state_dict())
+    assert second.steps_taken == second.steps
+
+
 def test_budgets_compose_and_noise_is_not_replayed():
     x = torch.zeros(4, 4).double()
     first = linear(4, noise_multiplier=5)
@@ -69,7 +86,7 @@ def test_budgets_compose_and_noise_is_not_replayed():
     assert second.epsilon() == pytest.approx(epsilon_bound(5, 1, 20, 1e-5).epsilon, abs=1e-3)
     rest = linear(4, noise_multiplier=None, epsilon=second.epsilon(), after=first.history())
     assert rest.noise_multiplier == pytest.approx(5, rel=1e-3)
-    with pytest.raises(dpkfc.UsageError, match="which spent 2.59"):
+    with pytest.raises(dpkfc.UsageError, match=r"which spent 2\.59"):
         linear(4, noise_multiplier=None, epsilon=2, after=first.history())
     with pytest.raises(dpkfc.UsageError, match="no guarantee"):
         linear(4).history()
