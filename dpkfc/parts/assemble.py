@@ -2,6 +2,7 @@
 
 import re
 import sys
+import warnings
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
@@ -50,6 +51,12 @@ def choose_device(config: Config, local_rank: int = 0) -> torch.device:
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if config.device == "cpu" or (config.device == "auto" and not count):
         keep_freed_memory()
+        if config.precision == "bfloat16" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            warnings.warn(
+                "this CPU has no bfloat16 arithmetic, so precision=bfloat16 can be tens of times "
+                "slower. Use precision=float32.",
+                stacklevel=2,
+            )
         return CPU
     index = int(config.device.partition(":")[2] or local_rank % max(count, 1))
     if index >= count:
