@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dpkfc.engine.batches import Batch, device_of, even_slices
-from dpkfc.engine.clipping import ClippedSum
+from dpkfc.engine.clipping import ClippedSum, Clipping
 from dpkfc.engine.core import Engine
 from dpkfc.engine.numerics import precise
 from dpkfc.engine.terms import Dense, Term
@@ -114,9 +114,7 @@ class PrivateTraining(Training):
 
     def unprotected_sum(self, batches: Iterable[tuple[Batch, Batch]]) -> ClippedSum:
         """What a step would add its noise to, as a diagnostic. The guarantee does not cover it."""
-        return self._engine.clipped_sum(
-            batches, self._plan.clipping, self._transforms, self._views()
-        )
+        return self._clipped_sum(batches, self._plan.clipping)
 
     def preconditioned(self, direction: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A direction in the weights, by parameter name, through the current preconditioner."""
@@ -173,15 +171,18 @@ class PrivateTraining(Training):
         kind = self._preconditioner and type(self._preconditioner).__name__
         return self._plan.settings() | {"preconditioner": kind}
 
+    def _clipped_sum(
+        self, batches: Iterable[tuple[Batch, Batch]], clipping: Clipping
+    ) -> ClippedSum:
+        return self._engine.clipped_sum(batches, clipping, self._transforms, self._views())
+
     def _gradients(
         self, batches: Iterator[tuple[Batch, Batch]], fetch: Fetch | None
     ) -> dict[str, Tensor]:
         if self._refresher:
             self._refresher.before(self._steps_taken, fetch)
         clipping = self._spending.clipping(self._ranks) if self._spending else self._plan.clipping
-        sums = self._engine.clipped_sum(
-            batches, clipping, self._transforms, self._views()
-        ).gradients
+        sums = self._clipped_sum(batches, clipping).gradients
         if self._spending:
             self._spending.charge(self._ranks)
         self._ranks.add_up(sums.values())

@@ -29,27 +29,27 @@ def half_the_noise(patch):
 
 
 def preconditioning_after_clipping(patch):
-    def total(self, batches):
-        plain = self._engine.clipped_sum(batches, self.plan.clipping)
+    def total(self, batches, clipping):
+        plain = self._engine.clipped_sum(batches, clipping)
         turned = self.preconditioned(plain.gradients)
         return ClippedSum({name: x.contiguous() for name, x in turned.items()}, plain.norms)
 
-    patch.setattr(PrivateTraining, "unprotected_sum", total)
+    patch.setattr(PrivateTraining, "_clipped_sum", total)
 
 
 def a_factor_from_the_private_batch(patch, from_step=0):
-    sound = PrivateTraining.unprotected_sum
+    sound = PrivateTraining._clipped_sum
 
-    def total(self, batches):
+    def total(self, batches, clipping):
         if self.steps_taken < from_step:
-            return sound(self, batches)
+            return sound(self, batches, clipping)
         batches = list(batches)
         source = dpkfc.PublicData(torch.cat([inputs for inputs, _ in batches]))
         leaky = replace(self._preconditioner, source=source, probes=1024)
         transforms = leaky.transforms(leaky.estimate(self.model, cross_entropy, 0, 320))
-        return self._engine.clipped_sum(batches, self.plan.clipping, transforms)
+        return self._engine.clipped_sum(batches, clipping, transforms)
 
-    patch.setattr(PrivateTraining, "unprotected_sum", total)
+    patch.setattr(PrivateTraining, "_clipped_sum", total)
 
 
 def one_parameter_unclipped(patch, word=""):

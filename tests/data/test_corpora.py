@@ -192,7 +192,7 @@ def test_a_data_set_by_id_comes_through_the_real_client(tmp_path, hub):
     env = {"HF_ENDPOINT": hub, "HF_HUB_OFFLINE": "0", "HF_HOME": str(tmp_path / "home")}
     env |= {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
     options = "dataset=hf dataset.source=lab/reviews dataset.text=text batch_size=100 epochs=10"
-    parts = QUICK, options, "epsilon=30", [f"data_root={tmp_path / 'data'}"]
+    parts = QUICK, options, "noise_multiplier=0.05", [f"data_root={tmp_path / 'data'}"]
     finish(start(tmp_path / "out", *parts, command=[sys.executable, "-c", program], env=env))
     result = result_of(*folders(tmp_path / "out"))
     assert result["test_accuracy"] > 0.9

@@ -80,10 +80,9 @@ def test_a_signal_in_mid_epoch_saves_and_the_run_resumes_exactly(
         signal_name=signal_name,
     )
     assert result_of(folder)["status"] == "running"
-    # The scripted model counts passes, of which a private factor and pre-training have some.
-    assert result_of(folder)["steps"] == 8 - 6 * ("kfac_private" in overrides) - 2 * (
-        "pretrain" in overrides
-    )
+    # The scripted model counts passes, and these options add some. Mixing doubles a step's.
+    stops = {"kfac_private": 2, "pretrain": 6, "public_mix": 3}
+    assert result_of(folder)["steps"] == next((n for x, n in stops.items() if x in overrides), 8)
     assert [state.state for state in survey(folder.parent)] == ["dead"]
     assert_same_run(train(tmp_path / "parts", *RUN, overrides), reference)
 
