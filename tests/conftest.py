@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -15,6 +16,8 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
+
+gc.set_threshold(50_000)  # collections over the imported libraries are slow
 
 # Tests run side by side, and never reach the W&B service or the model hub.
 torch.set_num_threads(1)

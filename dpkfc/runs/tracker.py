@@ -4,6 +4,7 @@ import contextlib
 import os
 import secrets
 import shlex
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -142,6 +143,8 @@ class Tracker:
 
 
 def _wandb() -> Any:
+    if "wandb" not in sys.modules:  # a launcher's service may be on another node, or gone
+        os.environ.pop("WANDB_SERVICE", None)
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     os.environ.setdefault("WANDB_SILENT", "true")
     os.environ.setdefault("WANDB_INIT_TIMEOUT", "30")  # compute nodes often have no network

@@ -86,6 +86,7 @@ def test_online_only_with_a_key(tmp_path, monkeypatch):
         closed.bind(("127.0.0.1", 0))
         env = {"HOME": str(tmp_path), "NETRC": str(tmp_path / "netrc"), "WANDB_INIT_TIMEOUT": "2"}
         env["WANDB_BASE_URL"] = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        env["WANDB_SERVICE"] = "that of a launcher"
         monkeypatch.delenv("WANDB_MODE")
         monkeypatch.delenv("WANDB_API_KEY", raising=False)
         without = finish(start(tmp_path / "a", TRACKED, env=env))
