@@ -43,3 +43,9 @@ def kind(request):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+
+
+def pytest_collection_modifyitems(items):
+    """Tests that wait on other processes go first, so that the quick ones fill their idle time."""
+    waiting = {"test_slurm", "test_local", "test_distributed", "test_install", "test_notebooks"}
+    items.sort(key=lambda item: item.path.stem not in waiting)

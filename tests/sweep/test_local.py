@@ -112,7 +112,8 @@ def test_edits_after_submission_never_reach_a_queued_job(tmp_path):
     wait_until(lambda: folders(tmp_path / "out"))
     (checkout / "dpkfc" / "training" / "loop.py").write_text("raise SystemExit('edited')")
     (checkout / "conf" / "dataset" / "digits.yaml").write_text("edited: [")
-    wait_until(lambda: len(folders(tmp_path / "out")) == 2)
+    # A job has its folder before it checks the user's module, so wait until job 1 trains.
+    wait_until(lambda: sum(result_of(x)["steps"] > 0 for x in folders(tmp_path / "out")) == 2)
     with (mine / "my_parts.py").open("a") as file:
         file.write("# edited\n")
     brake.unlink()
