@@ -10,4 +10,4 @@ shots: 25
 batch_size: null
 epochs: 40
 eval_epochs: 10
-lr: 1.0
+lr_over_noise: true

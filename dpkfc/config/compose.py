@@ -1,7 +1,6 @@
 """Compose the YAML groups with Hydra, apply overrides, and expand grids."""
 
 import copy
-import functools
 import importlib
 import itertools
 import os
@@ -27,6 +26,9 @@ _HEADER = "# @package _global_"
 _BUDGET = ("epsilon", "noise_multiplier")
 
 Point: TypeAlias = dict[str, Any]  # overrides, by dotted key
+Choices: TypeAlias = tuple[tuple[str, Any], ...]  # an option of each group
+
+_BUILT_IN_COMPOSITIONS: dict[Choices, DictConfig] = {}
 
 
 class Composer:
@@ -39,7 +41,8 @@ class Composer:
                 raise UsageError(f"--config-dir {folder} is not a folder")
             if str(folder) not in sys.path:
                 sys.path.append(str(folder))
-        self._compose = functools.cache(self._compose_groups)
+        # Hydra is slow. Users' files may change between commands, and the built-in ones do not.
+        self._composed = {} if self.folders else _BUILT_IN_COMPOSITIONS
 
     def options(self, group: str) -> dict[str, Path]:
         found: dict[str, Path] = {}
@@ -105,7 +108,12 @@ class Composer:
             from_file = {key: values for key, values in from_file.items() if key not in _BUDGET}
         return from_file | axes
 
-    def _compose_groups(self, choices: tuple[tuple[str, Any], ...]) -> DictConfig:
+    def _compose(self, choices: Choices) -> DictConfig:
+        if choices not in self._composed:
+            self._composed[choices] = self._compose_groups(choices)
+        return self._composed[choices]
+
+    def _compose_groups(self, choices: Choices) -> DictConfig:
         overrides = []
         for group, choice in choices:
             if choice is None and group in ("experiment", "sweeps"):

@@ -39,7 +39,7 @@ def test_every_method_learns_with_every_optimizer(tmp_path, method, optimizer):
     folder = train(
         tmp_path,
         f"method={method} optimizer={optimizer} noise_multiplier=1",
-        "eval_epochs=20 wandb.mode=disabled",
+        "epochs=14 eval_epochs=14 kfac.refresh_epochs=7 kfac.probes=128 wandb.mode=disabled",
     )
     assert result_of(folder)["test_accuracy"] > 0.8
 
