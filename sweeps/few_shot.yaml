@@ -5,7 +5,7 @@ hydra:
   sweeper:
     params:
       experiment: few_shot
-      method: dp_sgd,dp_kfac_pink,nonprivate
+      method: dp_sgd,dp_kfac_pink
       shots: 5,25,100
       epsilon: 1,8
       seed: 0,1,2

@@ -10,4 +10,5 @@ shots: 25
 batch_size: null
 epochs: 40
 eval_epochs: 10
+lr: 6.0  # 0.1 suits method=nonprivate
 lr_over_noise: true
