@@ -5,7 +5,7 @@ dataset:
 default_model: distilgpt2
 trainable: lora
 batch_size: 256
-lr: 4.0
+lr: 1.0
 release: false
 kfac:
   probes: 128
