@@ -13,6 +13,7 @@ import torch
 
 from dpkfc.sweep.survey import survey
 from tests.commands import (
+    LAUNCH,
     PLUGINS,
     QUICK,
     ROOT,
@@ -61,9 +62,11 @@ def training_job(output_root):
     return slurm("squeue", "--noheader", "--format=%i").strip()
 
 
-def test_a_grid_runs_as_one_array_and_its_report_is_right(tmp_path):
-    """From the installed command; the other tests submit from the checkout."""
-    command = install(build_wheel(tmp_path / "dist"), tmp_path / "environment")
+@pytest.mark.parametrize("installed", [False, True])
+def test_a_grid_runs_as_one_array_and_its_report_is_right(tmp_path, installed):
+    command = (
+        install(build_wheel(tmp_path / "dist"), tmp_path / "environment") if installed else LAUNCH
+    )
     out, grid = tmp_path / "out", "method=dp_sgd,dp_kfac_pink epsilon=1,3 seed=0,1"
     output = finish(
         start(
