@@ -110,6 +110,7 @@ class Engine(ABC, Generic[_Setup]):
                     if tuple(views) == PLAIN
                     else self._over_views(setup, *batch, transforms, views)
                 )
+                del inputs, targets, batch  # a preconditioned first layer has no more use for them
                 norms += self._add_clipped(by_user(parts) if by_user else parts, clipping, totals)
         gradients = with_zeros(totals, trainable_parameters(self.model).items())
         return ClippedSum(gradients, torch.cat(norms))

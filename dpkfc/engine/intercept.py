@@ -26,7 +26,7 @@ from dpkfc.engine.rules.table import (
     Spread,
     View,
 )
-from dpkfc.engine.terms import EVERY, Dense, Outer, Term
+from dpkfc.engine.terms import EVERY, Dense, Outer, Summed, Term
 from dpkfc.engine.uses import Use, combine
 
 # The n-th use of a parameter in a forward pass, or of a view that was taken at another site.
@@ -269,7 +269,7 @@ def _block_use(part: Product, block: Block, d: Tensor, batch: BatchAxis) -> Use:
     outer = Outer(part.outputs(d, batch), part.inputs(part.input, batch), part.form)
     terms: dict[str, Term] = {block.weight: outer}
     if block.bias is not None:
-        terms[block.bias] = _bias_term(outer.outputs[EVERY])
+        terms[block.bias] = Summed(outer.outputs[EVERY])
     return Use(terms, block)
 
 
@@ -279,7 +279,7 @@ def _derived_use(
     """A weight that is computed from a parameter has no factor, and its gradients are stored."""
     outer = Outer(part.outputs(d, batch), part.inputs(part.input, batch), part.form)
     terms = {source.name: source.pull(Dense(outer.matrices(), part.form).dense())}
-    return Use(terms | ({bias: _bias_term(outer.outputs[EVERY])} if bias else {}))
+    return Use(terms | ({bias: Summed(outer.outputs[EVERY])} if bias else {}))
 
 
 def _with_operands(
@@ -297,11 +297,7 @@ def _pull_through(operation: Callable[..., Tensor], sources: list[_Source], d: T
 
 
 def _bias_use(outputs: Callable[..., Any], name: str, d: Tensor, batch: BatchAxis) -> Use:
-    return Use({name: _bias_term(outputs(d, batch))})
-
-
-def _bias_term(d: Tensor) -> Dense:
-    return Dense((d if d.shape[2] == 1 else d.sum(2)).flatten(1))
+    return Use({name: Summed(outputs(d, batch)).compact()})
 
 
 class _Tap(torch.autograd.Function):

@@ -120,7 +120,9 @@ class OnePassEngine(Engine[Route]):
         count, parameters = count_examples(inputs), trainable_parameters(self.model)
         if not strays:
             slow = {name: parameters[name] for name in setup.slow}
-            yield count, self._finish(collector, slow, setup.vectorised, inputs, targets)
+            terms = self._finish(collector, slow, setup.vectorised, inputs, targets)
+            del inputs, targets  # before the sums are allocated
+            yield count, terms
             return
         if count > 1:  # a batch of one may lose its batch axis to squeeze(), and is no slower
             self._notice(

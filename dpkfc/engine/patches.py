@@ -11,6 +11,7 @@ from torch.nn import functional
 from dpkfc.engine.layout import BatchAxis
 from dpkfc.engine.numerics import precise, runs_on_onednn
 from dpkfc.engine.terms import LazyRows
+from dpkfc.kernels import loops
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,8 @@ class Patches(LazyRows):
     def __getitem__(self, examples: slice) -> Tensor:
         window, channels = self._window, self._channels
         images = _pad(precise(self._images[examples]), window.padding)
-        count, frames = images.shape[:2]
-        example, frame, *space, channel = images.stride()
-        # Each axis of the strided view, as (size, stride).
-        leading = [(count, example), (window.groups, channels * channel)]
-        places = [(frames, frame), *_axes(window.places, window.stride, space)]
-        patch = [*_axes(window.kernel, window.dilation, space), (channels, channel)]
+        count, (places, patch) = len(images), self._view_of(images)
+        leading = ((count, images.stride(0)), (window.groups, channels * images.stride(-1)))
         # The copy is fast along a long run of memory: the channels or, if they are few, a line.
         positions_last = channels < 4
         axes = leading + (patch + places if positions_last else places + patch)
@@ -59,12 +56,26 @@ class Patches(LazyRows):
         return view.reshape(count, groups, positions, width)
 
     def products_with(self, outputs: Tensor) -> Tensor | None:
-        """Compute per-example weight gradients by one convolution, with each example as a group.
-
-        Returns None where that is no faster than unfolding.
-        """
-        if self._channels < 8 or not runs_on_onednn(outputs):
+        if not runs_on_onednn(outputs):
             return None
+        has_many_channels = self._channels >= 8  # else unfolding costs less than a copy of d
+        if self._window.groups == 1 and (has_many_channels or outputs.stride(-1) == 1):
+            images = _pad(precise(self._images), self._window.padding).contiguous()
+            products = loops.patch_products(outputs[:, 0], images, *self._view_of(images))
+            if products is not None:
+                return products[:, None]
+        return self._by_convolution(outputs) if has_many_channels else None
+
+    def _view_of(self, images: Tensor) -> tuple[loops.Axes, loops.Axes]:
+        """The axes of the positions and those of one patch, in images that are padded."""
+        window, (_, frame, *space, channel) = self._window, images.stride()
+        return (
+            ((images.shape[1], frame), *_axes(window.places, window.stride, space)),
+            (*_axes(window.kernel, window.dilation, space), (self._channels, channel)),
+        )
+
+    def _by_convolution(self, outputs: Tensor) -> Tensor:
+        """The weight gradient of one convolution that has each example as a group."""
         window, (count, groups, _, width) = self._window, outputs.shape
         images = _pad(precise(self._images), [(0, b - a) for a, b in window.padding])
         images = images.movedim(0, -2).flatten(-2).movedim(-1, 1)

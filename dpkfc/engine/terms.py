@@ -21,6 +21,7 @@ from dpkfc.engine.numerics import (
     row_squares,
     sum_per_example,
 )
+from dpkfc.kernels import loops
 
 EVERY = slice(None)
 # Makes values finite, so that a weight of zero removes an example: 0 * NaN would not.
@@ -113,6 +114,31 @@ class Dense(Term):
 
     def _shaped(self, values: Tensor) -> Tensor:
         return values if self.form is None else self.form.from_matrix(values)
+
+
+@dataclass
+class Summed(Term):
+    """Holds a bias's gradients as the rows [B, G, T, O] whose sum over T they are.
+
+    A Kronecker factor has no use for that sum, so it is put off.
+    """
+
+    rows: Tensor
+
+    def compact(self) -> Dense:
+        return Dense((self.rows if self.rows.shape[2] == 1 else self.rows.sum(2)).flatten(1))
+
+    def dense(self, examples: slice = EVERY) -> Tensor:
+        return self.compact().dense(examples)
+
+    def squared_norms(self) -> Tensor:
+        return self.compact().squared_norms()
+
+    def weighted_sum(self, weights: Tensor, scrub: Scrub) -> Tensor:
+        return self.compact().weighted_sum(weights, scrub)
+
+    def merged(self, examples: slice, size: int) -> Term:
+        return self.compact().merged(examples, size)
 
 
 @dataclass
@@ -214,15 +240,21 @@ def _gram_norms(d: Tensor, a: Tensor) -> Tensor:
     # S is up to T times the result. Float32 is faster, but its margin must stay slight: padding
     # lets one example choose T, and with it the formula and the margin of all the others.
     dtype = torch.float64 if width * limits.eps * positions > 1e-5 else d.dtype
+    squares, lengths = loops.gram_sums(d, a) or _gram_sums(d, a, dtype)
+    margin = width * torch.finfo(dtype).eps + rounding_margin(d)
+    return squares.abs().add(lengths.square().sum(1), alpha=margin).to(d.dtype)
+
+
+def _gram_sums(d: Tensor, a: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Each example's squared norm, [B], and sum_t |d_t| |a_t| for each of its groups, [B, G]."""
     gram_d, gram_a = _gram(d, dtype), _gram(a, dtype)
     squares = [gram.diagonal(dim1=2, dim2=3) for gram in (gram_d, gram_a)]
     if dtype == d.dtype:  # they may have underflowed
-        lengths = torch.mul(*(x.add(limits.tiny).sqrt() for x in squares))
+        lengths = torch.mul(*(x.add(torch.finfo(dtype).tiny).sqrt() for x in squares))
     else:
         lengths = torch.mul(*squares).sqrt()
-    margin = width * torch.finfo(dtype).eps + rounding_margin(d)
-    scale = lengths.sum(2).square().sum(1)
-    return sum_per_example(gram_d.mul_(gram_a)).abs().add(scale, alpha=margin).to(d.dtype)
+    lengths = lengths.sum(2)
+    return sum_per_example(gram_d.mul_(gram_a)), lengths
 
 
 def _gram(rows: Tensor, dtype: torch.dtype) -> Tensor:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from dpkfc.kernels import loops
 from dpkfc.privacy.keystream import Keystream
 from dpkfc.privacy.streams import Streams
 
@@ -43,7 +43,7 @@ class Noise(ABC):
         draw = self._source(step, device)
         needed = sum(total.numel() for total in sums)
         # Equal blocks, of a size that stays in a CPU's cache or is modest on an accelerator.
-        size = 2**24 if device.type != "cpu" else 2**16 if self.streams.secure else 2**18
+        size = 2**24 if device.type != "cpu" else 2**17 if self.streams.secure else 2**18
         block = -(-needed // max(1, round(needed / size)))
         noise = torch.empty(0)
         for total in sums:
@@ -53,8 +53,7 @@ class Noise(ABC):
                     del noise  # before the next is allocated
                     noise = draw(min(block, needed))
                 count = min(len(flat), len(noise))
-                # With float64 noise torch adds in float64 and rounds once.
-                flat[:count].add_(noise[:count], alpha=self.deviation)
+                loops.add_noise(flat[:count], noise[:count], self.deviation)
                 flat, noise, needed = flat[count:], noise[count:], needed - count
 
     def _source(self, step: int, device: torch.device) -> _Source:
@@ -146,29 +145,13 @@ def standard_normal(
     """
     integer, span = _integers_for(dtype)
     bits = keystream.integers(count + count % 2, integer, device)
+    if (values := loops.box_muller(bits, dtype)) is not None:
+        return values[:count]
     # All in place, which keeps the block in cache. radius^2 = -2 ln u, with u = |bits| / span.
     radius, angle = (half.view(dtype).copy_(half) for half in bits.chunk(2))
     least = radius.new_full((), (0.5 / span) ** 2)
-    torch.addcmul(least, radius, radius, value=span**-2, out=radius)
-    _apply("sqrt", _apply("log", radius).neg_())
-    if dtype == torch.float64 and angle.is_cpu:  # where sines are slow
-        # With t = tan(angle / 2) and k = 2 / (1 + t^2), the sine is k t and the cosine k - 1.
-        tangent = _apply("tan", angle.mul_(math.pi / 2 / span))
-        scaled = torch.addcmul(radius.new_full((), 0.5), tangent, tangent, value=0.5)
-        tangent.mul_(torch.div(radius, scaled, out=scaled))
-        torch.sub(scaled, radius, out=radius)
-    else:
-        cosine = _apply("cos", angle.mul_(math.pi / span), torch.empty_like(angle))
-        _apply("sin", angle).mul_(radius)
-        radius.mul_(cosine)
+    torch.addcmul(least, radius, radius, value=span**-2, out=radius).log_().neg_().sqrt_()
+    cosine = angle.mul_(math.pi / span).cos()
+    angle.sin_().mul_(radius)
+    radius.mul_(cosine)
     return bits.view(dtype)[:count]
-
-
-def _apply(function: str, values: Tensor, out: Tensor | None = None) -> Tensor:
-    """Apply a function in place. With AVX-512, NumPy's take a third of torch's time on AMD."""
-    out = values if out is None else out
-    is_long = values.is_cpu and len(values) >= 2**14
-    if is_long and torch.backends.cpu.get_cpu_capability() == "AVX512":
-        getattr(np, function)(values.numpy(), out=out.numpy())
-        return out
-    return getattr(torch, function)(values, out=out)

@@ -11,8 +11,8 @@ FORMATS = {2: torch.channels_last, 3: torch.channels_last_3d}
 
 
 @st.composite
-def convolutions(draw, transposed):
-    dims, groups = draw(st.integers(1, 3)), draw(st.sampled_from([1, 1, 2, 3]))
+def convolutions(draw, transposed, channels=None, extra=(3, 5)):
+    dims, groups = draw(st.integers(1, 3)), 1 if channels else draw(st.sampled_from([1, 1, 2, 3]))
 
     def each(low, high):
         return tuple(draw(st.integers(low, high)) for _ in range(dims))
@@ -29,12 +29,12 @@ def convolutions(draw, transposed):
         options["padding"] = draw(st.sampled_from([options["padding"], "same", "valid"]))
         stride = 1 if options["padding"] == "same" else stride
     # Many channels on a small image take the Gram path; few on a large one are stored.
-    inputs, outputs = (groups * draw(st.sampled_from([1, 2, 5, 12])) for _ in range(2))
+    inputs, outputs = channels or (groups * draw(st.sampled_from([1, 2, 5, 12])) for _ in range(2))
     layer_type = getattr(nn, f"Conv{'Transpose' * transposed}{dims}d")
     layer = layer_type(inputs, outputs, kernel, stride, dilation=dilation, **options).double()
     sizes = [
-        gap * (size - 1) + extra
-        for size, gap, extra in zip(kernel, dilation, each(3, 5), strict=True)
+        gap * (size - 1) + more
+        for size, gap, more in zip(kernel, dilation, each(*extra), strict=True)
     ]
     images = torch.randn(4, inputs, *sizes, dtype=torch.float64)
     if transposed:

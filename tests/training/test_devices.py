@@ -68,7 +68,7 @@ def move_to_meta(private):
         ("cnn", False, 135),
         ("cnn", True, 153),
         ("tiny_vit", False, 538),
-        ("tiny_vit", True, 583),
+        ("tiny_vit", True, 574),
     ],
 )
 def test_a_step_launches_few_kernels_and_never_waits(name, has_kfac, most):
