@@ -58,7 +58,8 @@ def _chosen(config: Config, data: Data, model: nn.Module, features: Features | N
         )
     subject, agreed = _Subject(config, data, model, features), Ranks.current().from_leader
     if config.clip == "auto":
-        config = config.model_copy(update={"clip": auto.rounded(agreed(subject.clip))})
+        clip = auto.rounded(agreed(subject.clip))
+        config = config.model_copy(update={"clip": clip, "loss": config.loss or subject.loss()})
     if config.lr == "auto":
         rate = auto.rounded(agreed(partial(subject.rate, config)))
         config = config.model_copy(update={"lr": rate, "lr_over_noise": False})
@@ -86,6 +87,12 @@ class _Subject:
             and auto.is_linear(self.model)
         )
         return self._aim.residual * (self._longest() if is_whole_row else self._scale)
+
+    def loss(self) -> str | None:
+        """Most texts stay in doubt, and the plain loss would leave half of the clip norm unused."""
+        is_words = isinstance(self.data.encoder, BagOfWords) and auto.is_linear(self.model)
+        is_binary = (self.data.objective, self.data.classes) == ("classification", 2)
+        return "stretched" if is_words and is_binary and self.config.method.private else None
 
     def rate(self, config: Config) -> float:
         """`config` has a number for its clip norm."""

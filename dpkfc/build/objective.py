@@ -1,11 +1,14 @@
 """The objective that a data set declares, and how a run scores by it."""
 
+from typing import Any
+
 import torch
+from torch import Tensor
 
 from dpkfc.config.builders import build
 from dpkfc.config.schema import Config
 from dpkfc.data import Data
-from dpkfc.engine.batches import LossFn
+from dpkfc.engine.batches import LossFn, logits_of
 from dpkfc.errors import UsageError
 from dpkfc.registry import losses, metrics
 from dpkfc.training.evaluation import Evaluator
@@ -23,6 +26,21 @@ def build_loss(config: Config, data: Data, model: object = None) -> LossFn:
     if isinstance(model, Variational):
         return model.loss
     return build(config, losses, config.loss, data) if config.loss else objective_of(data).loss
+
+
+@losses.register("stretched")
+def stretched(data: Data) -> LossFn:
+    """Weight the cross-entropy of two classes, so that an unsure row uses the whole clip norm."""
+    if (data.objective, data.classes) != ("classification", 2):
+        raise UsageError("loss=stretched is for two classes. Leave it out.")
+    plain = objective_of(data).loss
+
+    def loss(outputs: Any, targets: Any) -> Tensor:
+        # The residual is at most the larger chance, whichever the label. Since the weight does not
+        # depend on the label, the true chances still make the expected gradient zero.
+        return plain(outputs, targets) / logits_of(outputs).detach().softmax(1).amax(1)
+
+    return loss
 
 
 def autocast_of(config: Config) -> torch.dtype | None:

@@ -134,6 +134,8 @@ def describe(
     write_text(folder.path / "config.yaml", command_comment(config._command) + stated)
     Schema.of(data).save(folder.path)
     chosen = [f"lr={used.lr} clip={used.clip}"] * ("auto" in (config.lr, config.clip))
+    if used.loss != config.loss:
+        chosen.append(f"loss={used.loss}")
     if used.kfac.trace_damping != config.kfac.trace_damping:
         chosen.append(f"kfac.trace_damping={used.kfac.trace_damping}")
     if chosen:

@@ -311,7 +311,7 @@ class Config(SessionOptions):
     clipping_options: dict[str, Any] = option(
         "the options of your rule", default={}, affects=_private
     )
-    loss: str | None = option("a loss of your own; null is the objective's", default=None)
+    loss: str | None = option("a registered loss; null is the objective's", default=None)
     loss_options: dict[str, Any] = option("its options", default={})
     metrics: list[str] = option("further metrics of your own", default=[])
     metric_options: dict[str, Any] = option("their options", default={})

@@ -67,7 +67,8 @@ class AuditedRun(Target):
             and config.audit.name != "file"
         ):
             raise UsageError(f"model={config.model.name} is audited from its file. Use audit=file.")
-        self.training, self.loss = self._assembly.training, build_loss(config, self.data)
+        self.training = self._assembly.training
+        self.loss = build_loss(self._assembly.config, self.data)
 
     def fit(self, training: Training, fetch: Fetch) -> None:
         self._assembly.fit(training, fetch)

@@ -26,7 +26,7 @@ from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.streams import Streams
 from dpkfc.training.loop import LrSchedule
 from dpkfc.training.optimizers import AdamBC, DiSK
-from dpkfc.training.rehearsal import tolerated_noise
+from dpkfc.training.rehearsal import is_pretrained, tolerated_noise
 
 SMALL_CLIP = 0.1  # below nearly every gradient, where only lr x clip matters
 _PROBES = 128
@@ -34,6 +34,8 @@ _DAMPING = {"linear": 30, "deep": 10}  # a trace's share, over the noise in the 
 _STABLE_SHARE = 0.5  # of the rate at which training without noise could begin to diverge
 _LEAST_NOISE = 0.5  # below this multiplier, the batches' own randomness outweighs the noise
 _LONGEST_STEP = 200  # of SGD with a small clip norm, as a multiple of w
+_LAGGING_NOISE = 7e-4  # in the mean gradient, past which SGD's fit falls behind
+_MOST_HASTE, _MOST_HASTENED = math.sqrt(2), 0.16  # as a factor on w, and as w itself
 
 
 class Aim(NamedTuple):
@@ -145,21 +147,30 @@ def small_clip_rate(
         if is_linear(model)
         else tolerated_noise(model, source, output_noise)
     )
+    if output_noise == RANKING and not (is_linear(model) or is_pretrained(model)):
+        tolerated = _hastened(tolerated, plan, optimizer)
     rate = tolerated / Walk.of(plan, schedule, sites, _LEAST_NOISE).weight_noise(optimizer)
     if (momentum := optimizer.param_groups[0].get("momentum")) is None:
         return rate
     return min(rate, _LONGEST_STEP * tolerated * (1 - momentum) / plan.clipping.norm)
 
 
-def trace_damping(model: nn.Module, plan: PrivacyPlan) -> float:
-    """Find the damping that keeps DP-KFC from magnifying directions that the noise would drown.
+def _hastened(tolerated: float, plan: PrivacyPlan, optimizer: Optimizer) -> float:
+    """Let a classifier from scratch bear more noise where its fit lags. The limits are measured."""
+    is_adam = isinstance(optimizer, Adam | AdamW)
+    haste = _MOST_HASTE if is_adam else math.sqrt(_mean_noise(plan) / _LAGGING_NOISE)
+    return max(tolerated, min(tolerated * min(haste, _MOST_HASTE), _MOST_HASTENED))
 
-    It follows the noise in a coordinate of the whole run's mean gradient, which is 1 / (N mu) of
-    the clip norm.
-    """
+
+def trace_damping(model: nn.Module, plan: PrivacyPlan) -> float:
+    """Find the damping that keeps DP-KFC from magnifying directions that the noise would drown."""
+    return rounded(_DAMPING["linear" if is_linear(model) else "deep"] * _mean_noise(plan))
+
+
+def _mean_noise(plan: PrivacyPlan) -> float:
+    """The noise in a coordinate of the whole run's mean gradient, over the clip norm: 1 / N mu."""
     walk = Walk.of(plan, lambda done: 1.0)
-    noise = walk.step * walk.length / (plan.schedule.steps * plan.clipping.norm)
-    return rounded(_DAMPING["linear" if is_linear(model) else "deep"] * noise)
+    return walk.step * walk.length / (plan.schedule.steps * plan.clipping.norm)
 
 
 def rounded(value: float) -> float:

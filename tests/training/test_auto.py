@@ -1,5 +1,7 @@
 """Settings that follow from the noise, and the metrics that show whether they worked."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -12,14 +14,17 @@ import dpkfc
 from dpkfc.build.assemble import assemble, build_model
 from dpkfc.build.data import load_private
 from dpkfc.build.devices import CPU
+from dpkfc.build.objective import stretched
 from dpkfc.models.trainable import head_of
 from dpkfc.privacy.schedule import Schedule
 from dpkfc.runs.progress import no_better_than_a_constant
+from dpkfc.training import auto
 from dpkfc.training.metrics import of_classes, of_numbers
 from dpkfc.training.rehearsal import tolerated_noise
 from dpkfc.training.sizes import batch_and_epochs
 from tests.commands import QUICK, config_of, result_of, run, train
 from tests.layers import small_cnn, small_images
+from tests.oracle import cross_entropy
 from tests.tables import ROLES, patients, write_table
 
 TABLE = "dataset=csv dataset.path=x dataset.label=y"
@@ -85,6 +90,25 @@ def test_a_bag_of_words_tolerates_more_noise_and_still_cuts_no_gradient(tmp_path
     # A row with its bias has length sqrt(2), and so has the longest gradient in the two logits.
     assert float(assembly.model[1].weight.detach().std()) * 2**0.5 == pytest.approx(1, rel=0.1)
     assert assembly.training.gradient.plan.clipping.norm == 2
+    assert assembly.config.loss == "stretched"
+
+
+@given(chance=st.floats(0.001, 0.999))
+def test_the_stretched_loss_fills_the_clip_norm_and_is_least_at_the_true_chance(chance):
+    data = SimpleNamespace(
+        objective="classification", classes=2, class_names=None, target_range=None
+    )
+    chances = torch.tensor([1 - chance, chance], dtype=torch.float64)
+    logits = chances.log().repeat(2, 1).requires_grad_()
+    (by_label,) = torch.autograd.grad(stretched(data)(logits, torch.arange(2)).sum(), logits)
+    assert float(by_label.norm(dim=1).max()) == pytest.approx(2**0.5)
+    assert (chances @ by_label).tolist() == pytest.approx([0, 0], abs=1e-12)
+
+
+def test_the_stretched_loss_refuses_more_classes(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run(tmp_path, QUICK, "loss=stretched")
+    assert "is for two classes" in capsys.readouterr().err
 
 
 def test_a_head_on_frozen_features_needs_no_rate(tmp_path, capsys):
@@ -128,8 +152,9 @@ OPTIMIZERS = {
 @pytest.mark.parametrize(
     ("name", "mechanism"), [*((name, None) for name in OPTIMIZERS), ("sgd", dpkfc.Bisr())]
 )
-def test_a_networks_rate_leaves_noise_that_moves_an_output_by_one(name, mechanism):
+def test_a_networks_rate_leaves_noise_that_moves_an_output_by_one(name, mechanism, monkeypatch):
     """With no gradient at all, the weights move by the noise alone."""
+    monkeypatch.setattr(auto, "_MOST_HASTE", 1)  # the next test has that factor
     model, x = network(), torch.randn(1000, 30)
     before = model(x).detach()
     private = dpkfc.make_private(
@@ -147,6 +172,31 @@ def test_a_networks_rate_leaves_noise_that_moves_an_output_by_one(name, mechanis
     for batch in private.batches():
         private.step(x[batch], x[batch])
     assert float((model(x).detach() - before).square().mean().sqrt()) == pytest.approx(1, rel=0.25)
+
+
+@pytest.mark.parametrize(
+    ("name", "mean_noise", "kind", "factor"),
+    [
+        ("sgd", 1e-4, "fresh", 1),
+        ("sgd", 1e-3, "fresh", 1.2),
+        ("sgd", 1e-2, "fresh", 1.41),
+        ("adam", 1e-4, "fresh", 1.41),
+        ("adam", 1e-2, "pretrained", 1),
+        ("adam", 1e-2, "bounded", 1),
+    ],
+)
+def test_only_a_lagging_network_from_scratch_gets_a_higher_rate(name, mean_noise, kind, factor):
+    model, batch, steps = network(), round(0.1 / mean_noise), 100  # the multiplier is 1
+    model[0].bias.requires_grad_(kind != "pretrained")
+    model.append(nn.Softmax(1) if kind == "bounded" else nn.Identity())
+    optimizer = OPTIMIZERS[name](model.parameters())
+    sizes = {"dataset_size": batch * steps, "batch_size": batch, "epochs": 1}
+    dpkfc.make_private(
+        model, optimizer, cross_entropy, **sizes, noise_multiplier=1.0, clip=0.1, lr="auto", seed=0
+    )
+    left = optimizer.param_groups[0]["lr"] * steps**0.5 * (0.1 / batch if name == "sgd" else 1)
+    tolerated = tolerated_noise(model, dpkfc.WhiteNoise((30,)), 1.0)
+    assert left / tolerated == pytest.approx(factor, rel=0.05)
 
 
 def test_a_linear_layer_tolerates_what_its_rows_length_says():
