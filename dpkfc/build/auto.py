@@ -106,8 +106,10 @@ class _Subject:
         plan, schedule = plan_for(config, self.data), build_lr_schedule(config)
         sites = noise_factor(config, self.data)
         if not self._has_small_clip:
-            walk = auto.Walk.of(plan, schedule, sites)
-            return auto.linear_rate(self._scale, self._aim, walk, optimizer)
+            walk, aim = auto.Walk.of(plan, schedule, sites), self._aim
+            if config.loss == "stretched":  # it weighs an unsure row double
+                aim = aim._replace(curvature=2 * aim.curvature)
+            return auto.linear_rate(self._scale, aim, walk, optimizer)
         others = dict.fromkeys(_WRITES, auto.WRITING) | {"regression": self._aim.output_noise}
         noise = others.get(self.data.objective, auto.RANKING)
         return auto.small_clip_rate(

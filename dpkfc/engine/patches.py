@@ -59,11 +59,11 @@ class Patches(LazyRows):
         if not runs_on_onednn(outputs):
             return None
         has_many_channels = self._channels >= 8  # else unfolding costs less than a copy of d
-        if self._window.groups == 1 and (has_many_channels or outputs.stride(-1) == 1):
-            images = _pad(precise(self._images), self._window.padding).contiguous()
-            products = loops.patch_products(outputs[:, 0], images, *self._view_of(images))
-            if products is not None:
-                return products[:, None]
+        is_direct = self._window.groups == 1 and (has_many_channels or outputs.stride(-1) == 1)
+        images = precise(self._images) if is_direct else self._images
+        if is_direct and loops.takes_patches(outputs[:, 0], images, self.shape[3]):
+            images = _pad(images, self._window.padding).contiguous()
+            return loops.patch_products(outputs[:, 0], images, *self._view_of(images))[:, None]
         return self._by_convolution(outputs) if has_many_channels else None
 
     def _view_of(self, images: Tensor) -> tuple[loops.Axes, loops.Axes]:

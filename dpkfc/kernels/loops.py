@@ -1,4 +1,4 @@
-"""The kernels as functions of tensors. Each returns None where torch should do its work instead.
+"""The kernels as functions of tensors. A result of None means that torch should do the work.
 
 A small job is left to torch, since it would not repay the compiler's fifth of a second.
 """
@@ -23,7 +23,8 @@ def gram_sums(d: Tensor, a: Tensor) -> tuple[Tensor, Tensor] | None:
     """
     examples, groups, positions, outputs = d.shape
     is_worthwhile = positions**2 * (outputs + a.shape[3]) >= _LEAST_GRAM_PRODUCTS
-    is_parallel = 2 * examples * groups >= torch.get_num_threads()  # each takes one thread
+    # Each example takes one thread. The self-check's three must come here on any machine.
+    is_parallel = examples == 3 or 2 * examples * groups >= torch.get_num_threads()
     if not (is_worthwhile and is_parallel and _are_plain(d, a) and d.shape[:3] == a.shape[:3]):
         return None
     if not (kernel := compiled("gram_sums")):
@@ -33,19 +34,24 @@ def gram_sums(d: Tensor, a: Tensor) -> tuple[Tensor, Tensor] | None:
     return sums[..., 0].sum(1), sums[..., 1]
 
 
-def patch_products(d: Tensor, images: Tensor, places: Axes, taps: Axes) -> Tensor | None:
+def takes_patches(d: Tensor, images: Tensor, inputs: int) -> bool:
+    """Tell whether `patch_products` should run, for d [B, T, O] and patches of this width."""
+    _, positions, outputs = d.shape
+    is_worthwhile = positions * outputs * inputs >= _LEAST_PATCH_PRODUCTS
+    is_suited = is_worthwhile and outputs % 16 == 0 and _are_plain(d, images)
+    return is_suited and compiled("patch_products") is not None
+
+
+def patch_products(d: Tensor, images: Tensor, places: Axes, taps: Axes) -> Tensor:
     """Compute sum_t d_t patch_t' for each example, [B, O, I], from d [B, T, O].
 
     An example's patches [T, I] are the view of its contiguous image that has these axes.
     """
     (examples, positions, outputs), size = d.shape, images.shape[1:].numel()
-    if outputs % 16 or not _are_plain(d, images):
-        return None
-    starts, steps = _offsets(places), _offsets(taps)
+    starts, steps, kernel = _offsets(places), _offsets(taps), compiled("patch_products")
     inputs = len(steps)
-    is_worthwhile = positions * outputs * inputs >= _LEAST_PATCH_PRODUCTS
-    if not (is_worthwhile and (kernel := compiled("patch_products"))):
-        return None
+    assert kernel is not None
+    assert takes_patches(d, images, inputs)
     if (examples, positions) != (len(images), len(starts)) or _last(places + taps) >= size:
         raise IndexError("the patches do not lie inside their images")
     results, sizes = d.new_empty(examples, outputs, inputs), (*d.shape, inputs, size)
@@ -64,16 +70,20 @@ def box_muller(bits: Tensor, dtype: torch.dtype) -> Tensor | None:
 
 def add_noise(sums: Tensor, noise: Tensor, scale: float) -> None:
     """Add scale x noise to a flat tensor. Float64 noise is added in float64, and rounded once."""
-    is_suited = _are_plain(sums) and noise.dtype == torch.float64 and noise.shape == sums.shape
-    is_long = len(sums) >= _LEAST_DRAWS and sums.stride() == noise.stride() == (1,)
+    is_suited = _are_plain(sums) and _are_plain(noise, dtype=torch.float64)
+    is_long = len(noise) == len(sums) >= _LEAST_DRAWS and sums.stride() == noise.stride() == (1,)
     if is_suited and is_long and (kernel := compiled("add_rounded")):
         kernel(sums, noise, float(scale), len(sums))
     else:  # torch does the same, through two copies
         sums.add_(noise, alpha=scale)
 
 
-def _are_plain(*tensors: Tensor) -> bool:
-    return all(type(x) is Tensor and x.is_cpu and x.dtype == torch.float32 for x in tensors)
+def _are_plain(*tensors: Tensor, dtype: torch.dtype = torch.float32) -> bool:
+    """Whether their memory holds their values. Autograd has zero tensors that own no memory."""
+    return all(
+        type(x) is Tensor and x.is_cpu and x.dtype == dtype and x.data_ptr() and not x.is_neg()
+        for x in tensors
+    )
 
 
 @functools.lru_cache(maxsize=256)

@@ -112,7 +112,7 @@ def _from_public(
     order = torch.randperm(len(public.train), generator=torch.Generator().manual_seed(seed))
     parts = order[:rows].split(config.physical_batch_size)
     batches = [*map(public.fetcher(public.train, device), parts)]
-    landscape = Landscape(assembly.training.model, build_loss(config, public), batches)
+    landscape = Landscape(assembly.training.model, build_loss(assembly.config, public), batches)
     if kind == "variance":
         if config.epsilon is None or config.privacy.name == "individual":
             raise UsageError(
@@ -157,7 +157,7 @@ def _subject(config: Config, device: torch.device) -> tuple[studies.Subject, Ass
     assembly = assemble(config, load_with_roles(config), device)
     data, training = assembly.prepare(), assembly.training
     fetch = data.fetcher(data.train, device)
-    loss, streams = build_loss(config, data), Streams.create(config.seed)
+    loss, streams = build_loss(assembly.config, data), Streams.create(config.seed)
     return studies.Subject(
         training, fetch, loss, assembly.fit, streams, config.eval_epochs
     ), assembly

@@ -157,7 +157,7 @@ def small_clip_rate(
 
 def _hastened(tolerated: float, plan: PrivacyPlan, optimizer: Optimizer) -> float:
     """Let a classifier from scratch bear more noise where its fit lags. The limits are measured."""
-    is_adam = isinstance(optimizer, Adam | AdamW)
+    is_adam = isinstance(optimizer.base if isinstance(optimizer, DiSK) else optimizer, Adam | AdamW)
     haste = _MOST_HASTE if is_adam else math.sqrt(_mean_noise(plan) / _LAGGING_NOISE)
     return max(tolerated, min(tolerated * min(haste, _MOST_HASTE), _MOST_HASTENED))
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import dpkfc
+from dpkfc.engine.examples import CHECK_EXAMPLES
 from dpkfc.kernels import compiler, loops
 from dpkfc.privacy.noise import GaussianNoise
 from dpkfc.privacy.streams import Streams
@@ -123,6 +124,22 @@ def test_patches_outside_their_image_are_never_read():
     assert loops.patch_products(d, images, ((1000, 1),), ((9, 1),)).shape == (2, 16, 9)
     with pytest.raises(IndexError, match="inside their images"):
         loops.patch_products(d, images, ((1000, 1),), ((10, 1),))
+
+
+@pytest.mark.filterwarnings("ignore::dpkfc.errors.NoGradientWarning")
+@pytest.mark.parametrize(
+    ("layer", "shape"), [(nn.Linear(128, 128), (16, 128)), (nn.Conv2d(16, 16, 3), (16, 12, 12))]
+)
+def test_a_zero_gradient_that_owns_no_memory_is_not_read(layer, shape):
+    x = torch.randn(4, *shape)
+    found = dpkfc.clipped_sum(layer, lambda y, _: y.sgn().flatten(1).sum(1), x, x, clip=1)
+    assert found.norms.tolist() == pytest.approx([0] * 4, abs=1e-12)
+
+
+def test_the_self_check_meets_the_gram_kernel_on_a_large_machine(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
+    rows = torch.randn(CHECK_EXAMPLES, 1, 16, 64)
+    assert loops.gram_sums(rows, rows) is not None
 
 
 def noise_of(secure):

@@ -93,6 +93,20 @@ def test_a_bag_of_words_tolerates_more_noise_and_still_cuts_no_gradient(tmp_path
     assert assembly.config.loss == "stretched"
 
 
+def test_the_stretched_loss_halves_the_rate_that_is_stable(tmp_path):
+    table = write_table(tmp_path / "t.csv", [f"w{n},{n % 2}" for n in range(600)], "note,y")
+
+    def rate(clip):
+        config = config_of(
+            "dataset=csv dataset.text=note dataset.label=y dataset.classes=[0,1] method=dp_sgd "
+            f"noise_multiplier=0.01 release=false lr=auto clip={clip}",
+            table,
+        )
+        return assemble(config, load_private(config), CPU).config.lr
+
+    assert (rate("auto"), rate(2)) == (1.9, 3.8)  # (1 + momentum) / (curvature x 2)
+
+
 @given(chance=st.floats(0.001, 0.999))
 def test_the_stretched_loss_fills_the_clip_norm_and_is_least_at_the_true_chance(chance):
     data = SimpleNamespace(
@@ -186,7 +200,8 @@ def test_a_networks_rate_leaves_noise_that_moves_an_output_by_one(name, mechanis
     ],
 )
 def test_only_a_lagging_network_from_scratch_gets_a_higher_rate(name, mean_noise, kind, factor):
-    model, batch, steps = network(), round(0.1 / mean_noise), 100  # the multiplier is 1
+    model = nn.Sequential(nn.Linear(30, 300), nn.ReLU(), nn.Linear(300, 50))
+    batch, steps = round(0.1 / mean_noise), 100  # the multiplier is 1
     model[0].bias.requires_grad_(kind != "pretrained")
     model.append(nn.Softmax(1) if kind == "bounded" else nn.Identity())
     optimizer = OPTIMIZERS[name](model.parameters())
