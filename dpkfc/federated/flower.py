@@ -47,6 +47,7 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor  #
 logging.getLogger("flwr").setLevel(logging.CRITICAL)  # it logs every request
 _HEARTBEAT = constant.HEARTBEAT_MIN_INTERVAL  # a site counts as gone after missing two
 _POLL = 0.05, 1.0  # the least and the most seconds between two looks for a message
+_LOST = httpx.HTTPError, transfer.ObjectPullError, transfer.ObjectPushError
 _NEW_KEY = 'Make one with: ssh-keygen -t ecdsa -b 384 -N "" -f NAME'
 
 
@@ -194,7 +195,7 @@ def serve(
                 print(f"connected to {address}", flush=True)
                 said, refused_since = "", None
                 return _answer_all(client, node, answer)
-            except (httpx.HTTPError, transfer.ObjectPullError, transfer.ObjectPushError) as error:
+            except _LOST as error:
                 is_refused = isinstance(error, httpx.HTTPStatusError) and node is None
                 refused_since = (refused_since or time.monotonic()) if is_refused else None
                 _require_hope(error, refused_since, address)
@@ -243,19 +244,27 @@ def _answer_all(client: Any, node: Any, answer: Callable[[bytes], tuple[bytes, b
                 lambda _: None,
             )
             content, is_done = answer(_bytes_of(whole))
-            reply = _identified(Message(_content(content), reply_to=head))
-            pushed = client.PushMessages(
-                fleet_pb2.PushMessagesRequest(
-                    node=node,
-                    messages_list=[serde.message_to_proto(remove_content_from_message(reply))],
-                    message_object_trees=[objects.get_object_tree(reply)],
-                )
-            )
-            transfer.push_objects(
-                objects.get_all_nested_objects(reply),
-                calls.make_push_object_fn_protobuf(client.PushObject, node, run, pushed.session_id),
-                object_ids_to_push={*pushed.objects_to_push},
-            )
+            try:
+                _push(client, node, run, Message(_content(content), reply_to=head))
+            except _LOST:
+                if not is_done:  # else the coordinator may have left for good, and all is saved
+                    raise
+
+
+def _push(client: Any, node: Any, run: int, reply: Message) -> None:
+    reply = _identified(reply)
+    pushed = client.PushMessages(
+        fleet_pb2.PushMessagesRequest(
+            node=node,
+            messages_list=[serde.message_to_proto(remove_content_from_message(reply))],
+            message_object_trees=[objects.get_object_tree(reply)],
+        )
+    )
+    transfer.push_objects(
+        objects.get_all_nested_objects(reply),
+        calls.make_push_object_fn_protobuf(client.PushObject, node, run, pushed.session_id),
+        object_ids_to_push={*pushed.objects_to_push},
+    )
 
 
 @contextlib.contextmanager

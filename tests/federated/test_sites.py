@@ -265,6 +265,37 @@ def test_three_real_sites_match_the_simulation_once_they_agree(study, tmp_path):
     assert [row["bytes_up"] for row in study.rounds()] == [3 * (numbers + head)] * 6
 
 
+def ask_once(home, address):
+    from dpkfc.federated import flower
+
+    link = flower.Link({"west": home / "west.pub"}, timeout=60)
+    with link.serving(address, None, None):
+        link.exchange(b"finish", ["west"], patient=True)
+
+
+def answer_too_late(home, address):
+    from dpkfc.federated import flower
+
+    def answer(request):
+        (home / "asked").touch()
+        wait_until((home / "gone").exists)
+        return b"finished", True
+
+    flower.serve(address, home / "west.key", None, answer)
+
+
+def test_a_finished_site_leaves_even_if_its_last_answer_finds_no_coordinator(study, tmp_path):
+    address = study.address.removeprefix("task.address=")
+    study.processes += [spawn(side, tmp_path, address) for side in (ask_once, answer_too_late)]
+    coordinator, site = study.processes
+    wait_until((tmp_path / "asked").exists)
+    coordinator.kill()
+    coordinator.join()
+    (tmp_path / "gone").touch()
+    site.join(40)
+    assert site.exitcode == 0
+
+
 def test_training_outlasts_a_killed_site_and_a_killed_coordinator(study, tmp_path):
     options = ["sites.rounds=30", "dataset.budget=3", "task.timeout=120"]
     sites = {name: study.start(name, *options[:2]) for name in NAMES}
