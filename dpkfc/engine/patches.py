@@ -59,12 +59,13 @@ class Patches(LazyRows):
         if not runs_on_onednn(outputs):
             return None
         has_many_channels = self._channels >= 8  # else unfolding costs less than a copy of d
-        is_direct = self._window.groups == 1 and (has_many_channels or outputs.stride(-1) == 1)
-        images = precise(self._images) if is_direct else self._images
-        if is_direct and loops.takes_patches(outputs[:, 0], images, self.shape[3]):
+        if not has_many_channels and outputs.stride(-1) != 1:
+            return None
+        images = precise(self._images)
+        if self._window.groups == 1 and loops.takes_patches(outputs[:, 0], images, self.shape[3]):
             images = _pad(images, self._window.padding).contiguous()
             return loops.patch_products(outputs[:, 0], images, *self._view_of(images))[:, None]
-        return self._by_convolution(outputs) if has_many_channels else None
+        return self._by_convolution(outputs, images) if has_many_channels else None
 
     def _view_of(self, images: Tensor) -> tuple[loops.Axes, loops.Axes]:
         """The axes of the positions and those of one patch, in images that are padded."""
@@ -74,10 +75,10 @@ class Patches(LazyRows):
             (*_axes(window.kernel, window.dilation, space), (self._channels, channel)),
         )
 
-    def _by_convolution(self, outputs: Tensor) -> Tensor:
+    def _by_convolution(self, outputs: Tensor, images: Tensor) -> Tensor:
         """The weight gradient of one convolution that has each example as a group."""
         window, (count, groups, _, width) = self._window, outputs.shape
-        images = _pad(precise(self._images), [(0, b - a) for a, b in window.padding])
+        images = _pad(images, [(0, b - a) for a, b in window.padding])
         images = images.movedim(0, -2).flatten(-2).movedim(-1, 1)
         d = outputs.permute(2, 0, 1, 3).reshape(len(images), *window.places, -1).movedim(-1, 1)
         weight = d.new_empty(d.shape[1], *window.kernel, self._channels).movedim(-1, 1)

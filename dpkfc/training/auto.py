@@ -89,7 +89,7 @@ class Walk:
 
     def weight_noise(self, optimizer: Optimizer) -> float:
         """Compute w at a learning rate of 1."""
-        optimizer = optimizer.base if isinstance(optimizer, DiSK) else optimizer
+        optimizer = _stepping(optimizer)
         options = optimizer.param_groups[0]
         if isinstance(optimizer, SGD):
             return self.length * self.step * (1 - options["dampening"]) / (1 - options["momentum"])
@@ -101,6 +101,11 @@ class Walk:
             f"lr=auto knows SGD, Adam, AdamW, AdamBC and DiSK, and not {type(optimizer).__name__}. "
             "Give it a number."
         )
+
+
+def _stepping(optimizer: Optimizer) -> Optimizer:
+    """The optimizer that takes the steps, since DiSK only filters for another."""
+    return optimizer.base if isinstance(optimizer, DiSK) else optimizer
 
 
 def is_linear(model: nn.Module) -> bool:
@@ -142,13 +147,12 @@ def small_clip_rate(
     sites: float = 1.0,
 ) -> float:
     """Find the rate that leaves as much noise in the weights as the outputs tolerate."""
-    tolerated = (
-        output_noise / output_scale(model, source)
-        if is_linear(model)
-        else tolerated_noise(model, source, output_noise)
-    )
-    if output_noise == RANKING and not (is_linear(model) or is_pretrained(model)):
-        tolerated = _hastened(tolerated, plan, optimizer)
+    if is_linear(model):
+        tolerated = output_noise / output_scale(model, source)
+    else:
+        tolerated = tolerated_noise(model, source, output_noise)
+        if output_noise == RANKING and not is_pretrained(model):
+            tolerated = _hastened(tolerated, plan, optimizer)
     rate = tolerated / Walk.of(plan, schedule, sites, _LEAST_NOISE).weight_noise(optimizer)
     if (momentum := optimizer.param_groups[0].get("momentum")) is None:
         return rate
@@ -157,7 +161,7 @@ def small_clip_rate(
 
 def _hastened(tolerated: float, plan: PrivacyPlan, optimizer: Optimizer) -> float:
     """Let a classifier from scratch bear more noise where its fit lags. The limits are measured."""
-    is_adam = isinstance(optimizer.base if isinstance(optimizer, DiSK) else optimizer, Adam | AdamW)
+    is_adam = isinstance(_stepping(optimizer), Adam | AdamW)
     haste = _MOST_HASTE if is_adam else math.sqrt(_mean_noise(plan) / _LAGGING_NOISE)
     return max(tolerated, min(tolerated * min(haste, _MOST_HASTE), _MOST_HASTENED))
 
