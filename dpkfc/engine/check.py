@@ -70,9 +70,8 @@ def check_gradients(
     norms = {name: term.squared_norms().sqrt() for name, term in terms.items()}
     wrong: dict[str, float] = {}
     # A sharded model's whole gradient would not fit one device.
-    shares = [
-        [*names] for names in divide(Ranks.current().size if is_sharded(model) else 1, parameters)
-    ]
+    parts = Ranks.current().size if is_sharded(model) else 1
+    shares = [[*names] for names in divide(parts, [*parameters])]
     for index, selector in enumerate(torch.eye(len(losses), device=device)):
         sizes, errors = {}, {}
         for names in shares:
