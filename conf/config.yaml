@@ -66,7 +66,7 @@ dry_run: false
 
 wandb:
   mode: auto
-  project: dpkfc
-  entity: null
+  project: ${oc.env:WANDB_PROJECT,dpkfc}
+  entity: ${oc.env:WANDB_ENTITY,null}
   tags: []
   share_held_out: false

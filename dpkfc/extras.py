@@ -14,6 +14,10 @@ def require(module: str, extra: str) -> Any:
         if error.name != module.partition(".")[0]:
             raise
         raise UsageError(
-            f"this needs {error.name}, which is not installed. In the checkout, run "
-            f'`uv sync --extra {extra}` or `pip install ".[{extra}]"`.'
+            f"this needs {error.name}, which is not installed. {how_to_install(extra)}."
         ) from None
+
+
+def how_to_install(extra: str) -> str:
+    """Give the commands that add an extra, and remove none."""
+    return f'In the checkout, run `uv sync --inexact --extra {extra}` or `pip install ".[{extra}]"`'

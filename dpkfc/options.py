@@ -8,7 +8,6 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from pydantic_core import ErrorDetails
 
 from dpkfc.errors import UsageError
 
@@ -86,7 +85,7 @@ def keys_of(schema: type[BaseModel], prefix: str = "") -> dict[str, Any]:
     return keys
 
 
-def _explain(schema: type[BaseModel], problem: ErrorDetails, prefix: str) -> str:
+def _explain(schema: type[BaseModel], problem: Mapping[str, Any], prefix: str) -> str:
     key = prefix + ".".join(x for x in map(str, problem["loc"]) if not x.startswith("constrained-"))
     if problem["type"] == "extra_forbidden":
         hint = suggestion(key, list(keys_of(schema, prefix)))

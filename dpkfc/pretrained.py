@@ -24,6 +24,11 @@ def from_hub(kind: str, source: str, **options: Any) -> Any:
     return fetched_once(source, kind, lambda: load(name, trust_remote_code=False, **options))
 
 
+def model_from_hub(kind: str, source: str, **options: Any) -> Any:
+    """Load a model as `from_hub` does, without the kernels that the hub has for it."""
+    return from_hub(kind, source, use_kernels=False, **options)
+
+
 def fetched_once(source: str, what: object, load: Callable[[], _T]) -> _T:
     """Call `load`, and keep it off the network if it has fetched `what` of `source` before.
 

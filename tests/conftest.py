@@ -1,3 +1,5 @@
+import contextlib
+import functools
 import gc
 import os
 import random
@@ -9,9 +11,11 @@ import submitit  # noqa: F401 (its import resets logging, which under capsys clo
 import torch
 from hypothesis import HealthCheck, settings
 
+from dpkfc.build.devices import choose_device
 from dpkfc.config.yaml_files import COMPOSITIONS
+from dpkfc.errors import UsageError
 from dpkfc.privacy import streams
-from tests.commands import PLUGINS
+from tests.commands import PLUGINS, config_of
 from tests.oracle import PRECONDITIONERS
 
 COMPOSITIONS[PLUGINS.resolve(),] = {}  # no test edits that folder
@@ -67,9 +71,28 @@ def pytest_fixture_setup(fixturedef):
         torch.manual_seed(0)
 
 
+@functools.cache
+def _find_gpu():
+    """Asks dpkfc, which alone knows of a simulated one."""
+    for name in ("cuda", "mps"):
+        with contextlib.suppress(UsageError):
+            return name, choose_device(config_of(f"device={name}"))
+    return None
+
+
+@pytest.fixture
+def gpu_name():
+    return _find_gpu()[0]
+
+
+@pytest.fixture
+def gpu():
+    return _find_gpu()[1]
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+    if item.get_closest_marker("gpu") and not _find_gpu():
+        pytest.skip("no GPU")
 
 
 def pytest_collection_finish():

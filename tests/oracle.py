@@ -1,4 +1,4 @@
-"""The slow, obvious way: one example at a time, with plain autograd, in float64."""
+"""The slow, obvious way: one example at a time, with plain autograd, in float64 on the CPU."""
 
 import copy
 
@@ -6,7 +6,8 @@ import torch
 from torch.nn import functional
 
 import dpkfc
-from dpkfc.engine.batches import count_examples, forward, map_batch, take
+from dpkfc.engine.batches import count_examples, forward, map_batch, take, to_device
+from dpkfc.engine.devices import moved
 from dpkfc.precondition.adadps import Diagonal
 from dpkfc.precondition.factors import DenseFactor
 from dpkfc.privacy.streams import Streams
@@ -25,7 +26,8 @@ def double(batch):
 
 
 def example_gradients(model, loss_fn, inputs, targets):
-    model = copy.deepcopy(model).double()
+    model, cpu = copy.deepcopy(model).cpu().double(), torch.device("cpu")
+    inputs, targets = to_device(inputs, cpu), to_device(targets, cpu)
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
     for index in range(count_examples(inputs)):
         model.zero_grad()
@@ -65,7 +67,8 @@ def transforms_of(preconditioner, model, loss_fn, limit=320):
     if preconditioner is None:
         return []
     seed = Streams.create(0).seed("probes")
-    return preconditioner.transforms(preconditioner.estimate(model, loss_fn, seed, limit))
+    state = preconditioner.estimate(model, loss_fn, seed, limit)
+    return preconditioner.transforms(moved(state, torch.device("cpu")))
 
 
 def loop(model, loss_fn, inputs, targets, clip=None, transforms=(), automatic=False, users=None):
@@ -103,10 +106,10 @@ def assert_matches_loop(model, loss_fn, inputs, targets, preconditioner=None, cl
         model, loss_fn, inputs, targets, clip=clip, preconditioner=preconditioner, **options
     )
     tolerance = 1e-9 if next(model.parameters()).dtype == torch.float64 else 2e-4
-    torch.testing.assert_close(result.norms.double().cpu(), norms.cpu(), rtol=tolerance, atol=1e-15)
+    torch.testing.assert_close(result.norms.cpu().double(), norms, rtol=tolerance, atol=1e-15)
     assert list(result.gradients) == list(sums)
     for name, expected in sums.items():
-        error = (result.gradients[name] - expected).norm()
+        error = (result.gradients[name].cpu() - expected).norm()
         assert error <= tolerance * (expected.norm() + 0.01 * clip), name
 
 

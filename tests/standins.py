@@ -62,6 +62,12 @@ def write_stackoverflow(folder, count=80):
         )
 
 
+def write_e2e(folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, copies in (("trainset", 32), ("devset", 1), ("testset_w_refs", 1)):
+        (folder / f"{name}.csv").write_text("mr,ref\n" + "name[Al],a pub\n" * copies)
+
+
 def write_bert(folder):
     """A tiny untrained BERT with its tokenizer."""
     import transformers

@@ -1,5 +1,5 @@
 # @package _global_
-# MedMNIST: blood cells (extra: medical)
+# MedMNIST: blood cells
 dataset:
   name: bloodmnist
 public: mnist

@@ -1,5 +1,5 @@
 # @package _global_
-# MedMNIST: breast ultrasound (extra: medical)
+# MedMNIST: breast ultrasound
 dataset:
   name: breastmnist
 public: mnist

@@ -1,5 +1,5 @@
 # @package _global_
-# MedMNIST: chest X-rays, each with 14 labels (extra: medical)
+# MedMNIST: chest X-rays, each with 14 labels
 dataset:
   name: chestmnist
 public: mnist

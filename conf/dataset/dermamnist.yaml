@@ -1,5 +1,5 @@
 # @package _global_
-# MedMNIST: skin lesions (extra: medical)
+# MedMNIST: skin lesions
 dataset:
   name: dermamnist
 public: mnist

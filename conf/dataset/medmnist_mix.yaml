@@ -1,5 +1,5 @@
 # @package _global_
-# MedMNIST: six sets in grey, 47 classes (extra: medical)
+# MedMNIST: six sets in grey, 47 classes
 dataset:
   name: medmnist_mix
 public: mnist

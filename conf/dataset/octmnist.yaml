@@ -1,5 +1,5 @@
 # @package _global_
-# MedMNIST: retinal OCT (extra: medical)
+# MedMNIST: retinal OCT
 dataset:
   name: octmnist
 public: mnist

@@ -1,5 +1,5 @@
 # @package _global_
-# MedMNIST: abdominal CT, axial (extra: medical)
+# MedMNIST: abdominal CT, axial
 dataset:
   name: organamnist
 public: mnist

@@ -1,5 +1,5 @@
 # @package _global_
-# MedMNIST: abdominal CT, coronal (extra: medical)
+# MedMNIST: abdominal CT, coronal
 dataset:
   name: organcmnist
 public: mnist

@@ -1,5 +1,5 @@
 # @package _global_
-# MedMNIST: abdominal CT, sagittal (extra: medical)
+# MedMNIST: abdominal CT, sagittal
 dataset:
   name: organsmnist
 public: mnist

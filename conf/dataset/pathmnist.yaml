@@ -1,5 +1,5 @@
 # @package _global_
-# MedMNIST: colon pathology (extra: medical)
+# MedMNIST: colon pathology
 dataset:
   name: pathmnist
 public: mnist

@@ -1,5 +1,5 @@
 # @package _global_
-# MedMNIST: chest X-rays (extra: medical)
+# MedMNIST: chest X-rays
 dataset:
   name: pneumoniamnist
 public: mnist

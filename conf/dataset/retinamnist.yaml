@@ -1,5 +1,5 @@
 # @package _global_
-# MedMNIST: fundus photographs (extra: medical)
+# MedMNIST: fundus photographs
 dataset:
   name: retinamnist
 public: mnist

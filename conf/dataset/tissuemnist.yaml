@@ -1,5 +1,5 @@
 # @package _global_
-# MedMNIST: kidney cortex cells (extra: medical)
+# MedMNIST: kidney cortex cells
 dataset:
   name: tissuemnist
 public: mnist

@@ -1,5 +1,5 @@
 # @package _global_
-# two small convolutions on cached 2-D scattering features
+# two small convolutions on cached 2-D scattering features (extra: scattering)
 model:
   name: scatter_cnn
 lr: 2.0

@@ -1,5 +1,5 @@
 # @package _global_
-# a linear head on cached 2-D scattering features
+# a linear head on cached 2-D scattering features (extra: scattering)
 model:
   name: scatter_linear
 trainable: head

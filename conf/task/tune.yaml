@@ -1,4 +1,4 @@
 # @package _global_
-# search for the best settings on validation data, with Optuna
+# search for the best settings on validation data, with Optuna (extra: tune)
 task:
   name: tune

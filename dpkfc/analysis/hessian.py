@@ -15,6 +15,7 @@ from dpkfc.engine.batches import (
     example_losses,
     trainable_parameters,
 )
+from dpkfc.engine.devices import in_float64
 from dpkfc.engine.independence import evaluating
 
 
@@ -30,7 +31,7 @@ class Hessian:
         """Draw a Rademacher vector with one entry for each trainable weight."""
         size = sum(p.numel() for p in trainable_parameters(self.model).values())
         signs = 2.0 * torch.randint(2, (size,), generator=generator) - 1
-        return signs.to(device_of(self.model), torch.float64)
+        return in_float64(signs.to(device_of(self.model)))
 
     def gradient(self) -> Tensor:
         """Compute the gradient of the mean loss, as one flat vector."""
@@ -38,7 +39,7 @@ class Hessian:
         with evaluating(self.model):
             losses = (example_losses(self.model, self.loss_fn, *b).sum() for b in self.batches)
             total = sum(
-                (_flat_gradient(loss, parameters).double() for loss in losses), torch.zeros(())
+                (in_float64(_flat_gradient(loss, parameters)) for loss in losses), torch.zeros(())
             )
         return total / sum(count_examples(*batch) for batch in self.batches)
 
@@ -51,7 +52,7 @@ class Hessian:
             for batch in self.batches:
                 loss = example_losses(self.model, self.loss_fn, *batch).sum()
                 gradient = _flat_gradient(loss, parameters, create_graph=True)
-                total += _flat_gradient(gradient @ vector.to(gradient.dtype), parameters)
+                total += in_float64(_flat_gradient(gradient @ vector.to(gradient), parameters))
         return total / sum(count_examples(*batch) for batch in self.batches)
 
 

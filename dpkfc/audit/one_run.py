@@ -108,7 +108,7 @@ class _Watcher:
     def losses(self) -> Tensor:
         with evaluating(model := self._training.model):
             each = [example_losses(model, self._loss, c.inputs, c.labels) for c in self._canaries]
-        return torch.cat(each).double().cpu()
+        return torch.cat(each).cpu().double()
 
     def score_step(self, *hook: Any) -> None:
         """Adds <clip(P g), r> = w <g, P r>, where r is the noisy sum less the known rows' part."""

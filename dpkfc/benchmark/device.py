@@ -14,6 +14,7 @@ from dpkfc.engine.batches import (
     trainable_parameters,
 )
 from dpkfc.engine.clipping import Clipping
+from dpkfc.engine.devices import as_strict_as_the_cpu
 from dpkfc.engine.independence import evaluating
 from dpkfc.engine.one_pass import OnePassEngine
 from dpkfc.engine.slow import looped_gradients
@@ -22,14 +23,14 @@ from dpkfc.privacy.noise import GaussianNoise
 from dpkfc.privacy.streams import Streams
 
 _CPU = torch.device("cpu")
-_SUM_ERROR = 0.02  # a GPU's convolutions may round to ten bits
+_SUM_ERROR = 0.02  # of the clip norm
 _DRAWS = 2**16  # one block on any device, since the values depend on the blocks
 
 
 def check_device(model: nn.Module, loss_fn: LossFn, inputs: Batch, targets: Batch) -> str:
     """Raise unless clipping and noise are right on the model's device, and say so if they are."""
     device = device_of(model)
-    with evaluating(model):
+    with evaluating(model), as_strict_as_the_cpu(device):
         sum_error = _sum_error(model, loss_fn, inputs, targets)
     secure = GaussianNoise(1.0, Streams(secrets.token_bytes(32), secure=True))
     here, there, seeded = (torch.zeros(_DRAWS, device=x) for x in (_CPU, device, device))

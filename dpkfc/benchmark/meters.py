@@ -47,8 +47,7 @@ def seconds_of(work: Callable[[], object], device: torch.device) -> float:
     """Time one call of `work`, including what it queues on a GPU."""
 
     def now() -> float:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
+        torch.get_device_module(device).synchronize()
         return time.perf_counter()
 
     start = now()
@@ -56,10 +55,10 @@ def seconds_of(work: Callable[[], object], device: torch.device) -> float:
     return now() - start
 
 
-def peak_bytes_of(work: Callable[[], object], device: torch.device) -> int:
+def peak_bytes_of(work: Callable[[], object], device: torch.device) -> int | None:
     """Measure the peak of tensor memory during `work`, above what was allocated before.
 
-    On a CPU this adds up torch's own allocation events.
+    On a CPU this adds up torch's own allocation events. Apple's GPUs keep no peak, and give None.
     """
     gc.collect()
     if device.type == "cuda":
@@ -67,6 +66,8 @@ def peak_bytes_of(work: Callable[[], object], device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         work()
         return torch.cuda.max_memory_allocated(device) - before
+    if device.type != "cpu":
+        return None
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()

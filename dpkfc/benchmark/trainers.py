@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dpkfc.engine import numerics
 from dpkfc.engine.batches import Batch, Fetch, LossFn, device_of, even_slices, forward
+from dpkfc.extras import require
 from dpkfc.training.refresh import FromProbes
 from dpkfc.training.steps import Training
 
@@ -60,6 +61,7 @@ def opacus_trainer(
     ghost: bool,
 ) -> Trainer:
     """Train `plain`'s model, with its optimizer and on its batches, through Opacus."""
+    require("opacus", "opacus")
     from opacus.grad_sample import GradSampleModule, GradSampleModuleFastGradientClipping
     from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping
     from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping

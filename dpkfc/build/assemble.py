@@ -22,6 +22,7 @@ from dpkfc.config.schema import Config
 from dpkfc.data import Data
 from dpkfc.data.own.roles import Roles
 from dpkfc.engine.batches import Fetch, device_of, example_losses, trainable_parameters
+from dpkfc.engine.devices import as_strict_as_the_cpu
 from dpkfc.engine.examples import synthetic_like
 from dpkfc.engine.independence import evaluating
 from dpkfc.engine.numerics import seeded
@@ -65,7 +66,7 @@ def build_model(config: Config, data: Data, device: torch.device, channels_last:
                 layer.to(memory_format=torch.channels_last)
     inputs, targets = synthetic_like(*data.example(device), varied=False)
     try:
-        with torch.no_grad(), evaluating(model):
+        with torch.no_grad(), evaluating(model), as_strict_as_the_cpu(device):
             last = torch.full_like(targets, data.classes - 1)  # type: ignore[arg-type]
             example_losses(model, objective_of(data).loss, inputs, last)
     except (RuntimeError, IndexError, TypeError, ValueError) as error:

@@ -14,18 +14,26 @@ from dpkfc.errors import UsageError
 CPU = torch.device("cpu")
 _SLURM_GPUS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
 _JOB_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
+_OLDER_BUILD = (
+    "torch for CUDA 13 needs NVIDIA's driver 580 or later, and a card newer than the V100. For "
+    "older ones, run `uv pip install --torch-backend=cu126 .` in a new environment"
+)
 
 
 def check_device_name(config: Config) -> None:
     """Refuse a `device` that no machine could have."""
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", config.device):
-        raise UsageError(f"device={config.device} is not valid: use auto, cpu, cuda or cuda:N")
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", config.device):
+        raise UsageError(f"device={config.device} is not valid: use auto, cpu, cuda, cuda:N or mps")
 
 
 def choose_device(config: Config, local_rank: int = 0) -> torch.device:
     """Find the device that this process trains on."""
     check_device_name(config)
     _use_the_jobs_cores()
+    if config.device == "mps":
+        if not torch.mps.is_available():
+            raise UsageError("device=mps, but torch sees no GPU of Apple's here. Use device=cpu.")
+        return torch.device("mps", 0)
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if config.device == "auto" and not count:
         _question_unused_gpu()
@@ -38,6 +46,7 @@ def choose_device(config: Config, local_rank: int = 0) -> torch.device:
                 stacklevel=2,
             )
         return CPU
+    # A process may be shown its own GPU alone. `process_group` refuses two on one GPU.
     index = int(config.device.partition(":")[2] or local_rank % max(count, 1))
     if index >= count:
         raise UsageError(
@@ -46,7 +55,12 @@ def choose_device(config: Config, local_rank: int = 0) -> torch.device:
             "a GPU where there is one."
         )
     torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+    device = torch.device("cuda", index)
+    try:  # torch also lists a card that its build has no code for
+        torch.ones(1, device=device).sum().item()
+    except RuntimeError as error:
+        raise UsageError(f"{_cannot(f'compute on {device}', error)}. Or use device=cpu.") from None
+    return device
 
 
 def _question_unused_gpu() -> None:
@@ -71,8 +85,15 @@ def _why_no_gpu() -> str:
     try:
         torch.cuda.init()
     except (RuntimeError, AssertionError) as error:
-        return f"torch {torch.__version__} cannot start CUDA ({str(error).split('. ')[0].strip()})"
+        return _cannot("start CUDA", error)
     return "torch sees none"
+
+
+def _cannot(action: str, error: Exception) -> str:
+    reason = re.split(r"\. |\n", str(error))[0].strip()
+    is_too_old = re.search("too old|insufficient|kernel image|unsupported display driver", reason)
+    remedy = f". {_OLDER_BUILD}" if is_too_old and (torch.version.cuda or "")[:2] == "13" else ""
+    return f"torch {torch.__version__} cannot {action} ({reason}){remedy}"
 
 
 def _use_the_jobs_cores() -> None:

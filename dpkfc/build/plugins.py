@@ -16,7 +16,8 @@ _PINNED = ("torch", "dp-accounting", "opacus")
 
 def outside_code(config: Config) -> dict[str, str]:
     """Hash what a job uses but its copy of dpkfc lacks. It refuses to run if that changes."""
-    versions = {name: metadata.version(name) for name in _PINNED}
+    installed = (name for name in _PINNED if any(metadata.distributions(name=name)))
+    versions = {name: metadata.version(name) for name in installed}
     return versions | {str(path): digest for path, digest in _hashes(config).items()}
 
 

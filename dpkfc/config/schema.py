@@ -379,7 +379,7 @@ class Config(SessionOptions):
     fedavg: LocalSteps = option("", default=LocalSteps(), affects=lambda c: c.method.fedavg)
     sites: Sites = option("", default=Sites(), affects=lambda c: c.has_sites)
 
-    device: str = option("auto, cpu, cuda or cuda:N", affects=False)
+    device: str = option("auto, cpu, cuda, cuda:N or mps", affects=False)
     physical_batch_size: int = option("the most examples in memory at once", gt=0, affects=False)
     name: Annotated[str, AfterValidator(_folder_name)] = option(
         "groups runs in one folder and in W&B", affects=False

@@ -2,44 +2,40 @@
 
 import hashlib
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
+import yaml
 
 from dpkfc.data.download import damaged, download
 from dpkfc.data.own.arrays import DAMAGE
 from dpkfc.data.types import Data, DataRequest, Pixels, Split
-from dpkfc.extras import require
 from dpkfc.registry import datasets
 
-NAMES = (
-    *("bloodmnist", "breastmnist", "chestmnist", "dermamnist", "octmnist", "organamnist"),
-    *("organcmnist", "organsmnist", "pathmnist", "pneumoniamnist", "retinamnist", "tissuemnist"),
-)
+SETS = yaml.safe_load(Path(__file__).with_name("medmnist.yaml").read_bytes())
+URL = "https://zenodo.org/records/10519652/files/{}.npz?download=1"
 MIXED = ("pathmnist", "bloodmnist", "dermamnist", "octmnist", "tissuemnist", "organamnist")
 
 
 def load(name: str, request: DataRequest) -> Data:
-    """Read one MedMNIST set, and download it if it is missing.
-
-    The medmnist package gives the address, the checksum and the labels' names.
-    """
-    info, file = require("medmnist", "medical").INFO[name], f"{name}.npz"
+    """Read one MedMNIST set, and download it if it is missing."""
+    info, file = SETS[name], f"{name}.npz"
     places = [request.folder.with_name(folder) / file for folder in (name, "medmnist")]
     path = next((place for place in places if place.is_file()), None)
     if path is None:
         path = places[0]
-        download(path, [info["url"]], lambda data: hashlib.md5(data).hexdigest() == info["MD5"])
+        download(path, [URL.format(name)], lambda x: hashlib.md5(x).hexdigest() == info["md5"])
     try:
         with np.load(path, allow_pickle=False) as arrays:
             train, validation, test = (_split(arrays, part) for part in ("train", "val", "test"))
     except (KeyError, TypeError, *DAMAGE) as error:
         raise damaged(path, f"{type(error).__name__}: {error}") from None
-    names = tuple(info["label"].values())
+    names = tuple(info["labels"])
     return Data(train, test, len(names), Pixels(), validation=validation, class_names=names)
 
 
-for _name in NAMES:
+for _name in SETS:
     datasets.register(_name)(partial(load, _name))
 
 

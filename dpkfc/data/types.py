@@ -239,7 +239,8 @@ class Split:
         size = sum(tensor.nbytes for tensor in tensors_of(self.inputs, self.targets))
         if device.type != "cuda" or 3 * size > torch.cuda.mem_get_info(device)[0]:
             return self
-        return Split(map_batch(lambda x: x.to(device), self.inputs), self.targets.to(device))
+        inputs = map_batch(lambda x: x.to(device), self.inputs)
+        return replace(self, inputs=inputs, targets=self.targets.to(device))
 
     def rows(self, chosen: Tensor) -> "Split":
         """Take the rows that a mask or indices choose."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dpkfc.checks import require_choice, require_number
+from dpkfc.engine.devices import in_float64
 from dpkfc.engine.numerics import precise_dtype, rounding_margin
 from dpkfc.engine.terms import Scrub, Term
 from dpkfc.errors import UsageError
@@ -77,8 +78,9 @@ class CheckedClipping(Clipping):
         self.weights(self.norm * torch.logspace(-6, 12, 721))  # most faults show before any data
 
     def weights(self, norms: Tensor) -> Tensor:
-        is_finite = norms.isfinite()
-        bounds = self.bounds(norms).double().where(is_finite, self.norm).clamp(min=_LEAST_NORM)
+        bounds = in_float64(self.bounds(norms))
+        is_finite = bounds.isfinite()
+        bounds = bounds.where(is_finite, self.norm).clamp(min=_LEAST_NORM)
         try:  # under vmap, no example's factor can depend on another's norm, or on chance
             weights = torch.vmap(lambda norm: self.rule(norm, self.norm))(bounds).view(-1)
         except (RuntimeError, TypeError, ValueError) as error:

@@ -4,7 +4,7 @@ import itertools
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -28,6 +28,7 @@ from dpkfc.engine.batches import (
 from dpkfc.engine.buffers import find_drifting, holding
 from dpkfc.engine.check import awakened
 from dpkfc.engine.clipping import ClippedSum, Clipping, clip_and_sum, with_zeros
+from dpkfc.engine.devices import as_strict_as_the_cpu, drop_hub_kernels
 from dpkfc.engine.examples import CHECK_EXAMPLES, signature, synthetic_like
 from dpkfc.engine.independence import (
     NotFiniteError,
@@ -72,6 +73,7 @@ class Engine(ABC, Generic[_Setup]):
                 "a model under FSDP2 trains with dpkfc.make_private and its default engine"
             )
         refuse_known_layers(model)
+        drop_hub_kernels(model)
         self.model, self.loss_fn, self.autocast = model, loss_fn, autocast
         self.example = example
         self._setups: dict[object, _Setup] = {}
@@ -198,10 +200,12 @@ class Engine(ABC, Generic[_Setup]):
         example, shapes = self.example, (signature(inputs), signature(targets))
         if example and count_examples(*example) and tuple(map(signature, example)) == shapes:
             return self._checked_setup(*example)
-        try:
-            return self._checked_setup(*synthetic_like(inputs, targets, varied=True))
-        except (NotFiniteError, RuntimeError, IndexError):  # it takes no such values
-            return self._checked_setup(*synthetic_like(inputs, targets, varied=False))
+        # The more varied the examples, the more faults they show, but a model may not take them.
+        for ignores in (True, False):
+            with suppress(NotFiniteError, RuntimeError, IndexError):
+                varied = synthetic_like(inputs, targets, varied=True, ignores=ignores)
+                return self._checked_setup(*varied)
+        return self._checked_setup(*synthetic_like(inputs, targets, varied=False))
 
     def _checked_setup(self, inputs: Batch, targets: Batch) -> _Setup:
         device, autocast = device_of(self.model), self.autocast
@@ -210,7 +214,12 @@ class Engine(ABC, Generic[_Setup]):
         )
         self.autocast = None
         try:
-            with numerics.full_precision(device), numerics.without_autocast(), awakened(self.model):
+            with (
+                as_strict_as_the_cpu(device),
+                numerics.full_precision(device),
+                numerics.without_autocast(),
+                awakened(self.model),
+            ):
                 drifting = find_drifting(self.model, self.loss_fn, inputs, targets)
                 self._drifting |= dict.fromkeys(drifting, inputs)
                 with holding(self.model, drifting):

@@ -1,6 +1,6 @@
 """Synthetic examples for the self-check. They take only shapes and types from real ones."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -18,13 +18,15 @@ def signature(batch: Batch) -> tuple[object, ...]:
     return tuple((key, tensor.shape[1:], tensor.dtype) for key, tensor in items_of(batch))
 
 
-def synthetic_like(inputs: Batch, targets: Batch, varied: bool) -> tuple[Batch, Batch]:
+def synthetic_like(
+    inputs: Batch, targets: Batch, varied: bool, ignores: bool = False
+) -> tuple[Batch, Batch]:
     """Make three synthetic examples with the shapes and types of these inputs and targets.
 
-    Unless `varied`, they keep to values that any model takes: [0, 1], and no padding.
+    Unless `varied`, they keep to values that any model takes: [0, 1], and no padding. With
+    `ignores`, the targets at padded positions are `IGNORED`.
     """
     generator = torch.Generator().manual_seed(0)
-    masked = isinstance(inputs, Mapping) and any("mask" in key for key in inputs)
 
     def plain(like: Tensor) -> Tensor:
         shape = (CHECK_EXAMPLES, *like.shape[1:])
@@ -56,8 +58,7 @@ def synthetic_like(inputs: Batch, targets: Batch, varied: bool) -> tuple[Batch, 
             return an_input(key, like)
         if varied and like.is_floating_point():
             return plain(like) * _each(_LENGTHS, like)
-        # On a GPU, a loss that indexes by -100 would end the process, so a mask must vouch for it.
-        if like.dtype == torch.int64 and (masked or like.is_cpu):
+        if ignores and like.dtype == torch.int64:
             return plain(like).where(present(like), IGNORED)
         return plain(like)
 

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from dpkfc.engine.batches import GATHERED, Batch, LossFn, device_of, example_losses, take
+from dpkfc.engine.devices import drop_hub_kernels, without_cudnn_rnns
 from dpkfc.engine.numerics import alike, seeded
 from dpkfc.errors import UnsupportedModelError
 
@@ -56,20 +57,22 @@ def describe(model: nn.Module, name: str) -> str:
 def tolerance(model: nn.Module) -> float:
     """Return the relative error that the self-check allows for this model.
 
-    It is far above rounding, TF32 convolutions on a GPU included, and far below a real fault.
+    It is far above rounding and far below a real fault, and is the same on every device.
     """
     parameters = *model.parameters(), *GATHERED.get(model, {}).values()
     eps = max(torch.finfo(p.dtype).eps for p in parameters if p.is_floating_point())
-    return max(float(eps**0.5) * 3, 1e-6 if device_of(model).type == "cpu" else 1e-2)
+    return max(float(eps**0.5) * 3, 1e-6)
 
 
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Put the model in eval mode inside this block, and restore each layer's mode afterwards."""
+    drop_hub_kernels(model)
     modes = [(layer, layer.training) for layer in model.modules()]
     model.eval()
     try:
-        yield
+        with without_cudnn_rnns(model) if torch.is_grad_enabled() else contextlib.nullcontext():
+            yield
     finally:
         for layer, training in modes:
             layer.training = training

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dpkfc.engine.devices import drawing_from, has_own_generator
+
 # Beyond this length a plain float32 dot product starts to lose small addends.
 _LONG_ROW = 2048
 # oneDNN takes a millisecond to prepare for each new shape, which a smaller product never repays.
@@ -121,18 +123,12 @@ def plain_autograd() -> Iterator[None]:
 @contextlib.contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed the generators that dropout uses, and put their state back afterwards."""
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        index = torch.cuda.current_device() if device.index is None else device.index
-        generators.append(torch.cuda.default_generators[index])
-    states = [generator.get_state() for generator in generators]
-    for generator in generators:
-        generator.manual_seed(seed)
-    try:
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        torch.default_generator.manual_seed(seed)
+        if has_own_generator(device):
+            stack.enter_context(drawing_from(torch.Generator(device).manual_seed(seed), device))
         yield
-    finally:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
 
 
 @contextlib.contextmanager

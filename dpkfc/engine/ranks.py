@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from dpkfc.engine.batches import local_part
+from dpkfc.engine.devices import moved
 from dpkfc.errors import UsageError
 
 _T = TypeVar("_T")
@@ -64,7 +65,7 @@ class Ranks:
         dist.broadcast_object_list(box, src=0)
         if isinstance(box[0], UsageError):
             raise box[0]
-        return tree_map_only(Tensor, lambda tensor: tensor.to(device), box[0])
+        return box[0] if device is None else moved(box[0], device)
 
     def copy_leader(self, model: nn.Module) -> None:
         """Overwrite the model's parameters and buffers with those of rank 0, apart from shards."""

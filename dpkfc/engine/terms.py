@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from dpkfc.engine.batches import even_slices
+from dpkfc.engine.devices import in_float64
 from dpkfc.engine.layout import MatrixForm
 from dpkfc.engine.numerics import (
     is_large_product,
@@ -242,7 +243,7 @@ def _gram_norms(d: Tensor, a: Tensor) -> Tensor:
     dtype = torch.float64 if width * limits.eps * positions > 1e-5 else d.dtype
     squares, lengths = loops.gram_sums(d, a) or _gram_sums(d, a, dtype)
     margin = width * torch.finfo(dtype).eps + rounding_margin(d)
-    return squares.abs().add(lengths.square().sum(1), alpha=margin).to(d.dtype)
+    return squares.abs().add(lengths.square().sum(1), alpha=margin).to(d)
 
 
 def _gram_sums(d: Tensor, a: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -259,7 +260,8 @@ def _gram_sums(d: Tensor, a: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor
 
 def _gram(rows: Tensor, dtype: torch.dtype) -> Tensor:
     parts = chunks(len(rows), 4 * rows.shape[1:].numel(), rows.device)
-    return join([(wide := rows[part].to(dtype)) @ wide.mT for part in parts])
+    pieces = (rows[part] if dtype == rows.dtype else in_float64(rows[part]) for part in parts)
+    return join([piece @ piece.mT for piece in pieces])
 
 
 @dataclass
@@ -323,10 +325,11 @@ class Tied(Term):
         # <g_head, g_lookup> = sum_ts d_t[id_s] (a_t . value_s)
         d, a = self.head.outputs[EVERY][:, 0], self.head.inputs[EVERY][:, 0]
         picked = d.gather(2, self.lookup.ids[:, None].expand(-1, d.shape[1], -1))
-        cross = sum_per_example(picked.double() * (a.double() @ self.lookup.values.double().mT))
+        picked, a, values = map(in_float64, (picked, a, self.lookup.values))
+        cross = sum_per_example(picked * (a @ values.mT))
         apart = self.lookup.squared_norms() + self.head.squared_norms()
         # The two can cancel, which would leave their own rounding errors.
-        return (apart + 2 * cross).abs().to(apart.dtype) + 8 * rounding_margin(apart) * apart
+        return (in_float64(apart) + 2 * cross).abs().to(apart) + 8 * rounding_margin(apart) * apart
 
     def weighted_sum(self, weights: Tensor, scrub: Scrub) -> Tensor:
         return self.lookup.add_to(self.head.weighted_sum(weights, scrub), weights, scrub)

@@ -39,9 +39,10 @@ def stacked_updates(
     start = {name: p.detach() for name, p in trainable_parameters(engine.model).items()}
     updates = {name: p.new_zeros(len(users), *p.shape) for name, p in start.items()}
     run = torch.vmap(lambda weights, x: torch.func.functional_call(engine.model, weights, x))
-    places = _places([len(x) for x, _ in users], local)
+    places, all_shares = _places([len(x) for x, _ in users], local)
+    like = next(iter(start.values()))
     with engine.checked_for(inputs, targets):
-        for rows, shares in zip(*(x.to(inputs.device) for x in places), strict=True):
+        for rows, shares in zip(places.to(like.device), all_shares.to(like), strict=True):
             weights = {name: (p - updates[name]).requires_grad_() for name, p in start.items()}
             x, y = (x.index_select(0, rows.flatten()) for x in (inputs, targets))
             losses = engine.loss_fn(run(weights, x.unflatten(0, rows.shape)).flatten(0, 1), y)

@@ -1,6 +1,7 @@
 """`model=convcnp`: a table's encoding, with the network that turns it into a curve."""
 
 import contextlib
+import copy
 import hashlib
 from pathlib import Path
 from typing import Annotated
@@ -64,13 +65,15 @@ class Curve(SingleRelease):
 
     def release(self, inputs: Tensor, targets: Tensor, noise: float, noisy: NoisySum) -> None:
         """A row that lacks an input adds nothing."""
-        x, y = inputs.double()[None], targets.double().T
+        # On the CPU, since it is a small sum that needs float64.
+        network = copy.deepcopy(self.network).cpu()
+        x, y = inputs.cpu().double()[None], targets.cpu().double().T
         present = ((x[:, :, 1::2] == 0).all(2) & (y != IGNORED)).double()
         rows, mu = x.new_tensor([len(inputs)]), x.new_tensor([1 / noise if noise else _NO_NOISE])
-        settings = self.network.settings(rows, mu)
-        sums = self.network.sums(x[:, :, ::2], _DEVIATIONS * y, present, settings)
+        settings = network.settings(rows, mu)
+        sums = network.sums(x[:, :, ::2], _DEVIATIONS * y, present, settings)
         noisy.add_noise([scaled := torch.zeros_like(sums)], 0)  # its deviation is 1 / mu
-        self.encoding.copy_((sums + self.network.noise(scaled * mu, settings))[0])
+        self.encoding.copy_((sums + network.noise(scaled * mu, settings))[0])
         self.task.copy_(torch.cat([rows, *settings]))
 
     def forward(self, features: Tensor) -> Outputs:

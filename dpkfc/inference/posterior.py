@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dpkfc.extras import require
 from dpkfc.files import writing
 from dpkfc.training.variational import Variational
 
@@ -46,7 +47,7 @@ class Posterior:
 
         rows = {}
         for name, values in self.draws().items():
-            flat = values.double().cpu().reshape(len(values), -1)
+            flat = values.cpu().double().reshape(len(values), -1)
             ends = flat.quantile(torch.tensor([0.025, 0.975]).double(), 0)
             for place, row in enumerate(
                 torch.stack([flat.mean(0), flat.std(0), *ends], 1).tolist()
@@ -56,8 +57,7 @@ class Posterior:
 
     def save(self, path: str | Path) -> None:
         """Write the draws as one chain in a NetCDF file, for `arviz.from_netcdf`."""
-        import h5netcdf
-
+        h5netcdf = require("h5netcdf", "netcdf")
         with writing(Path(path), "the path"), h5netcdf.File(path, "w") as file:
             group = file.create_group("posterior")
             group.dimensions = {"chain": 1, "draw": DRAWS}

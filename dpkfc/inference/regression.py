@@ -141,7 +141,7 @@ class Regression(Variational):
 
     def in_own_units(self, thetas: Tensor) -> dict[str, Tensor]:
         """Name the coefficients of some draws, [draws, size], and give them the columns' units."""
-        thetas, (low, high), names = thetas.double().cpu(), self._ends, self.design.names
+        thetas, (low, high), names = thetas.cpu().double(), self._ends, self.design.names
         found = thetas[:, : self._count].unflatten(1, self._shape) @ self.design.units
         if self.family == "linear":
             found = found * (high - low) / 2

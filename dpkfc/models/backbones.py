@@ -19,7 +19,7 @@ from dpkfc.errors import UsageError
 from dpkfc.extras import require
 from dpkfc.models.classifier import Classifier
 from dpkfc.models.shapes import image_shape, tokens
-from dpkfc.pretrained import fetched_once, from_hub
+from dpkfc.pretrained import fetched_once, from_hub, model_from_hub
 from dpkfc.registry import models, option
 
 Pooling = Literal["mean", "first", "pooled"]
@@ -119,7 +119,7 @@ def hub_model(
     else:
         image_shape(data, source, least_side=1)
     if pretrained:
-        encoder = from_hub("AutoModel", source, dtype=torch.float32)
+        encoder = model_from_hub("AutoModel", source, dtype=torch.float32)
     else:
         encoder = require("transformers", "nlp").AutoModel.from_config(
             settings, dtype=torch.float32

@@ -23,7 +23,7 @@ def coefficients(model: nn.Module, schema: Schema) -> list[dict[str, Any]]:
         return []
     if not isinstance(layers[0], nn.Linear):
         return []
-    weights, outputs = layers[0].get_parameter("weight").detach().double().cpu(), schema.class_names
+    weights, outputs = layers[0].get_parameter("weight").detach().cpu().double(), schema.class_names
     if schema.target_range:
         low, high = schema.target_range
         weights, outputs = weights * (high - low) / 2, schema.source.labels

@@ -70,8 +70,8 @@ class Features:
         def split(rows: Split) -> Split:
             if rows.origin is not None:  # so that every validation split shares one file
                 whole, kept = rows.origin
-                return Split(take(split(whole).inputs, kept), rows.targets)
-            return Split(self.cached(rows.inputs, data.prepare), rows.targets)
+                return replace(rows, inputs=take(split(whole).inputs, kept), origin=None)
+            return replace(rows, inputs=self.cached(rows.inputs, data.prepare))
 
         splits: dict[str, Any] = {name: split(rows) for name, rows in data.splits.items()}
         return replace(data, **splits, pixels=None, tokens=None, probes=None, decode=None)

@@ -4,6 +4,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dpkfc.data import Data, Pixels
+from dpkfc.extras import require
 from dpkfc.models.classifier import Classifier, zero_head
 from dpkfc.models.shapes import image_shape
 from dpkfc.registry import models
@@ -19,10 +20,9 @@ class Scattering(nn.Module):
 
     def __init__(self, pixels: Pixels, height: int, width: int) -> None:
         # kymatio's usual entry point loads its 3-D module too, which current SciPy breaks.
-        from kymatio.scattering2d.frontend.torch_frontend import ScatteringTorch2D
-
+        kymatio = require("kymatio.scattering2d.frontend.torch_frontend", "scattering")
         super().__init__()
-        self._pixels, self.transform = pixels, ScatteringTorch2D(_SCALES, (height, width))
+        self._pixels, self.transform = pixels, kymatio.ScatteringTorch2D(_SCALES, (height, width))
 
     def forward(self, images: Tensor) -> Tensor:
         brightness = images * self._pixels.deviation + self._pixels.mean

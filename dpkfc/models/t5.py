@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from dpkfc.data import Data
 from dpkfc.errors import UsageError
-from dpkfc.pretrained import from_hub
+from dpkfc.pretrained import model_from_hub
 from dpkfc.registry import models, option
 
 _WAVES = 8  # frequencies at which each edge of a box is encoded
@@ -53,4 +53,5 @@ def t5(
     """Build a pretrained T5 that answers questions about documents."""
     if data.questions is None:
         raise UsageError("model=t5 answers questions about documents. Use it with dataset=docvqa.")
-    return LayoutT5(from_hub("T5ForConditionalGeneration", source, dtype=torch.float32)).train()
+    plain = model_from_hub("T5ForConditionalGeneration", source, dtype=torch.float32)
+    return LayoutT5(plain).train()

@@ -8,7 +8,7 @@ from dpkfc.data import Data
 from dpkfc.errors import UsageError
 from dpkfc.extras import require
 from dpkfc.models.shapes import tokens
-from dpkfc.pretrained import from_hub
+from dpkfc.pretrained import from_hub, model_from_hub
 from dpkfc.registry import models, option
 
 
@@ -55,7 +55,7 @@ def _register_gpt2(name: str, published: str, layers: int) -> None:
             )
         if not pretrained:
             return transformers.GPT2LMHeadModel(config)
-        return from_hub("GPT2LMHeadModel", source, use_cache=False).train()
+        return model_from_hub("GPT2LMHeadModel", source, use_cache=False).train()
 
 
 _register_gpt2("gpt2", "openai-community/gpt2", layers=12)

@@ -1,6 +1,5 @@
 """What all preconditioners share: a probe source, a refresh period and a rule for gains."""
 
-import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
@@ -22,6 +21,7 @@ from dpkfc.engine.batches import (
     take,
     to_device,
 )
+from dpkfc.engine.devices import in_float64, moved
 from dpkfc.engine.independence import evaluating
 from dpkfc.engine.numerics import full_precision, plain_autograd, seeded
 from dpkfc.engine.uses import Transform
@@ -123,16 +123,9 @@ class Preconditioner(ABC):
         """
         device = device_of(model)
         # The global generators serve sketches; the probes have one of their own.
-        with (
-            evaluating(model),
-            seeded(seed + 1, device),
-            full_precision(device),
-            plain_autograd(),
-            _without_cudnn_rnns(model),
-        ):
-            return self._estimate(
-                model, loss_fn, partial(probe_batches, model, self.probes, seed, batch_limit)
-            )
+        with plain_autograd(), evaluating(model), seeded(seed + 1, device), full_precision(device):
+            draw = partial(probe_batches, model, self.probes, seed, batch_limit)
+            return moved(self._estimate(model, loss_fn, draw), device)
 
     @abstractmethod
     def transforms(self, state: Any) -> list[Transform]:
@@ -144,7 +137,7 @@ class Preconditioner(ABC):
 
     def gains(self, moments: Tensor) -> Tensor:
         """Compute the gain u for each second moment l, in float64. If all l are 0, all u are 1."""
-        moments = moments.double().clamp(min=0)
+        moments = in_float64(moments).clamp(min=0)
         mean = moments.mean()
         if not mean > 0:
             return torch.ones_like(moments)
@@ -171,18 +164,6 @@ def probe_batches(
         draws = torch.rand(count_examples(inputs), generator=generator).to(device)
         drawn = ProbeBatch(prepare(inputs), None if targets is None else prepare(targets), draws)
         yield from (drawn[rows] for rows in even_slices(len(drawn), limit))
-
-
-@contextlib.contextmanager
-def _without_cudnn_rnns(model: nn.Module) -> Iterator[None]:
-    """Turn cuDNN off for recurrent models, as its RNNs have no backward pass in eval mode."""
-    enabled = torch.backends.cudnn.enabled
-    recurrent = any(isinstance(layer, nn.RNNBase) for layer in model.modules())
-    torch.backends.cudnn.enabled = enabled and not recurrent
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.enabled = enabled
 
 
 def require_finite(moment: Tensor) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from dpkfc.engine.devices import in_float64
 from dpkfc.precondition.base import require_finite
 
 
@@ -43,7 +44,7 @@ class Moment:
                 generator = torch.Generator().manual_seed(self._seed)
                 self._sketch = torch.randn(self.width, 2 * self.rank, generator=generator).to(rows)
             right = rows @ self._sketch
-            self._trace += torch.linalg.vector_norm(rows, dim=1).double().square().sum()
+            self._trace += in_float64(torch.linalg.vector_norm(rows, dim=1)).square().sum()
         if self._product is None:
             self._product = rows.new_zeros(self.width, right.shape[1])
         self._product.addmm_(rows.T, right)
@@ -53,7 +54,7 @@ class Moment:
         """Return the whole matrix in float64. The moment must be exact, and have seen rows."""
         assert self.is_exact
         assert self._product is not None
-        return self._product.double() / self._count
+        return in_float64(self._product) / self._count
 
     def spectrum(self) -> Spectrum | None:
         """Compute the eigendecomposition, or None if it saw no rows. This empties the moment."""
@@ -62,14 +63,14 @@ class Moment:
             return None
         require_finite(product.div_(self._count))
         if sketch is None:
-            return Spectrum(*torch.linalg.eigh(product.double()))
+            return Spectrum(*torch.linalg.eigh(in_float64(product)))
         # A ~ Y (S' Y)^+ Y' = F F', with Y = A S. F'F is small, and has the same eigenvalues.
         values, vectors = _leading(sketch.T @ product, 2 * self.rank)
         del sketch
-        root = product @ (vectors * values.rsqrt()).to(product.dtype)
+        root = product @ (vectors * values.rsqrt()).to(product)
         del product
         values, vectors = _leading(root.T @ root, self.rank)
-        directions = root @ (vectors * values.rsqrt()).to(root.dtype)
+        directions = root @ (vectors * values.rsqrt()).to(root)
         others = self.width - len(values)
         rest = (self._trace / self._count - values.sum()).clamp(min=0) / others
         return Spectrum(torch.cat([values, rest.expand(others)]), directions)
@@ -77,7 +78,7 @@ class Moment:
 
 def _leading(matrix: Tensor, limit: int) -> tuple[Tensor, Tensor]:
     """Up to `limit` leading eigenpairs, without those that are lost in rounding."""
-    values, vectors = torch.linalg.eigh(matrix.double())
+    values, vectors = torch.linalg.eigh(in_float64(matrix))
     kept = min(limit, int((values > 8 * torch.finfo(matrix.dtype).eps * values[-1:]).sum()))
     start = len(values) - kept
     return values[start:], vectors[:, start:]

@@ -11,6 +11,7 @@ from torch import Tensor
 from dpkfc.checks import require_count, require_number
 from dpkfc.engine.batches import Batch
 from dpkfc.engine.clipping import Clipping
+from dpkfc.engine.devices import in_float64, moved
 from dpkfc.engine.layout import Block
 from dpkfc.engine.numerics import row_squares
 from dpkfc.engine.one_pass import OnePassEngine
@@ -84,7 +85,7 @@ class PrivateKfac(Kfac):
         Rounding can flip or swap eigenvectors, and seeded noise must not turn with them.
         """
         turns = []
-        for vectors in (entry["inputs"]["vectors"].double() for entry in estimate):
+        for vectors in (in_float64(entry["inputs"]["vectors"]) for entry in estimate):
             fixed = torch.randn(vectors.shape, generator=torch.Generator().manual_seed(0))
             left, _, right = torch.linalg.svd(vectors.T @ fixed.to(vectors))
             turns.append(left @ right)
@@ -99,7 +100,7 @@ class PrivateKfac(Kfac):
         state, layers = [], math.sqrt(len(estimate))
         for index, entry in enumerate(estimate):
             basis = _Basis(**entry["inputs"])
-            whitening, rest = basis.gains.double().diag(), basis.rest
+            whitening, rest = in_float64(basis.gains).diag(), basis.rest
             if means is not None:
                 found = denoised(means[index] * layers, deviation * layers, len(basis.vectors))
                 second = replace(self, damping=self.private_damping, damping_mode="relative")
@@ -121,8 +122,9 @@ class PrivateKfac(Kfac):
         kept = min(count, width if width <= 3 * self.rank else self.rank)
         if kept < width:
             squares[kept:] = 1 / squares[kept:].reciprocal().mean()
-        spectrum = Spectrum(squares, basis.vectors.double() @ turn[:, :kept])
-        return vars(make_factor(spectrum, squares.sqrt(), basis.vectors.dtype))
+        spectrum = Spectrum(squares, in_float64(basis.vectors) @ turn[:, :kept])
+        factor = make_factor(spectrum, squares.sqrt(), basis.vectors.dtype)
+        return moved(vars(factor), basis.vectors.device)
 
     @property
     def _input_rank(self) -> int:
@@ -168,7 +170,7 @@ class _Reader:
 
     def __init__(self, block: Block, basis: _Basis) -> None:
         self.names, self._block, self._basis = block.names, block, basis
-        self.total = basis.gains.new_zeros(len(basis.gains), len(basis.gains), dtype=torch.float64)
+        self.total = in_float64(basis.gains.new_zeros(len(basis.gains), len(basis.gains)))
 
     def apply(self, uses: Sequence[Use]) -> dict[str, Term]:
         term = combine(uses).get(self._block.weight)
@@ -196,4 +198,4 @@ class _Reader:
         traces = ((row_squares(along) + across) * counted).sum(1, keepdim=True) * (1 + _ROUNDING)
         weights = (counted * traces.rsqrt()).where(traces.isfinite() & (traces > 0), 0)
         unit = (along.nan_to_num_() * weights[:, :, None]).flatten(0, 1)
-        self.total += unit.T @ unit
+        self.total += in_float64(unit.T @ unit)

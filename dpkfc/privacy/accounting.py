@@ -14,6 +14,7 @@ import attrs
 from more_itertools import chunked
 
 from dpkfc.errors import UsageError
+from dpkfc.extras import require
 from dpkfc.privacy.calibrations import note_for
 from dpkfc.privacy.groups import mixture_divergence, mixture_event
 
@@ -324,13 +325,11 @@ def _loss_of_one_sum(noise: float, rate: float, interval: float) -> Any:
 
 
 def _prv(parts: list[Releases], delta: float, rough: float) -> float:
-    from opacus.accountants import PRVAccountant
-
     # The mesh is error / sqrt(steps ln(12 / delta_error) / 2). Keep it to a few million points.
     steps = sum(part.count for part in parts)
     points_at_unit_error = 2 * (2 * rough + 5) * math.sqrt(steps * math.log(12_000 / delta) / 2)
     error = max(0.01 * min(1, rough), points_at_unit_error / 4e6)
-    accountant = PRVAccountant()
+    accountant = require("opacus.accountants", "opacus").PRVAccountant()
     accountant.history = [(part.noise_multiplier, part.rate, int(part.count)) for part in parts]
     try:
         return float(accountant.get_epsilon(delta, eps_error=error))

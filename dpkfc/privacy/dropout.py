@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from dpkfc.engine.devices import drawing_from, has_own_generator
 from dpkfc.engine.numerics import seeded
 from dpkfc.privacy.streams import Streams
 
@@ -26,10 +27,10 @@ def keyed(streams: Streams, purpose: str, step: int, device: torch.device) -> It
             state = torch.get_rng_state()
             state.view(torch.int64)[_TWISTER] = bits[2:] & 0xFFFFFFFF
             torch.set_rng_state(state)
-            if device.type == "cuda":  # Philox has a key and a counter, in steps of four
-                index = torch.cuda.current_device() if device.index is None else device.index
-                generator = torch.cuda.default_generators[index].manual_seed(int(bits[0]))
+            if has_own_generator(device):  # Philox has a key and a counter, in steps of four
+                generator = torch.Generator(device).manual_seed(int(bits[0]))
                 generator.set_offset(int(bits[1]) % 2**60 * 4)
+                stack.enter_context(drawing_from(generator, device))
             elif torch.backends.mkl.is_available():
                 stack.enter_context(_masks_without_mkl())
         yield

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dpkfc.engine.clipping import Clipping
+from dpkfc.engine.devices import in_float64
 from dpkfc.engine.ranks import Ranks
 
 
@@ -36,7 +37,7 @@ class IndividualFilter(NoFilter):
     device: torch.device
 
     def __post_init__(self) -> None:
-        self.spent: Tensor = torch.zeros(self.rows, dtype=torch.float64, device=self.device)
+        self.spent: Tensor = in_float64(torch.zeros(self.rows, device=self.device))
 
     @contextmanager
     def step(self, ranks: Ranks) -> Iterator[Clipping]:
@@ -65,9 +66,9 @@ class _Filtered(Clipping):
     charges: list[Tensor] = field(default_factory=list)
 
     def weights(self, norms: Tensor) -> Tensor:
-        start, bounds = sum(map(len, self.charges)), self.bounds(norms).double()
+        start, bounds = sum(map(len, self.charges)), in_float64(self.bounds(norms))
         room = self.left[start : start + len(norms)].clamp(min=0).sqrt() / bounds
         room = room.nan_to_num(0).to(norms)
         weights = self.rule.weights(norms).clamp(-room, room)  # a user's rule may turn a gradient
-        self.charges.append((weights * bounds).square().nan_to_num(0))
+        self.charges.append((in_float64(weights) * bounds).square().nan_to_num(0))
         return weights

@@ -1,4 +1,4 @@
-"""Noise, drawn on the device that holds the sums."""
+"""Noise, drawn on the device that holds the sums, or on the CPU if that one has no float64."""
 
 import math
 from abc import ABC, abstractmethod
@@ -10,6 +10,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from dpkfc.engine.devices import has_float64
 from dpkfc.kernels import loops
 from dpkfc.privacy.keystream import Keystream
 from dpkfc.privacy.streams import Streams
@@ -40,6 +41,11 @@ class Noise(ABC):
         if not self.deviation:
             return
         device = sums[0].device
+        if not has_float64(device):
+            self.add_to(copies := [total.cpu() for total in sums], step)
+            for total, noised in zip(sums, copies, strict=True):
+                total.copy_(noised)
+            return
         draw = self._source(step, device)
         needed = sum(total.numel() for total in sums)
         # Equal blocks, of a size that stays in a CPU's cache or is modest on an accelerator.

@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import shlex
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -115,14 +116,20 @@ class RunFolder:
 
     def is_busy(self) -> bool:
         """Tell whether a process holds the run's lock."""
-        import fcntl
-
+        if not self._lock_path.exists():
+            return False
         try:
+            if sys.platform == "win32":
+                with FileLock(self._lock_path, blocking=False):
+                    return False
+            # A shared lock, which needs no right to write there, as a colleague may have none.
+            import fcntl
+
             with self._lock_path.open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
+        except (BlockingIOError, Timeout):
             return True
-        except FileNotFoundError:
+        except FileNotFoundError:  # its holder has just let go of it
             pass
         return False
 

@@ -3,13 +3,17 @@
 import contextlib
 import os
 import re
+import socket
 import subprocess
-from collections.abc import Iterator
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from dpkfc.engine.ranks import Ranks
 from dpkfc.errors import UsageError
 
 
@@ -19,6 +23,14 @@ class Launched(NamedTuple):
     rank: int = 0
     size: int = 1
     local_rank: int = 0
+
+
+class Seat(NamedTuple):
+    """Holds a process's machine, the id of its GPU, and the number of GPUs that it sees."""
+
+    host: str
+    gpu: str
+    visible: int
 
 
 def launched_as() -> Launched:
@@ -52,9 +64,31 @@ def process_group(device: torch.device) -> Iterator[None]:
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, rank=rank, world_size=size)
     try:
+        if device.type == "cuda":
+            gpu = str(torch.cuda.get_device_properties(device).uuid)
+            seat = Seat(socket.gethostname(), gpu, torch.cuda.device_count())
+            check_seats(Ranks.current().gather(seat))
         yield
     finally:
         dist.destroy_process_group()
+
+
+def check_seats(seats: Sequence[Seat]) -> None:
+    """Refuse two processes on one GPU, and warn of GPUs that are hidden from each other."""
+    for host, processes in Counter(seat.host for seat in seats).items():
+        here = [seat for seat in seats if seat.host == host]
+        if (gpus := len({seat.gpu for seat in here})) < processes:
+            raise UsageError(
+                f"{processes} processes on {host} share {gpus} GPU{'s' * (gpus > 1)}, and NCCL "
+                "needs one for each. Start fewer processes or ask for more GPUs, and leave "
+                "device=auto."
+            )
+        if any(seat.visible < processes for seat in here):
+            warnings.warn(
+                f"the processes on {host} cannot see each other's GPUs, so NCCL may fail or be "
+                "slow. Ask SLURM for --gpus-per-node, or give srun --gpu-bind=none.",
+                stacklevel=1,
+            )
 
 
 def _first_slurm_node() -> str:

@@ -33,7 +33,7 @@ class Wandb(Node):
     mode: Literal["auto", "online", "offline", "disabled"] = option(
         "auto: online if there is a key"
     )
-    project: str = option("the W&B project")
-    entity: str | None = option("the W&B team or user")
+    project: str = option("the W&B project; by default $WANDB_PROJECT, or dpkfc")
+    entity: str | None = option("the W&B team or user; by default $WANDB_ENTITY")
     tags: list[str] = option("further tags")
     share_held_out: bool = option("send held-out metrics and the run id even with release=true")

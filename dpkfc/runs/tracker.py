@@ -140,7 +140,7 @@ class Tracker:
             wandb.teardown()
         self._tried = True
         values = {key.replace(".", "_"): value for key, value in about.settings.items()}
-        tags = [*about.tags, *about.options.tags]
+        tags = [*about.tags, *about.options.tags, *os.environ.get("WANDB_TAGS", "").split(",")]
         # The short timeout is meant for the network, and not for a busy machine.
         patience = {"init_timeout": 120, "finish_timeout": 120} if mode == "offline" else {}
         self._run = wandb.init(

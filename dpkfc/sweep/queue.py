@@ -60,6 +60,15 @@ def queued_jobs(tries: int = 1) -> list[QueuedJob]:
     )
 
 
+def is_running(job: str) -> bool:
+    """Tell whether SLURM still counts a job as running. In doubt, it does."""
+    command = ["scontrol", "--oneliner", "show", "job", job]
+    about = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    # An array's last job has the array's id, under which the others are listed too.
+    own = re.search(rf"^JobId={job} .*?JobState=(\w+)", about, re.MULTILINE)
+    return own is None or own[1] == "RUNNING"
+
+
 def array_limit() -> int:
     """Ask the cluster for the most jobs in one array."""
     try:

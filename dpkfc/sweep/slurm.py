@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import os
 import shlex
 import shutil
 import signal
@@ -11,13 +12,13 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import submitit
-from submitit.core.utils import FailedJobError
+from submitit.core.utils import FailedJobError, UncompletedJobError
 
 from dpkfc.errors import UsageError
 from dpkfc.registry import launchers, option
 from dpkfc.runs.signals import Interrupted
 from dpkfc.runs.status import SUBMISSIONS, submitted
-from dpkfc.sweep.queue import Feeder, array_limit, job_name, queued_jobs, wait_for
+from dpkfc.sweep.queue import Feeder, array_limit, is_running, job_name, queued_jobs, wait_for
 from dpkfc.sweep.submission import THREAD_VARIABLES, Submission
 from dpkfc.terminal import reporting_errors
 
@@ -27,22 +28,34 @@ class FrozenJob(submitit.helpers.Checkpointable):
 
     def __call__(self, worker: str, job_file: str) -> None:
         with reporting_errors():
+            module = importlib.import_module(worker)
             try:
-                importlib.import_module(worker).work(Path(job_file))
+                module.work(Path(job_file))
             except Interrupted as stop:
-                if signal.SIGUSR2 in stop.signals:
-                    _requeue()
+                if signal.SIGUSR2 in stop.signals and (reason := _requeue()):
+                    error = UsageError(
+                        f"the run is saved, but its job was not requeued: {reason}. The same "
+                        "command resumes it."
+                    )
+                    module.give_up(Path(job_file), error)
+                    raise error from None
                 raise
 
 
-def _requeue() -> None:
-    """The run is saved by now, so hand the warning signal on to submitit."""
+def _requeue() -> str | None:
+    """Hand the warning signal on to submitit, which exits if it can requeue. Else say why not."""
     handler: Any = signal.getsignal(signal.SIGUSR2)
     try:
         handler(signal.SIGUSR2, None)
-    except (subprocess.CalledProcessError, FileNotFoundError):
-        # On preemption SLURM has requeued the job already; and a node may have no scontrol.
-        raise SystemExit(1) from None
+    except UncompletedJobError:
+        return "it met its time limit more than launcher.max_num_timeout times"
+    except FileNotFoundError:
+        return "its node has no scontrol. Raise launcher.timeout_min"
+    except subprocess.SubprocessError:
+        if not is_running(os.environ["SLURM_JOB_ID"]):  # preempted, and so requeued already
+            raise SystemExit(1) from None
+        return "SLURM refused `scontrol requeue`. Raise launcher.timeout_min"
+    return None  # only the first process asks
 
 
 @dataclass(frozen=True)
@@ -95,6 +108,8 @@ class SlurmLauncher:
         """Submit some jobs as one array, which starts once the arrays in `after` have ended."""
         stated = self.parameters
         extra = dict(stated["additional_parameters"])
+        if not {"no_requeue", "no-requeue"} & extra.keys():
+            extra["requeue"] = True  # a cluster with JobRequeue=0 allows it only if asked
         if after:
             conditions = [*filter(None, [extra.get("dependency")]), ":".join(["afterany", *after])]
             extra["dependency"] = ",".join(conditions)
@@ -124,6 +139,12 @@ class SlurmLauncher:
             f"submitted {len(files)} jobs as SLURM job {first.job_id.partition('_')[0]}{note}",
             flush=True,
         )
+
+
+def _gpus_in(gres: str | None) -> int:
+    """Count the GPUs in a request such as gpu, gpu:2 or gpu:a100:2."""
+    requests = [x.split(":") for x in (gres or "").split(",")]
+    return sum(int(x[-1]) if x[-1].isdecimal() else 1 for x in requests if x[0] == "gpu")
 
 
 def _exports(variables: dict[str, str]) -> list[str]:
@@ -179,7 +200,16 @@ def slurm(
         raise UsageError(
             "launcher.signal_delay_s leaves no time to train. Raise launcher.timeout_min."
         )
+    if gpus_per_task and tasks_per_node > 1:
+        # SLURM would show each process its own GPU alone, and NCCL must reach the others'.
+        gpus_per_node, gpus_per_task = gpus_per_node or gpus_per_task * tasks_per_node, None
+    if 0 < (gpus := gpus_per_node or _gpus_in(gres)) < tasks_per_node:
+        raise UsageError(
+            f"launcher.tasks_per_node={tasks_per_node} needs a GPU for each process, and the job "
+            f"asks for {gpus} a node. Raise launcher.gpus_per_node, or lower the tasks."
+        )
     parameters |= {
+        "gpus_per_task": gpus_per_task,
         "signal_delay_s": delay,
         "time": timeout_min,
         "mem": mem_gb and f"{mem_gb}GB",

@@ -27,6 +27,8 @@ class Job:
 class Submission:
     """Holds the jobs for a launcher. The module named `worker` runs one, with `work(job.file)`.
 
+    Its `give_up(job.file, error)` records why a job that has stopped will not start again.
+
     `libraries` are slow to import, and are worth importing once for all jobs.
     """
 

@@ -27,7 +27,7 @@ from dpkfc.data.own.ids import Ids
 from dpkfc.data.own.rows import TableFile
 from dpkfc.data.own.storage import locate
 from dpkfc.data.source import Source
-from dpkfc.engine.batches import Fetch, LossFn, fetched, forward, logits_of
+from dpkfc.engine.batches import Fetch, LossFn, fetched, forward, logits_of, to_device
 from dpkfc.engine.independence import evaluating
 from dpkfc.errors import RunsFailedError, UsageError
 from dpkfc.models.trainable import without_adapters
@@ -170,8 +170,8 @@ class AuditedRun(Target):
         fetch, rows = data.fetcher(data.train, self.device), torch.arange(len(examples))
         with torch.no_grad(), evaluating(trained):
             for inputs, targets in fetched(fetch, rows, self._config.physical_batch_size):
-                logits = logits_of(forward(trained, inputs)).double()
-                losses.append(self.objective.loss(logits, targets))
+                logits = logits_of(forward(trained, inputs)).cpu().double()
+                losses.append(self.objective.loss(logits, to_device(targets, CPU)))
         return torch.cat(losses)
 
     def movement(self, model: PlannedRun) -> dict[str, Tensor]:

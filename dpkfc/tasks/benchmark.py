@@ -26,6 +26,7 @@ from dpkfc.files import write_json, writing
 from dpkfc.privacy.streams import Streams
 from dpkfc.registry import option, tasks
 from dpkfc.runs.folder import require_writable, timestamp
+from dpkfc.runs.progress import describe_device
 from dpkfc.terminal import print_table
 
 _METHODS: dict[str, tuple[str | None, str | None]] = {  # (preconditioner, probes)
@@ -61,17 +62,14 @@ def benchmark(
     require_writable(config.sweep_folder)
     data = load_with_roles(config).resident(device)
     _, batch_size, epochs = size_of_run(config.model_copy(update={"fast": False}), data.train.units)
-    config = config.model_copy(update={"batch_size": batch_size, "epochs": float(epochs)})
+    sized = {"batch_size": batch_size, "epochs": float(epochs), "steps": None}
+    config = config.model_copy(update=sized)
     if config.has_sites or (data.train.users is not None and "opacus" in "".join(contenders)):
         raise UsageError(
             "task=benchmark times no sites, and Opacus clips no users. Leave those out, as in "
             "'task.contenders=[dp_sgd,dp_kfac_pink]'."
         )
-    hardware = (
-        torch.cuda.get_device_name(device)
-        if device.type == "cuda"
-        else f"{torch.get_num_threads()} CPU threads"
-    )
+    hardware = describe_device(device)
     print(
         f"{config.model.name}, batches of {batch_size} from {data.train.units}, "
         f"torch {torch.__version__}, {hardware}",
@@ -125,11 +123,7 @@ def _trainer(
     is_opacus, (preconditioner, probes) = name.startswith("opacus"), _METHODS[name]
     is_private = not is_opacus and name != "nonprivate"
     method = Method(name=name, private=is_private, preconditioner=preconditioner, probes=probes)
-    period = (
-        1e-12
-        if always_refreshing
-        else config.kfac.refresh_epochs or size_of_run(config, data.train.units)[2]
-    )
+    period = 1e-12 if always_refreshing else config.kfac.refresh_epochs or config.epochs
     kfac = config.kfac.model_copy(update={"refresh_epochs": period})
     # A learning rate near zero keeps the weights, and so the work, the same for every contender.
     changes = {"epsilon": None, "noise_multiplier": 1.0, "epochs": 1e6, "lr": 1e-9, "fast": False}

@@ -1,8 +1,10 @@
 """task=posterior."""
 
 from functools import partial
+from importlib.util import find_spec
 
 from dpkfc.config.schema import Config
+from dpkfc.extras import how_to_install
 from dpkfc.inference.posterior import Posterior
 from dpkfc.inference.regression import Regression
 from dpkfc.privacy.rounding import format_epsilon
@@ -34,7 +36,6 @@ def posterior(config: Config) -> None:
     shown = [row for row in rows if row["coefficient"] not in uninformed]
     draw = partial(forest, [row["coefficient"] for row in shown], model.spans())
     write_artifacts(folder, {"coefficients": rows, "traces": traces}, draw, title)
-    fitted.save(folder / "draws.nc")
     print(f"\n{model.meaning()}, for one unit of a number or against a column's first category\n")
     cells = ([x if isinstance(x, str) else f"{x:.3g}" for x in row.values()] for row in shown)
     print_table(("coefficient", "mean", "sd", "2.5%", "97.5%"), cells)
@@ -42,5 +43,13 @@ def posterior(config: Config) -> None:
         print(
             f"({hidden} for missing or unlisted cells, of which the data says little, are left out)"
         )
-    print(f"\nsaved to {folder}: coefficients.csv, traces.csv, draws.nc and figure.pdf")
+    print(f"\nsaved to {folder}: coefficients.csv, traces.csv and figure.pdf")
+    if find_spec("h5netcdf"):
+        fitted.save(folder / "draws.nc")
+        print("and draws.nc, for ArviZ")
+    else:
+        print(
+            f"draws.nc, for ArviZ, needs an extra. {how_to_install('netcdf')}. The same command "
+            "then writes it, and spends nothing."
+        )
     fitted.warn_unless_converged()

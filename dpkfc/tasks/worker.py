@@ -72,6 +72,15 @@ def work(job_file: Path) -> None:
             raise
 
 
+def give_up(job_file: Path, error: UsageError) -> None:
+    """Mark a job's stopped run as failed, since nothing will start it again."""
+    job = read_versioned(job_file, JOB_VERSION)
+    config = validate(Config, job["config"])
+    folder = RunFolder(config.sweep_folder / job["run_id"])
+    with private_files(config.release), folder.locked():
+        record_failure(folder, stored_result(folder) or job["initial_result"], error)
+
+
 def _train(config: Config, job: dict[str, Any]) -> None:
     load_builders(flatten(config.model_dump()))
     _refuse_changes(config, job)

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 
 import torch
-from opacus import GradSampleModule
 
 from dpkfc.engine import numerics
 from dpkfc.engine.batches import (
@@ -20,6 +19,7 @@ from dpkfc.engine.core import Engine
 from dpkfc.engine.terms import Dense, Term
 from dpkfc.engine.uses import Transform, Use
 from dpkfc.errors import UnsupportedModelError
+from dpkfc.extras import require
 
 
 class OpacusEngine(Engine[None]):
@@ -49,7 +49,8 @@ class OpacusEngine(Engine[None]):
         before = {name: p.grad for name, p in parameters.items()}
         self.model.zero_grad()
         # Hooks stay on for one batch only, so that probes and evaluation never meet them.
-        hooked = GradSampleModule(self.model, loss_reduction="sum", strict=False)
+        opacus = require("opacus", "opacus")
+        hooked = opacus.GradSampleModule(self.model, loss_reduction="sum", strict=False)
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Full backward hook is firing")

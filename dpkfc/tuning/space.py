@@ -4,9 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from optuna import distributions
-
 from dpkfc.errors import UsageError
+from dpkfc.extras import require
 
 Point: TypeAlias = dict[str, Any]  # values by dotted key
 # Some overrides -> all the values of the run that they give, and those that affect its result.
@@ -24,7 +23,7 @@ _FIXED = ("epsilon", "delta", "noise_multiplier", "seed", "validation", "split_s
 class Space:
     """The keys that a study varies, and their ranges."""
 
-    ranges: dict[str, distributions.BaseDistribution]
+    ranges: dict[str, Any]  # Optuna's distributions
     start: Point  # the configured values that lie in their range
     # SGD moves by lr x clip, so lr is drawn for this clip, and rescaled for the trial's.
     lr_at_clip: float | None
@@ -82,7 +81,8 @@ def _has_effect(resolve: Resolve, key: str, values: Any) -> bool:
     return len({repr(resolve({key: value})[1]) for value in values}) > 1
 
 
-def _distribution(resolve: Resolve, key: str, values: list[Any]) -> distributions.BaseDistribution:
+def _distribution(resolve: Resolve, key: str, values: list[Any]) -> Any:
+    distributions = require("optuna.distributions", "tune")
     if len(values) > 2 or not all(type(value) in (int, float) for value in values):
         if any(isinstance(value, list | dict) for value in values):
             raise UsageError(f"the choices of task.space.{key} must be numbers or words")
@@ -94,14 +94,14 @@ def _distribution(resolve: Resolve, key: str, values: list[Any]) -> distribution
 
 
 def _at(distribution: Any, share: float) -> Any:
-    if isinstance(distribution, distributions.CategoricalDistribution):
+    if hasattr(distribution, "choices"):
         return distribution.choices[int(share * len(distribution.choices))]
     low, high = distribution.low, distribution.high
     value = low * (high / low) ** share if distribution.log else low + share * (high - low)
-    return round(value) if isinstance(distribution, distributions.IntDistribution) else value
+    return round(value) if isinstance(low, int) else value
 
 
 def _holds(distribution: Any, value: Any) -> bool:
-    if isinstance(distribution, distributions.CategoricalDistribution):
+    if hasattr(distribution, "choices"):
         return value in distribution.choices
     return value not in (None, "auto") and bool(distribution.low <= value <= distribution.high)

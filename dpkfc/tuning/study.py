@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-import optuna
-
+from dpkfc.extras import require
 from dpkfc.runs.folder import RunFolder
 from dpkfc.runs.metric_names import LOWER_IS_BETTER
 from dpkfc.tuning.space import Point, Space
@@ -14,7 +13,7 @@ from dpkfc.tuning.space import Point, Space
 class Trial:
     """One point of a search, and what came of it."""
 
-    asked: optuna.Trial
+    asked: Any  # Optuna's own trial
     point: Point
     run_id: str = ""
     score: float | None = None
@@ -26,6 +25,7 @@ class Study:
 
     def __init__(self, space: Space, metric: str, seed: int) -> None:
         self.space, self.metric, self.trials = space, f"validation_{metric}", list[Trial]()
+        optuna = self._optuna = require("optuna", "tune")
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         opening = space.opening()
         sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=len(opening))
@@ -51,7 +51,7 @@ class Study:
         elif known:
             self._study.tell(trial.asked, min(known))
         else:
-            self._study.tell(trial.asked, state=optuna.trial.TrialState.FAIL)
+            self._study.tell(trial.asked, state=self._optuna.trial.TrialState.FAIL)
 
     @property
     def best(self) -> Trial | None:
@@ -70,6 +70,6 @@ class Study:
         """Give each key its share of the variance, or none if the scores do not differ."""
         if len({trial.score for trial in self.trials} - {None}) < 2:
             return {}
-        from optuna.importance import FanovaImportanceEvaluator, get_param_importances
-
-        return get_param_importances(self._study, evaluator=FanovaImportanceEvaluator(seed=0))
+        importance = self._optuna.importance
+        evaluator = importance.FanovaImportanceEvaluator(seed=0)
+        return importance.get_param_importances(self._study, evaluator=evaluator)

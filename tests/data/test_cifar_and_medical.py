@@ -94,20 +94,15 @@ def test_a_truncated_cifar_archive(tmp_path):
         cifar.load(tmp_path, cifar.CIFAR10, ())
 
 
-@pytest.fixture
-def info(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))  # the package makes a folder there
-    import medmnist
-
-    return medmnist.INFO
+COLOURED = {"bloodmnist", "dermamnist", "pathmnist", "retinamnist"}
 
 
-def write_medmnist(folder, name, info, count=40):
+def write_medmnist(folder, name, count=40):
     """Every label in turn, and images that are 30 in the first channel and 90 in the others."""
     folder.mkdir(exist_ok=True)
     image = np.full((28, 28, 3), [30, 90, 90], np.uint8)
-    images = np.stack([image if info[name]["n_channels"] == 3 else image[:, :, 0]] * count)
-    labels = (np.arange(count) % len(info[name]["label"])).astype(np.uint8)[:, None]
+    images = np.stack([image if name in COLOURED else image[:, :, 0]] * count)
+    labels = (np.arange(count) % len(medical.SETS[name]["labels"])).astype(np.uint8)[:, None]
     arrays = {
         f"{part}_{kind}": array
         for part in ("train", "val", "test")
@@ -117,15 +112,17 @@ def write_medmnist(folder, name, info, count=40):
     return folder / f"{name}.npz"
 
 
-def test_every_2d_set_is_offered(info):
-    expected = {name for name in info if not name.endswith("3d")}
-    assert set(medical.NAMES) == expected <= set(Composer().files.options("dataset"))
+def test_every_2d_set_is_offered():
+    assert len(medical.SETS) == 12
+    assert set(medical.SETS) <= set(Composer().files.options("dataset"))
 
 
-def test_medmnist_is_downloaded_and_reports_class_metrics(tmp_path, server, info, monkeypatch):
-    path = write_medmnist(tmp_path / "served", "retinamnist", info)
-    monkeypatch.setitem(info["retinamnist"], "url", server[0] + path.name)
-    monkeypatch.setitem(info["retinamnist"], "MD5", hashlib.md5(path.read_bytes()).hexdigest())
+def test_medmnist_is_downloaded_and_reports_class_metrics(tmp_path, server, monkeypatch):
+    path = write_medmnist(tmp_path / "served", "retinamnist")
+    monkeypatch.setattr(medical, "URL", server[0] + "{}.npz")
+    monkeypatch.setitem(
+        medical.SETS["retinamnist"], "md5", hashlib.md5(path.read_bytes()).hexdigest()
+    )
     folder = train(
         tmp_path / "out",
         QUICK,
@@ -140,9 +137,9 @@ def test_medmnist_is_downloaded_and_reports_class_metrics(tmp_path, server, info
     assert "validation_auc" in metrics_of(folder)[0]
 
 
-def test_the_mix_has_47_grey_classes(tmp_path, info):
+def test_the_mix_has_47_grey_classes(tmp_path):
     for name in medical.MIXED:
-        write_medmnist(tmp_path / "medmnist", name, info)
+        write_medmnist(tmp_path / "medmnist", name)
     data = medical.medmnist_mix(DataRequest(tmp_path / "medmnist_mix", 0))
     assert (data.classes, data.shape) == (47, (1, 28, 28))
     assert data.train.targets.unique().tolist() == list(range(47))
@@ -150,7 +147,7 @@ def test_the_mix_has_47_grey_classes(tmp_path, info):
     assert data.class_names[9].startswith("bloodmnist: ")
 
 
-def test_chest_x_rays_have_several_labels_at_once(tmp_path, info):
+def test_chest_x_rays_have_several_labels_at_once(tmp_path):
     """One finding shows in the image, and the other thirteen never occur."""
     labels = np.zeros((200, 14), np.uint8)
     labels[::2, 3] = 1
@@ -168,8 +165,8 @@ def test_chest_x_rays_have_several_labels_at_once(tmp_path, info):
     assert result["test_accuracy"] > 0.5
 
 
-def test_a_damaged_medmnist_file(tmp_path, info):
-    path = write_medmnist(tmp_path / "octmnist", "octmnist", info)
+def test_a_damaged_medmnist_file(tmp_path):
+    path = write_medmnist(tmp_path / "octmnist", "octmnist")
     path.write_bytes(path.read_bytes()[:999])
     with pytest.raises(UsageError, match=r"octmnist\.npz cannot be read"):
         medical.load("octmnist", DataRequest(path.parent, 0))

@@ -157,12 +157,12 @@ def test_deleting_a_row_moves_none_at_another_site(tmp_path):
 class Study:
     """Three sites with their files and keys, and a coordinator with a certificate."""
 
-    def __init__(self, home):
+    def __init__(self, home, names=NAMES):
         self.home, self.processes = home, []
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.address = f"task.address=127.0.0.1:{free.getsockname()[1]}"
         pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
-        for seed, name in enumerate(NAMES):
+        for seed, name in enumerate(names):
             write_table(home / f"{name}.csv", stays(150 + 50 * seed, seed))
             key = ec.generate_private_key(ec.SECP384R1())
             (home / f"{name}.key").write_bytes(
@@ -185,7 +185,7 @@ class Study:
             key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain)
         )
 
-    def start(self, name, *options):
+    def command(self, name):
         home = self.home
         own = (
             f"task=site dataset.path={home / name}.csv task.key={home / name}.key "
@@ -196,10 +196,12 @@ class Study:
                 f"task=coordinate task.public_keys={home} task.certificate={home}/tls.crt "
                 f"task.key={home}/tls.key"
             )
-        ledgers = str(home / name / "ledgers")
-        process = spawn(
-            logged, home / name, STUDY, own, self.address, *options, DPKFC_LEDGERS=ledgers
-        )
+        return STUDY, own, self.address
+
+    def start(self, name, *options):
+        home = self.home / name
+        ledgers = str(home / "ledgers")
+        process = spawn(logged, home, *self.command(name), *options, DPKFC_LEDGERS=ledgers)
         self.processes.append(process)
         return process
 

@@ -19,8 +19,8 @@ from dpkfc.privacy.noise import GaussianNoise
 from dpkfc.privacy.streams import Streams
 from tests.commands import config_of
 from tests.engine.test_layers import CASES
-from tests.layers import random_targets, small_cnn, small_images
-from tests.oracle import PRECONDITIONERS, assert_matches_with, cross_entropy, squared_error
+from tests.layers import random_targets
+from tests.oracle import PRECONDITIONERS, cross_entropy, squared_error
 
 # Their own forward makes a CPU tensor.
 PORTABLE = [case for case in CASES if not case.startswith("shared_positions")]
@@ -114,47 +114,6 @@ def test_a_step_neither_mixes_devices_nor_reads_a_value(case, kind):
     with OneDevice():
         private.step(to_device(inputs, meta), targets)
     assert all(p.grad.is_meta for p in model.parameters() if p.requires_grad)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("case", PORTABLE)
-def test_layers_on_a_gpu(case, kind):
-    model, inputs = CASES[case]()
-    model, inputs = (
-        model.double().cuda(),
-        (inputs.double() if inputs.is_floating_point() else inputs).cuda(),
-    )
-    assert_matches_with(kind, model, squared_error, inputs, random_targets(model, inputs))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("seed", [0, None])
-@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
-def test_a_step_does_not_wait_for_the_gpu(seed, autocast):
-    kfac = dpkfc.Kfac(dpkfc.PinkNoise((1, 8, 8)), refresh_epochs=None)
-    private = private_for(
-        small_cnn().cuda(), cross_entropy, 40, seed=seed, autocast=autocast, preconditioner=kfac
-    )
-    x, y = small_images(40)
-    try:
-        for batch in private.batches():
-            private.step(x[batch], y[batch])
-            torch.cuda.set_sync_debug_mode("error")
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert all(p.isfinite().all() for p in private.model.parameters())
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("seed", [0, None])
-def test_noise_on_a_gpu(seed):
-    noise, host = GaussianNoise(2.0, Streams.create(seed)), torch.zeros(2**18)
-    device = host.cuda()
-    noise.add_to([device], 0)
-    noise.add_to([host], 0)
-    assert float(device.std()) == pytest.approx(2, rel=0.01)
-    if seed is None:
-        torch.testing.assert_close(device.cpu(), host)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="torch can use a GPU here")

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from dpkfc.extras import require
 from dpkfc.integrations.opacus.engine import PrivacyEngine
 from dpkfc.integrations.opacus.validator import ModuleValidator
 from dpkfc.integrations.opacus.wrappers import BatchMemoryManager
@@ -13,6 +14,4 @@ def __getattr__(name: str) -> Any:
     """Opacus's own schedulers, such as ExponentialNoise, work here as they are."""
     if not name.endswith(("Noise", "GradClip")):
         raise AttributeError(name)
-    from opacus import schedulers
-
-    return getattr(schedulers, name)
+    return getattr(require("opacus.schedulers", "opacus"), name)
