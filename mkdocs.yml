@@ -8,6 +8,7 @@ theme:
 
 nav:
   - index.md
+  - install.md
   - Training:
       - configuration.md
       - hydra.md
@@ -35,6 +36,7 @@ nav:
   - Experiments:
       - runs.md
       - sweeps.md
+      - gpus.md
       - auto.md
       - tuning.md
       - reports.md

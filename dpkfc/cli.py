@@ -3,7 +3,6 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 
 from more_itertools import always_iterable
 
@@ -17,6 +16,7 @@ from dpkfc.config.printing import INFO, config_text, info_lines
 from dpkfc.errors import UsageError
 from dpkfc.tasks.dispatch import dispatch
 from dpkfc.terminal import reporting_errors
+from dpkfc.version import __version__
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -30,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _run(arguments: Sequence[str]) -> None:
     flags = _flags(arguments)
     if flags.version or flags.hydra_help:
-        print(HYDRA_HELP if flags.hydra_help else f"dpkfc {metadata.version('dpkfc')}")
+        print(HYDRA_HELP if flags.hydra_help else f"dpkfc {__version__}")
         return
     composer = Composer(flags.config_dir, flags.config_name, flags.multirun, arguments)
     may_sweep = flags.multirun or flags.help or bool(flags.cfg or flags.info)

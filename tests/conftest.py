@@ -90,8 +90,14 @@ def gpu():
     return _find_gpu()[1]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not _find_gpu():
+        if item.config.getoption("require_gpu"):
+            pytest.exit("torch sees no GPU here", returncode=1)
         pytest.skip("no GPU")
 
 

@@ -15,7 +15,7 @@ from tests.test_layering import LAYERS
 
 DOCS = ROOT / "docs"
 EXTENDING = (DOCS / "extending.md").read_text()
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(DOCS.glob("*.md"))]
 
 
 def commands_of(text):

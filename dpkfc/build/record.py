@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
-from importlib import metadata
 from typing import Any
 
 import torch
@@ -30,6 +29,7 @@ from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.statement import statement
 from dpkfc.runs.folder import RunFolder, command_comment
 from dpkfc.runs.tracker import TrackedRun
+from dpkfc.version import __version__
 
 _LABELS = (
     "The classes were read from the rows without noise, so the weights' shape and the class names "
@@ -77,7 +77,7 @@ def initial_result(config: Config, data: Fingerprints) -> dict[str, Any]:
         "data_fingerprint": data.private,
         "plugin_code": plugin_code(config),
         "results_version": RESULTS_VERSION,
-        "dpkfc_version": _version(),
+        "dpkfc_version": __version__,
     }
 
 
@@ -265,10 +265,3 @@ def _unprotected(config: Config) -> list[str]:
     if config.diagnostics:
         lines.append("The metrics under `nonprivate/`, read from training data without noise.")
     return lines
-
-
-def _version() -> str | None:
-    try:
-        return metadata.version("dpkfc")
-    except metadata.PackageNotFoundError:  # a checkout that was never installed
-        return None

@@ -3,7 +3,6 @@
 import hashlib
 import json
 from dataclasses import replace
-from importlib import metadata
 from typing import Any
 
 import numpy as np
@@ -25,6 +24,9 @@ from dpkfc.engine.ranks import Ranks
 from dpkfc.errors import UsageError
 from dpkfc.precondition.base import Preconditioner
 from dpkfc.privacy.streams import Streams
+from dpkfc.version import __version__
+
+OUR_VERSION = {"the version of dpkfc": __version__}
 
 
 def refuse_across_sites(config: Config, data: Data, preconditioner: Preconditioner | None) -> None:
@@ -90,7 +92,7 @@ def terms_of(config: Config, data: Data | None = None) -> dict[str, Any]:
         if key == "dataset.rows_per_user"
         or not (key.startswith("dataset.") or key in ("sites.role", "sites.count"))
     }
-    terms["the version of dpkfc"] = metadata.version("dpkfc")
+    terms |= OUR_VERSION
     if data is not None:
         schema = Schema.of(data)  # how a file is spelled is each site's own affair
         source = Source(

@@ -29,6 +29,7 @@ from dpkfc.training.loader import Draw, PrivateLoader, options_of
 from dpkfc.training.optimizers import announce_noise
 from dpkfc.training.steps import only_optimized
 from dpkfc.training.user_loop import LoopGradient
+from dpkfc.version import __version__
 
 __all__ = ["PrivateTrainer"]
 
@@ -178,6 +179,7 @@ class PrivateTrainer(Trainer):
                 probes=None,
                 words=None,
                 unprotected=unprotected,
+                remarks=[f"It was trained by dpkfc {__version__}."],
             )
             write_text(folder / "privacy.md", text, "output_dir")
             state = {

@@ -43,6 +43,7 @@ class LocalLauncher:
         # All get as many threads, as that count affects rounding.
         threads = str(max(1, torch.get_num_threads() // slots))
         environment = os.environ | submission.environment | dict.fromkeys(THREAD_VARIABLES, threads)
+        environment["PYTHONIOENCODING"] = "utf-8"  # on Windows, a log could not hold every name
         environment.pop("WANDB_SERVICE", None)  # each run starts its own
         environment.setdefault("WANDB_ERROR_REPORTING", "false")
         command, pipe = [sys.executable, "-m", "dpkfc.sweep.pool"], subprocess.PIPE

@@ -16,7 +16,7 @@ from dpkfc.build.devices import choose_device
 from dpkfc.build.objective import evaluator_of
 from dpkfc.build.plan import user_level
 from dpkfc.build.record import describe, initial_result, statement_of, tracked_run
-from dpkfc.build.sites import hash_of, terms_of
+from dpkfc.build.sites import OUR_VERSION, hash_of, terms_of
 from dpkfc.build.training import require_guarantee
 from dpkfc.config.identity import Fingerprints
 from dpkfc.config.schema import Config
@@ -109,7 +109,8 @@ class _Remote(Federation):
             folder.create()
             write_json(path, {"format_version": VERSION} | agreed)
         agreed = read_versioned(path, VERSION)
-        self._terms, self._units = agreed["terms"], agreed["units"]
+        # A study goes on after an upgrade, once its sites have made it too.
+        self._terms, self._units = agreed["terms"] | OUR_VERSION, agreed["units"]
         level = user_level(config, self._terms["unit"] == "user")
         group = level.rows if level and level.sampling == "examples" else 1
         self.terms, rate = hash_of(self._terms), config.sites.rate

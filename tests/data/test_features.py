@@ -1,5 +1,7 @@
 import stat
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -31,6 +33,14 @@ def test_cached_features_are_the_backbones_output(tmp_path, digits):
         for name, split in features.of(digits).splits.items():
             expected = features.model.backbone(digits.prepare(digits.splits[name].inputs))
             torch.testing.assert_close(split.inputs, expected)
+
+
+def test_features_keep_each_rows_user(tmp_path, digits):
+    """Or a selection would score all of a user's rows, under the noise for one."""
+    users = np.arange(len(digits.train), dtype=np.uint64) // 4
+    train, validation = replace(digits.train, users=users).hold_out(0.3, 0, "validation")
+    found = features_of(tmp_path).of(replace(digits, train=train, validation=validation))
+    assert len(found.validation.one_row_each()) == validation.units < len(validation) / 3
 
 
 def test_the_cache_goes_by_content(tmp_path, digits):

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 import dpkfc
 from dpkfc.build.assemble import assemble
 from dpkfc.build.data import load_private
-from dpkfc.build.sites import terms_of
+from dpkfc.build.sites import hash_of, terms_of
 from dpkfc.federated.site import Site
 from dpkfc.federated.wire import Letter, packed, unpacked
 from dpkfc.runs.folder import RunFolder
@@ -140,6 +140,15 @@ def test_a_coordinator_cannot_claim_users_for_sites_that_protect_rows(tmp_path):
     link = SimpleNamespace(exchange=lambda *_, **__: {"north": hello})
     with pytest.raises(dpkfc.UsageError, match="protect only rows"):
         _Remote(ours, link, RunFolder(tmp_path / "run"), ["north"])
+
+
+def test_a_stopped_study_goes_on_once_all_have_upgraded(tmp_path):
+    config = config_of(STUDY, write_table(tmp_path / "a.csv", stays()), "sites.count=1")
+    terms = terms_of(config, load_private(config))
+    stored = {"terms": terms | {"the version of dpkfc": "0.1.0"}, "units": {"north": 9}}
+    (tmp_path / "sites.json").write_text(json.dumps({"format_version": 1} | stored))
+    asked = _Remote(config, None, RunFolder(tmp_path), ["north"]).terms
+    assert asked == hash_of(terms) != hash_of(stored["terms"])
 
 
 def test_deleting_a_row_moves_none_at_another_site(tmp_path):

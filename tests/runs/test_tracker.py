@@ -36,6 +36,17 @@ def service(tmp_path):
         yield running
 
 
+@pytest.mark.parametrize(("stated", "project"), [("", "theirs"), ("wandb.project=typed", "typed")])
+def test_wandbs_variables_beat_our_defaults_and_lose_to_the_command(
+    tmp_path, monkeypatch, stated, project
+):
+    for name, value in {"PROJECT": "theirs", "ENTITY": "team", "TAGS": "a,b"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    info = wandb_files.run_info(*wandb_files.run_files(train(tmp_path, TRACKED, stated)))
+    assert (info.project, info.entity) == (project, "team")
+    assert {"a", "b", "digits"} <= {*info.tags}
+
+
 def test_a_run_is_mirrored_without_extras(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("SLURM_JOB_ACCOUNT", "secret-account")
     folder = train(tmp_path, TRACKED, "name=study epsilon=2 seed=4 wandb.tags=[mine]")

@@ -5,9 +5,11 @@ import shutil
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from dpkfc.runs.folder import RunFolder
 from dpkfc.runs.status import states_of
 from dpkfc.sweep.local import orders
 from dpkfc.sweep.submission import Job, Submission
@@ -171,3 +173,13 @@ def test_a_refused_rerun_puts_the_results_back(tmp_path):
     with pytest.raises(SystemExit, match="2"):
         run(tmp_path, QUICK, "name=a%b -m launcher=slurm rerun=true")
     assert result_of(folder)["status"] == "complete"
+
+
+def test_a_held_run_is_seen_where_there_is_no_fcntl(tmp_path, monkeypatch):
+    monkeypatch.setattr("dpkfc.runs.folder.sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setitem(sys.modules, "fcntl", None)
+    held = RunFolder(tmp_path / "run")
+    assert not held.is_busy()
+    with held.locked():
+        assert held.is_busy()
+    assert not held.is_busy()

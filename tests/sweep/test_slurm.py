@@ -143,6 +143,24 @@ def test_a_run_on_two_nodes_is_preempted_and_ends_as_if_it_had_not_been(tmp_path
     assert_same_run(folder, *folders(tmp_path / "whole"))
 
 
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ("launcher.additional_parameters.no_requeue=true", "SLURM refused"),
+        ("launcher.timeout_min=9 launcher.max_num_timeout=0", "it met its time limit"),
+    ],
+)
+def test_a_job_that_is_not_requeued_says_so_and_resumes_by_hand(tmp_path, options, reason):
+    (brake := tmp_path / "brake").touch()
+    launcher = start(tmp_path, SUBMIT, *RUN, options, env={"BRAKE": str(brake)})
+    slurm("scancel", "--signal=USR2", training_job(tmp_path))
+    assert f"(failed): the run is saved, but its job was not requeued: {reason}" in finish(
+        launcher, code=1
+    )
+    assert reason in next(tmp_path.glob("*/_submissions/*/logs/*.out")).read_text()
+    assert "resuming at step" in (train(tmp_path, *RUN) / "run.log").read_text()
+
+
 def test_a_step_that_is_bound_to_fewer_cores_than_its_job_says_so(tmp_path):
     """A user's own script, in which srun does not inherit --cpus-per-task."""
     command = shlex.join(

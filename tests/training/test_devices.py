@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import dpkfc
 from dpkfc.benchmark.meters import Operations
+from dpkfc.build import devices
 from dpkfc.build.assemble import build_model
 from dpkfc.build.data import load_private
 from dpkfc.build.devices import choose_device
@@ -133,3 +134,21 @@ def test_a_job_whose_gpu_torch_cannot_use_stops_and_says_why(monkeypatch, given)
     ):
         choose_device(config_of())
     assert choose_device(config_of("device=cpu")).type == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("reason", "cuda", "is_advised"),
+    [
+        ("The NVIDIA driver on your system is too old (found version 12040). Please", "13.2", True),
+        ("CUDA error: no kernel image is available for execution on the device\nSee", "13.0", True),
+        ("CUDA error: no kernel image is available for execution on the device", "12.6", False),
+        ("Found no NVIDIA driver on your system. Please check", "13.2", False),
+    ],
+)
+def test_an_older_driver_or_card_is_told_which_torch_to_install(
+    monkeypatch, reason, cuda, is_advised
+):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    message = devices._cannot("start CUDA", RuntimeError(reason))
+    assert ("--torch-backend=cu126" in message) == is_advised
+    assert reason[:30] in message
