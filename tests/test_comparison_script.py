@@ -2,6 +2,8 @@
 
 import math
 
+import pytest
+
 from sweeps import compare
 
 
@@ -18,6 +20,7 @@ def test_a_climb_ends_where_every_neighbour_was_tried_and_is_no_better():
     assert all(point in tried for point in compare.neighbours(best, keys))
 
 
+@pytest.mark.slow
 def test_a_comparison_prints_a_line_for_each_method(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(compare.TASKS, "tiny", "model=logreg steps=2 privacy.accountant=rdp")
     monkeypatch.setitem(compare.LEFT_OUT, "tiny", [*compare.METHODS][2:])

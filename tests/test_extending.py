@@ -40,6 +40,7 @@ def configured(*overrides):
     return config_of(QUICK, "model=optioned", *overrides, folders=[PLUGINS])
 
 
+@pytest.mark.slow
 def test_a_short_plugin_is_swept_audited_and_reported(tmp_path):
     files = PLUGINS / "my_method.py", PLUGINS / "method" / "gentle.yaml"
     assert sum(len(path.read_text().splitlines()) for path in files) < 60
@@ -115,6 +116,7 @@ def test_a_schedule_scales_each_groups_own_rate(tmp_path):
     assert weights["1.weight"].abs().max() > 1 / 8  # where it can start
 
 
+@pytest.mark.slow
 def test_an_edited_plugin_is_noticed(tmp_path):
     shutil.copytree(PLUGINS, mine := tmp_path / "mine")
     command = ["-cd", mine], QUICK, "method=gentle"
@@ -199,6 +201,7 @@ def test_a_sampled_event_is_accounted_as_dp_accounting_does():
     assert compose(releases, 1e-5, "rdp").epsilon > expected
 
 
+@pytest.mark.slow
 def test_an_audit_refutes_a_false_event_and_no_true_one(tmp_path, capsys):
     audit = *EXTRAS, "task=audit privacy=own audit.steps=16"
     run(tmp_path, *audit, "privacy.law=normal")

@@ -6,6 +6,8 @@ import pytest
 from tests.commands import ROOT, finish, folders, result_of, start
 from tests.installed import build_wheel, install
 
+pytestmark = pytest.mark.slow
+
 
 def git_url(folder):
     for name in ("dpkfc", "conf", "sweeps"):

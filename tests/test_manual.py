@@ -46,6 +46,7 @@ def outputs(home, tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_the_worked_example_is_swept_audited_and_reported(outputs, capsys):
     for command in WORKED:
         run(outputs, command, QUICK, "audit.steps=32" if "task=audit" in command else "")

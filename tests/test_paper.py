@@ -41,6 +41,7 @@ def root(tmp_path_factory):
     return root
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sweep", SWEEPS)
 def test_every_method_and_data_set_of_a_sweep_runs(tmp_path, root, monkeypatch, sweep):
     monkeypatch.setenv("HOME", str(tmp_path))  # medmnist makes a folder there

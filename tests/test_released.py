@@ -20,7 +20,7 @@ from tests.commands import (
 )
 from tests.tables import ROLES, patients, write_table
 
-pytestmark = pytest.mark.xdist_group("released")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("released")]
 
 RUN = ["-cd", PLUGINS], QUICK, "model=scripted"
 CASES = {  # name: (overrides, the step at which it is interrupted)

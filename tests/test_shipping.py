@@ -76,6 +76,7 @@ def test_an_export_holds_only_what_may_leave(trained):
     assert "=1+1, east, west" in files["README.md"].decode()
 
 
+@pytest.mark.slow
 def test_another_process_reproduces_the_held_out_metrics_from_the_raw_rows(trained, tmp_path):
     folder, shipped, test = trained
     moved = shutil.copytree(shipped, tmp_path / "elsewhere")
@@ -136,6 +137,7 @@ def test_what_cannot_be_trusted_is_refused(trained, tmp_path, capsys):
     assert "no privacy guarantee" in (forced / "README.md").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -232,6 +234,7 @@ def test_a_pretrained_text_model_ships_without_its_source(tmp_path):
     assert dpkfc.load(shipped).predict_proba(["a good film"]).shape == (1, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it limits the address space")
 def test_running_out_of_memory_gives_a_message(tmp_path):
     program = (

@@ -21,6 +21,7 @@ def frame():
     return pd.read_csv(io.StringIO("\n".join([VISIT_COLUMNS, *visits()])))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @parametrize_with_checks([PrivateClassifier(**WEAK), PrivateRegressor(**WEAK)])
 def test_scikit_learns_checks(estimator, check):

@@ -3,7 +3,7 @@
 import io
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import safetensors.torch
@@ -93,9 +93,9 @@ class Model:
     @property
     def generator(self) -> RowGenerator:
         """The module, if it is one that writes synthetic rows."""
-        if not isinstance(self.module, RowGenerator):
+        if not all(hasattr(self.module, name) for name in ("coding", "units", "sample")):
             raise UsageError("this model predicts, and writes no rows. Use one of task=synthesize.")
-        return self.module
+        return cast(RowGenerator, self.module)
 
     def predictions(self, rows: NewRows) -> NDArray[Any]:
         """Compute the probabilities, or the numbers, of rows that are already read."""

@@ -2,7 +2,7 @@
 
 import csv
 import io
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -11,7 +11,6 @@ from dpkfc.privacy.streams import Streams
 from dpkfc.synthesis.cells import Coding
 
 
-@runtime_checkable
 class RowGenerator(Protocol):
     """A fitted model of a table. `units` is the number of rows or users that it was fitted to."""
 

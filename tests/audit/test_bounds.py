@@ -48,6 +48,7 @@ def test_one_runs_guesses(counts, delta, expected, within):
     assert bounds.from_guesses(*counts, delta, 0.05) == pytest.approx(expected, abs=within)
 
 
+@pytest.mark.slow
 def test_guesses_at_randomised_response_keep_their_confidence():
     excesses = 0
     for _ in range(200):

@@ -22,12 +22,14 @@ def notes(tmp_path):
     return write_table(tmp_path / "notes.csv", rows, "note,y"), ["dataset.test_share=0.5"]
 
 
+@pytest.mark.slow
 def test_the_product_is_not_refuted(tmp_path, notes):
     run(tmp_path, AUDIT, *notes)
     (record,) = records(tmp_path)
     assert record["epsilon_lower_bound"] < record["epsilon_claimed"] < record["refutable_below"]
 
 
+@pytest.mark.slow
 def test_a_split_by_position_is_refuted(tmp_path, notes, monkeypatch):
     monkeypatch.setattr(
         types, "held_by_content", lambda keys, *coins: held_by_position(len(keys), *coins)

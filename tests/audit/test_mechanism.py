@@ -18,6 +18,7 @@ GAUSSIAN_STEP = "noise_multiplier=1 epochs=1 method=dp_sgd"
 TRUE_EPSILON = 4.3772
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "engine"),
     [
@@ -37,6 +38,7 @@ def test_no_method_is_refuted(method, engine):
         assert 0.6 * finding.epsilon_claimed < finding.bound(0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -148,6 +150,7 @@ def test_the_bound_on_an_unsampled_gaussian_step_is_tight():
     assert 3.9 <= finding.bound(0.05) <= TRUE_EPSILON
 
 
+@pytest.mark.slow
 def test_over_200_seeds_the_bound_keeps_its_confidence(monkeypatch):
     """Only the search for the worst canary is cut short, since here all are as bad."""
     monkeypatch.setattr(

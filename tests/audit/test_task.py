@@ -28,6 +28,7 @@ FEW = {
 }
 
 
+@pytest.mark.slow
 def test_an_audit_is_saved_tracked_and_reported(tmp_path, capsys):
     record = audit(tmp_path, SMALL, "wandb.mode=offline epsilon=2")
     assert 1.5 < record["epsilon_lower_bound"] < record["epsilon_claimed"] <= 2
@@ -52,6 +53,7 @@ def test_an_audit_is_saved_tracked_and_reported(tmp_path, capsys):
     assert "its audit.json has a bad refuted" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_refuted_claim_exits_non_zero_after_the_whole_grid(tmp_path, monkeypatch, capsys):
     faults.preconditioning_after_clipping(monkeypatch)
     with pytest.raises(SystemExit, match="1"):
@@ -63,6 +65,7 @@ def test_a_refuted_claim_exits_non_zero_after_the_whole_grid(tmp_path, monkeypat
     assert "(refuted): epsilon is at least" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_one_run_finds_canaries_in_proportion_to_the_noise(monkeypatch):
     options = SMALL, "audit=one_run model=mlp batch_size=727 epochs=8 audit.canaries=300"
     exposed = finding_of(*options, LEAKY, "epochs=30")
@@ -73,6 +76,7 @@ def test_one_run_finds_canaries_in_proportion_to_the_noise(monkeypatch):
     assert finding_of(*options, "epsilon=1").refutations()
 
 
+@pytest.mark.slow
 def test_the_poison_shows_without_noise_and_not_with_it(tmp_path):
     options = QUICK, "audit=clipbkd audit.models=15 audit.copies=8"
     exposed = audit(tmp_path / "plain", *options, "method=nonprivate")
@@ -85,6 +89,7 @@ def test_the_poison_shows_without_noise_and_not_with_it(tmp_path):
     assert sorted(plan["sampling_rate"] for plan in plans) == [256 / 1462] * 10 + [256 / 1454]
 
 
+@pytest.mark.slow
 def test_membership_is_inferred_from_an_overfitted_model_and_resumes(tmp_path):
     options = QUICK, LEAKY, "audit=membership audit.per_class=[5] batch_size=16 epochs=20"
     loss, lira = audit(tmp_path, *options, "audit.models=8")["measured"]
@@ -101,6 +106,7 @@ def test_membership_is_inferred_from_an_overfitted_model_and_resumes(tmp_path):
     assert [path.stat().st_mtime_ns for path in kept] == written
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", FEW)
 def test_every_audit_takes_tokens_and_a_frozen_backbone(tmp_path, capsys, kind):
     write_sst2(tmp_path / "data" / "sst2")

@@ -56,6 +56,7 @@ def test_data_root(monkeypatch, tmp_path):
     assert config_of("data_root=/other").data_root == "/other"
 
 
+@pytest.mark.slow
 @given(
     st.from_regex(r"[0-9a-zé_<&][0-9a-zé_ =<>&#%()\[\]+.-]{0,8}", fullmatch=True).filter(
         lambda text: text != "null"
@@ -78,6 +79,7 @@ def test_grids():
     assert (config.name, config.seed, config.dataset.name) == ("paper_mnist", 5, "mnist")
 
 
+@pytest.mark.slow
 def test_every_sweep_file_composes():
     composer = Composer()
     for name in composer.files.options("sweeps"):

@@ -41,6 +41,7 @@ def test_a_row_of_the_manual(line, capsys):
         assert expected in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_targets_are_swept_in_other_processes_and_recorded(tmp_path, home):
     run(tmp_path / "out", "-m -cp mine -cn study seed=0 optimizer.alpha=0.9,0.5", FAST)
     first, second = folders(tmp_path / "out")

@@ -186,6 +186,7 @@ def hub(tmp_path):
         running.shutdown()
 
 
+@pytest.mark.slow
 def test_a_data_set_by_id_comes_through_the_real_client(tmp_path, hub):
     # The viewer and the download counter are other hosts, which a test has no business with.
     program = (

@@ -48,6 +48,7 @@ def test_a_wrong_download_is_not_kept(publisher, tmp_path, content):
     assert [path.name for path in (tmp_path / "data").iterdir() if path.suffix != ".lock"] == []
 
 
+@pytest.mark.slow
 def test_a_download_that_breaks_off_is_tried_again(tmp_path):
     lengths = [3, 7]
 

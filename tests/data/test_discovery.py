@@ -41,6 +41,7 @@ def noisy_sum(noise, seed):
     return Guarantee({"": (planned,)}, 1e-5, "rdp").noisy_sum(planned, 1, Streams.create(seed))
 
 
+@pytest.mark.slow
 def test_a_path_and_a_label_give_a_calibrated_model(tmp_path, table, capsys):
     folder = train(tmp_path / "out", VISITS, table)
     roles, result, output = roles_of(folder), result_of(folder), capsys.readouterr()
@@ -130,6 +131,7 @@ def test_what_one_row_alone_holds_is_never_exported(tmp_path, epsilon):
     assert result_of(folder)["subject"]["trained_rows"] == 1501
 
 
+@pytest.mark.slow
 def test_the_file_audit_refutes_discovery_only_without_its_noise(tmp_path, monkeypatch):
     rows = ["zebra,no", *(f"{'ab'[n % 2]},{['no', 'yes'][n % 2]}" for n in range(1500))]
     audit = (

@@ -214,6 +214,7 @@ def test_both_tracks_send_only_their_adapters(root, tmp_path, track):
     assert result["total_bytes_up"] == pytest.approx(3 * 2 * adapters * bits / 8, rel=0.02)
 
 
+@pytest.mark.slow
 def test_both_attacks_find_the_providers_of_a_model_without_privacy(root, tmp_path):
     learning = (
         "method=nonprivate optimizer=adam lr=0.002 trainable=all batch_size=40 epochs=600 "

@@ -80,6 +80,7 @@ def splits(overrides):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reader", [csv, parquet, texts, arrays, images, hub, plugin])
 @settings(max_examples=12)
 @given(values=st.sampled_from([2, 20, 256]), seed=st.integers(0, 99), place=st.integers(0, 79))

@@ -111,6 +111,7 @@ def test_scores_use_every_reference():
     assert short == pytest.approx({"bleu": 100 * math.exp(1 - 10 / 9), "rouge_l": 100 * 17 / 18})
 
 
+@pytest.mark.slow
 def test_a_model_learns_to_write(small, tmp_path, capsys):
     options = "trainable=all optimizer=adam batch_size=32 epochs=30 eval_epochs=30 eval_start=true"
     folder = train(tmp_path, small, "dataset=e2e noise_multiplier=0.1 kfac.probes=16", options)

@@ -245,6 +245,7 @@ def study(tmp_path):
         process.kill()
 
 
+@pytest.mark.slow
 def test_three_real_sites_match_the_simulation_once_they_agree(study, tmp_path):
     options = (
         "method=dp_fedavg_kfac epsilon=inf release=false fedavg.batch_size=2 model=mlp "
@@ -295,6 +296,7 @@ def answer_too_late(home, address):
     flower.serve(address, home / "west.key", None, answer)
 
 
+@pytest.mark.slow
 def test_a_finished_site_leaves_even_if_its_last_answer_finds_no_coordinator(study, tmp_path):
     address = study.address.removeprefix("task.address=")
     study.processes += [spawn(side, tmp_path, address) for side in (ask_once, answer_too_late)]
@@ -307,6 +309,7 @@ def test_a_finished_site_leaves_even_if_its_last_answer_finds_no_coordinator(stu
     assert site.exitcode == 0
 
 
+@pytest.mark.slow
 def test_training_outlasts_a_killed_site_and_a_killed_coordinator(study, tmp_path):
     options = ["sites.rounds=30", "dataset.budget=3", "task.timeout=120"]
     sites = {name: study.start(name, *options[:2]) for name in NAMES}
@@ -340,6 +343,7 @@ def test_training_outlasts_a_killed_site_and_a_killed_coordinator(study, tmp_pat
     assert "against the coordinator" in model.statement
 
 
+@pytest.mark.slow
 def test_a_site_that_stays_away_is_left_out_and_a_stranger_is_not_let_in(study, tmp_path):
     (tmp_path / "west.pub").unlink()
     stranger, south, north = (study.start(name, "sites.rounds=20") for name in NAMES[::-1])

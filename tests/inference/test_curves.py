@@ -80,6 +80,7 @@ def waves(path, count=600):
     return [f"dataset.path={path}"]
 
 
+@pytest.mark.slow
 def test_a_table_becomes_a_curve_once_and_its_queries_are_free(tmp_path, capsys):
     command = ROLES, waves(tmp_path / "a.csv"), "task=curve model.steps=300 epsilon=8"
     folder = train(tmp_path, *command)
@@ -105,6 +106,7 @@ def test_a_table_becomes_a_curve_once_and_its_queries_are_free(tmp_path, capsys)
     assert 8 < total["epsilon"] < 9 < 12 < result_of(again)["epsilon_total"]
 
 
+@pytest.mark.slow
 def test_the_stored_encoding_has_the_accounted_noise(tmp_path):
     command = (
         ROLES,

@@ -99,6 +99,7 @@ def test_a_regressions_own_units_cancel_from_its_gradient(tmp_path, family):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("covariance", ["diagonal", "full"])
 def test_linear_regression_tends_to_its_exact_posterior(covariance):
     x = torch.randn(100, 2) @ torch.tensor([[1.0, 0.8], [0.0, 0.6]])
@@ -121,6 +122,7 @@ def test_linear_regression_tends_to_its_exact_posterior(covariance):
     assert fitted.converged
 
 
+@pytest.mark.slow
 def test_a_constrained_prior_users_a_ledger_and_arviz(tmp_path):
     faces = torch.tensor([0, 0, 1, 2] * 500)
     arguments = (
@@ -168,6 +170,7 @@ def test_the_noise_of_the_average_comes_from_block_means():
     assert model.drifting.sum() <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", OUTCOMES)
 def test_coefficients_are_in_the_columns_own_units(tmp_path, capsys, family):
     command = (
@@ -188,6 +191,7 @@ def test_coefficients_are_in_the_columns_own_units(tmp_path, capsys, family):
     assert (folder / "figure.pdf").stat().st_size
 
 
+@pytest.mark.slow
 def test_a_raw_file_needs_only_its_label_and_a_sweep_is_reported(tmp_path, capsys):
     reader = (
         "dataset=csv dataset.label=ill",

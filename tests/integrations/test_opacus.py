@@ -338,6 +338,7 @@ def test_shuffled_batches_are_charged_an_epoch_at_a_time():
     assert engine.accountant.history == [(5.0, 1.0, 3)]
 
 
+@pytest.mark.slow
 def test_a_budget_survives_a_checkpoint_is_charged_once_and_then_ends(tmp_path):
     def start():
         engine = PrivacyEngine(accountant="rdp", ledger="visits", budget=2.5)

@@ -118,6 +118,7 @@ def until_killed(home):
     with_lora(home, Kill()).train()
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_and_ends_at_its_budget(tmp_path):
     (broken := with_lora(tmp_path / "broken")).compute_loss = None  # it must spend nothing
     with pytest.raises(TypeError):

@@ -24,6 +24,7 @@ def test_a_private_factor_on_scattering_features_learns(tmp_path):
     assert result_of(folder)["test_accuracy"] > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

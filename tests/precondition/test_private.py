@@ -110,6 +110,7 @@ def test_noise_alone_leaves_no_direction_and_a_spike_keeps_its_size():
     assert (float(values[0]), float(values.sum())) == pytest.approx((0.03, 1), abs=0.003)
 
 
+@pytest.mark.slow
 def test_the_release_has_the_planned_sample_and_noise(monkeypatch):
     seen, fetched, original = [], [], dpkfc.PrivateKfac.corrected
 
@@ -138,6 +139,7 @@ def test_the_release_has_the_planned_sample_and_noise(monkeypatch):
     assert torch.corrcoef(torch.stack(seen).flatten(1))[0, 1].abs() < 0.04
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("epsilon", [0.5, 8])
 def test_both_kinds_of_release_fit_in_the_budget(epsilon):
     options = {"dataset_size": 60_000, "batch_size": 1000, "epochs": 3, "epsilon": epsilon}

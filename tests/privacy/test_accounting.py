@@ -73,6 +73,7 @@ def test_a_fallback_is_named():
     assert epsilon_bound(1.0, 0.01, 1000, 1e-16, "pld").accountant == "rdp"
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(
     epsilon=st.sampled_from([0.01, 0.3, 1, 8, 1000]),

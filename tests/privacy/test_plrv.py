@@ -72,6 +72,7 @@ def one_hot(k, reach, schedule, rough):
     return losses.self_compose(schedule.steps).get_epsilon_for_delta(1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"k={case[0]:g}")
 def test_reference_values(case):
     k, theta, clip, sizes, parameters, published, later, sound, flat, single = case
@@ -112,6 +113,7 @@ def test_it_needs_twice_the_variance(k, ratio):
     )
 
 
+@pytest.mark.slow
 def test_calibration_uses_the_sound_accountant_and_no_other():
     schedule = Schedule(60000, 128, 1407)
     plan = plan_of(8000, schedule, epsilon=3.5967)
@@ -123,6 +125,7 @@ def test_calibration_uses_the_sound_accountant_and_no_other():
         Plrv(2)
 
 
+@pytest.mark.slow
 def test_the_budget_labels_the_authors_figure(tmp_path, capsys):
     sizes = "task.dataset_size=60000 batch_size=128 task.steps=1407 task.parameters=26000"
     run(tmp_path, "task=budget privacy=plrv privacy.k=8000 task.theta=2.1e-4 clip=1", sizes)

@@ -34,6 +34,7 @@ def test_the_device_keystream_equals_openssls(key, skipped, count):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "rate"), [(1000, 0.6), (200, 0.05), (20, 0.01)])
 def test_batches_are_poisson(size, rate):
     sampler, draws = PoissonSampler(size, rate, STREAMS["seeded"]), 3000

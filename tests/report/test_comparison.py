@@ -96,6 +96,7 @@ def test_another_privacy_target_is_no_baseline(tmp_path, other):
     assert other == "epsilon=1" or other.partition("=")[0] in row[1]
 
 
+@pytest.mark.slow
 def test_other_data_or_models_get_panels_of_their_own(tmp_path):
     add_run(tmp_path, SGD, data="old")
     add_run(tmp_path, PINK, data="new")
@@ -194,6 +195,7 @@ def test_damaged_metrics_are_flagged_and_the_result_still_counts(tmp_path, conte
     assert summary(tmp_path) == [["3", "dp_sgd", "1", "90.00"]]
 
 
+@pytest.mark.slow
 @given(
     st.sets(
         st.tuples(

@@ -32,6 +32,7 @@ def values_under(tree, names):
             yield from values_under(value, names)
 
 
+@pytest.mark.slow
 def test_every_name_exists_in_a_real_run(tmp_path):
     main(
         ["method=dp_sgd", "model=logreg", "fast=true", "validation=0.1", f"output_root={tmp_path}"]
@@ -88,6 +89,7 @@ def test_offline_refuses_to_publish(options, cause, capsys):
     assert cause in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_without_a_key_it_neither_prompts_nor_connects(tmp_path):
     keyboard, terminal = os.openpty()  # the client prompts only on a terminal
     with (

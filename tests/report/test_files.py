@@ -26,6 +26,7 @@ def report(sweep, *options):
     return sweep / "report"
 
 
+@pytest.mark.slow
 def test_the_command_writes_everything_without_torch(tmp_path):
     for seed, accuracy in enumerate((0.8, 0.9)):
         add_run(tmp_path / "s", "method=dp_sgd", seed, accuracy)

@@ -52,6 +52,7 @@ def comparison_of(root, **view):
     return compare(load_runs([root / "dp_sgd", root / "dp_kfac_pink"]), view=View(**view))
 
 
+@pytest.mark.slow
 def test_one_command_gives_a_figure_and_a_compiled_table_against_any_baseline(root):
     if not (shutil.which("pdflatex") and shutil.which("pdftotext")):
         stop = pytest.fail if os.environ.get("CI") else pytest.skip

@@ -100,12 +100,14 @@ def test_a_sweep_that_would_overdraw_is_refused_with_what_is_left(tmp_path, tabl
     assert 1.7 < float(capsys.readouterr().out.split("then be epsilon ")[1].split()[0]) <= 2
 
 
+@pytest.mark.slow
 def test_each_trial_is_charged_once(tmp_path, table):
     for trials in (2, 3, 3):
         run(tmp_path, RUN, table, f"task=tune task.trials={trials} dataset.budget=2")
     assert len(accounts()[0].entries) == 3
 
 
+@pytest.mark.slow
 def test_eight_processes_at_once_never_overdraw(tmp_path, table):
     command = RUN, table, "dataset.budget=2"
     processes = [spawn(run, tmp_path / f"{n}", *command, f"seed={n}") for n in range(8)]
@@ -192,6 +194,7 @@ def gaussian(mu):
     return Entry(reservation=str(random.random()), epsilon=epsilon, releases=releases, **about)
 
 
+@pytest.mark.slow
 @given(
     mus=st.lists(st.sampled_from([0.05, 0.2, 0.5, 1]), min_size=2, max_size=8),
     budget=st.sampled_from([1, 3, 8]),

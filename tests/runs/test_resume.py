@@ -97,6 +97,7 @@ def kill_at_random(output_root, overrides, times):
         assert process.exitcode == -signal.SIGKILL
 
 
+@pytest.mark.slow
 def test_twenty_hard_kills_change_nothing(tmp_path):
     overrides = "epochs=60 checkpoint_seconds=0.01 noise_multiplier=4"
     kill_at_random(tmp_path / "killed", overrides, 20)
@@ -105,6 +106,7 @@ def test_twenty_hard_kills_change_nothing(tmp_path):
     assert_same_run(resumed, train(tmp_path / "whole", *RUN, overrides, "checkpoint_seconds=60"))
 
 
+@pytest.mark.slow
 def test_a_killed_release_run_stays_charged_and_within_its_budget(tmp_path, capsys):
     overrides = "release=true epsilon=8 epochs=40 eval_epochs=10 checkpoint_seconds=0.1"
     kill_at_random(tmp_path, overrides, 4)
@@ -136,6 +138,7 @@ def test_bisr_refuses_to_resume_with_a_new_key(tmp_path, monkeypatch, capsys):
     assert RunFolder(folder).charged_steps() == load_checkpoint(folder)["training"]["steps"] == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("killed_in", "lost"), [(1, 1), (4, 4), (5, 1), (59, 3), (114, 2)])
 def test_a_kill_costs_a_release_few_steps_and_they_are_not_taken_again(
     tmp_path, capsys, killed_in, lost
@@ -157,6 +160,7 @@ def test_a_kill_costs_a_release_few_steps_and_they_are_not_taken_again(
         assert (f"{100 * result['test_accuracy']:.2f}" in capsys.readouterr().out) == asked
 
 
+@pytest.mark.slow
 def test_a_full_disk_costs_a_release_no_step(tmp_path):
     for _ in range(2):
         (process := spawn(run_on_a_full_disk, tmp_path, *RUN, "release=true")).join()
@@ -177,6 +181,7 @@ def test_a_release_is_saved_before_it_is_evaluated(tmp_path, monkeypatch):
     torch.testing.assert_close(weights_of(folder), weights, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sweep", ["", "-m"])
 @pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b[:-1] + bytes([b[-1] ^ 1])])
 def test_damaged_weights_are_written_again_at_no_cost(tmp_path, damage, sweep):
@@ -187,6 +192,7 @@ def test_damaged_weights_are_written_again_at_no_cost(tmp_path, damage, sweep):
     assert (result_of(folder), path.read_bytes()) == (result, content)
 
 
+@pytest.mark.slow
 def test_a_release_killed_in_its_first_step_does_not_restart_without_its_ledger(tmp_path, capsys):
     spawn(run, tmp_path, *RUN, "release=true", SIGNAL_AT="1", SIGNAL="SIGKILL").join()
     for name in ("ledger.json", "checkpoint.safetensors"):
@@ -284,6 +290,7 @@ def run_on_a_full_disk(*arguments):
     run(*arguments)
 
 
+@pytest.mark.slow
 def test_a_full_disk_loses_nothing(tmp_path, monkeypatch):
     folder = interrupted(tmp_path / "parts", monkeypatch)
     saved = (folder / "checkpoint.safetensors").read_bytes()
@@ -296,6 +303,7 @@ def test_a_full_disk_loses_nothing(tmp_path, monkeypatch):
     assert_same_run(train(tmp_path / "parts", *RUN), train(tmp_path / "whole", *RUN))
 
 
+@pytest.mark.slow
 def test_two_processes_never_write_one_run(tmp_path, capsys):
     (brake := tmp_path / "brake").touch()
     first = spawn(run, tmp_path, *RUN, "epochs=10", BRAKE=str(brake))

@@ -99,6 +99,7 @@ def test_a_failure_in_wandb_does_not_fail_the_run(tmp_path, capsys):
     assert "warning: W&B could not start" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_online_only_with_a_key(tmp_path, monkeypatch):
     """The server is a closed loopback port, so the client can reach nothing else."""
     with socket.socket() as closed:
@@ -116,6 +117,7 @@ def test_online_only_with_a_key(tmp_path, monkeypatch):
     assert "wandb sync" in with_key
 
 
+@pytest.mark.slow
 def test_a_resumed_offline_run_syncs_as_one_run_with_each_step_once(tmp_path, monkeypatch, service):
     def sync():
         command = [sys.executable, "-m", "wandb", "sync", *tmp_path.glob("*/*/wandb/offline-run-*")]
@@ -132,6 +134,7 @@ def test_a_resumed_offline_run_syncs_as_one_run_with_each_step_once(tmp_path, mo
     assert service.steps() == [6, 12, 18, 23]
 
 
+@pytest.mark.slow
 def test_an_online_run_gets_the_steps_that_a_kill_kept_from_the_service(tmp_path, service):
     kill = {"SIGNAL_AT": "14", "SIGNAL": "SIGKILL"}
     finish(start(tmp_path, *SCRIPTED, "checkpoint_seconds=0", env=service.environment | kill), -9)
@@ -141,6 +144,7 @@ def test_an_online_run_gets_the_steps_that_a_kill_kept_from_the_service(tmp_path
     assert service.steps() == [6, 12, 18, 23]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lost", ["the server", "the client's own process"])
 def test_a_service_that_goes_away_neither_stalls_nor_fails_a_run(tmp_path, service, lost):
     (brake := tmp_path / "brake").touch()

@@ -30,6 +30,7 @@ from tests.commands import (
 SWEEP = (["-m", "-cd", PLUGINS], QUICK, "model=scripted")
 
 
+@pytest.mark.slow
 def test_failures_are_all_listed_and_the_same_command_retries_only_them(
     tmp_path, capsys, monkeypatch
 ):
@@ -84,6 +85,7 @@ def test_slots_take_the_gpus_in_turn_unless_a_job_names_its_own(tmp_path):
     assert [job["names_its_gpu"] for job in found["jobs"]] == [False, True]
 
 
+@pytest.mark.slow
 def test_no_run_sees_what_an_earlier_one_did_to_its_process(tmp_path):
     (tmp_path / "nosy.py").write_text(
         "import os, pathlib, numpy, torch\n"
@@ -108,6 +110,7 @@ def test_no_run_sees_what_an_earlier_one_did_to_its_process(tmp_path):
     assert [len({*numbers}) for numbers in draws] == [3, 3]
 
 
+@pytest.mark.slow
 def test_jobs_are_bounded_and_stopping_the_launcher_saves_them(tmp_path):
     (brake := tmp_path / "brake").touch()
     launcher = start(
@@ -122,6 +125,7 @@ def test_jobs_are_bounded_and_stopping_the_launcher_saves_them(tmp_path):
     assert (folder / "checkpoint.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_edits_after_submission_never_reach_a_queued_job(tmp_path):
     """Job 1 waits while the checkout is broken, and job 2 while the user's module changes too."""
     checkout, brake = tmp_path / "checkout", tmp_path / "brake"
@@ -159,6 +163,7 @@ def test_edits_after_submission_never_reach_a_queued_job(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_job_killed_while_it_sets_up_is_dead(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("SPARE_PROCESS", str(os.getpid()))
     with pytest.raises(SystemExit, match="1"):

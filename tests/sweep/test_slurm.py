@@ -32,7 +32,7 @@ from tests.commands import (
 )
 from tests.installed import build_wheel, install
 
-pytestmark = [pytest.mark.slurm, pytest.mark.xdist_group("slurm")]
+pytestmark = [pytest.mark.slow, pytest.mark.slurm, pytest.mark.xdist_group("slurm")]
 RUN = (["-cd", PLUGINS], QUICK, "model=scripted epochs=40 eval_epochs=10")
 SUBMIT = "-m launcher=slurm"
 

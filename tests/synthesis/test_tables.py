@@ -45,6 +45,7 @@ def raw_file(path, count=4000):
     return [f"dataset.path={path}"]
 
 
+@pytest.mark.slow
 def test_a_raw_file_gives_sets_that_are_written_like_it(tmp_path, capsys):
     output = tmp_path / "twins"
     command = (
@@ -160,6 +161,7 @@ def test_the_mixture_is_a_distribution_whose_gradients_are_never_cut(tmp_path, o
     torch.testing.assert_close(shares, chances, rtol=0, atol=0.01)
 
 
+@pytest.mark.slow
 def test_columns_that_copy_each_other_stay_tied(tmp_path):
     draw = np.random.default_rng(0)
     columns = {f"rare{n}": np.where(draw.random(6000) < 0.9, "a", "b") for n in range(8)}
@@ -179,6 +181,7 @@ def test_users_are_protected_and_their_rows_not_counted(tmp_path):
     assert (result_of(folder)["unit"], made.id.tolist()) == ("user", [*range(1, 301)])
 
 
+@pytest.mark.slow
 def test_aim_is_charged_to_the_same_ledger(tmp_path):
     table = write_table(tmp_path / "a.csv", patients(2000))
     options = "task=synthesize model=aim model.rounds=3 model.bins=2 model.pool=4000 epsilon=4"

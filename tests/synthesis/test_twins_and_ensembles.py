@@ -84,6 +84,7 @@ def test_one_command_joins_own_rows_and_others_twins(tmp_path, capsys):
     assert "different roles for x" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_experiment_shows_what_a_small_site_gains(tmp_path):
     options = "task=twins task.sets=3 dataset.site=place release=false steps=150 epsilon=8"
     run(tmp_path, ROLES, party(tmp_path / "a.csv", 2000, 0), options)

@@ -36,6 +36,7 @@ def test_budget_is_what_training_uses(tmp_path, capsys):
     )
 
 
+@pytest.mark.slow
 def test_the_benchmark_measures_every_contender(tmp_path, capsys):
     run(
         tmp_path,

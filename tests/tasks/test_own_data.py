@@ -48,6 +48,7 @@ def test_seeding_follows_the_resolved_data_set(tmp_path, text, overrides, releas
     assert config_of("experiment=mine", overrides, folders=homes).release == release
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tuned_on", ["digits", "own"])
 def test_a_winner_carries_neither_seeding_nor_diagnostics(tmp_path, table, tuned_on):
     data = [ROLES, table] if tuned_on == "own" else []
@@ -85,6 +86,7 @@ def test_all_rows_can_be_trained_on(tmp_path, table, capsys):
     assert "held no rows out" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_release_shows_no_hash_metric_or_name_where_it_should_not(tmp_path, table):
     overrides = "wandb.mode=offline public_share=0.2 method=dp_kfac_public shots=100"
     folder, config = (

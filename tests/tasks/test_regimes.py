@@ -32,6 +32,7 @@ def refusal(capsys, *arguments):
     return " ".join(capsys.readouterr().err.split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["dp_sgd", "dp_kfac_private"])
 @pytest.mark.parametrize(
     "privacy", ["plrv", "tree", "tree privacy.k=100", "bisr", "shuffle", "individual epochs=20"]
@@ -202,6 +203,7 @@ def test_transfer_from_other_data_has_a_new_head_and_the_whole_budget(tmp_path, 
     assert len(json.loads((folder / "lineage.json").read_text())["readings"]) == 2
 
 
+@pytest.mark.slow
 def test_shots_are_nested_and_make_a_curve(tmp_path):
     few, more = (load_private(config_of(f"shots={n}")).train for n in (2, 5))
     assert more.targets.bincount().tolist() == [5] * 10
@@ -229,6 +231,7 @@ def test_individual_epsilons_stay_below_the_guarantee(tmp_path):
     assert 2.99 < table.epsilon.max() <= 3
 
 
+@pytest.mark.slow
 def test_public_analyses_are_open_to_a_release(tmp_path):
     overrides = "release=true public_share=0.2 public_phase.steps=200"
     table, place = analysis(tmp_path, "curvature", overrides)

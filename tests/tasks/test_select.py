@@ -66,6 +66,7 @@ def test_the_charge_bounds_the_exact_divergence_of_the_best_of_gaussian_scores(n
     assert alone < best < every
 
 
+@pytest.mark.slow
 def test_only_the_best_trial_stays_and_the_whole_search_is_one_charge(
     tmp_path, table, trained, capsys
 ):
@@ -113,6 +114,7 @@ def test_a_regression_needs_a_stated_range(tmp_path, table, capsys):
     assert "different units" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_an_interrupted_search_goes_on_with_the_same_draw(tmp_path, table, trained, monkeypatch):
     watched = rounds.train
 
@@ -130,6 +132,7 @@ def test_an_interrupted_search_goes_on_with_the_same_draw(tmp_path, table, train
     assert (len(trained), len(entries())) == (3, 1)
 
 
+@pytest.mark.slow
 def test_discovery_is_paid_for_in_each_trial(tmp_path, trained):
     table = write_table(tmp_path / "v.csv", visits(), VISIT_COLUMNS)
     result = result_of(train(tmp_path, VISITS, table, "task=select task.trials=5 epsilon=6"))
@@ -161,6 +164,7 @@ def test_the_number_of_trials_is_poisson_and_secret_in_a_release():
     assert select._drawn(config, space, 50).trials != select._drawn(config, space, 50).trials
 
 
+@pytest.mark.slow
 def test_the_score_has_the_noise_that_is_charged(tmp_path):
     trial = "model=logreg steps=1 epsilon=1 validation=0.2 selection.trials=10 wandb.mode=disabled"
     noise, errors = build_plan(config_of(trial)).selection.score.noise_multiplier, []

@@ -36,6 +36,7 @@ PRIVATE = [method for method in METHODS if method not in ("nonprivate", "dp_kfac
 MINE = ["-cd", PLUGINS]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "optimizer"),
     [
@@ -124,6 +125,7 @@ def test_the_run_folder(tmp_path, capsys):
     assert "\x1b" not in output
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(tmp_path):
     ours, theirs = pty.openpty()
     command = words(LAUNCH, QUICK, [f"output_root={tmp_path}"])
@@ -222,6 +224,7 @@ def test_huge_noise_gives_chance_accuracy(tmp_path):
     assert result_of(train(tmp_path, QUICK, "noise_multiplier=1000"))["test_accuracy"] < 0.25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", PRIVATE)
 def test_the_engines_agree(tmp_path, method):
     ours, theirs = (
@@ -262,6 +265,7 @@ def test_smoke(tmp_path, overrides):
     assert (result_of(folder)["status"], result_of(folder)["steps"]) == ("complete", 3)
 
 
+@pytest.mark.slow
 def test_lora_weights_load_into_the_plain_model(tmp_path):
     folder, config = (
         train(tmp_path, QUICK, "model=tiny_vit trainable=lora"),

@@ -19,6 +19,7 @@ def tables_of(root):
     return {path.parent.name: pd.read_csv(path) for path in paths}
 
 
+@pytest.mark.slow
 def test_each_method_gets_its_trials_and_the_winner_is_an_experiment(tmp_path, capsys):
     run(tmp_path, *TUNE, "-m method=dp_sgd,dp_kfac_pink task.trials=4 optimizer.momentum=0.5")
     assert "not charged to epsilon" in capsys.readouterr().out
@@ -39,6 +40,7 @@ def test_each_method_gets_its_trials_and_the_winner_is_an_experiment(tmp_path, c
         assert config_of(f"experiment={name} method=adadps", folders=[home]).method.name == "adadps"
 
 
+@pytest.mark.slow
 def test_more_trials_go_on_from_those_that_are_done(tmp_path):
     run(tmp_path / "parts", *TUNE, "task.trials=2")
     done = trials_of(tmp_path / "parts")
@@ -50,6 +52,7 @@ def test_more_trials_go_on_from_those_that_are_done(tmp_path):
     assert len(whole) == 9
 
 
+@pytest.mark.slow
 def test_trials_in_parallel_and_a_failing_one(tmp_path):
     space = "task.space.model.broken=[false,true] task.space.lr=null task.space.clip=null"
     options = "model=scripted method=dp_sgd task.trials=4 task.parallel=4 launcher.jobs=2"
@@ -59,6 +62,7 @@ def test_trials_in_parallel_and_a_failing_one(tmp_path):
     assert set(table.error.dropna()) == {"RuntimeError: the <model> broke"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["", "task.parallel=4"])
 def test_a_trial_that_does_not_fit_counts_as_failed(tmp_path, launcher):
     space = "task.space.batch_size=[256,4096,8192] task.space.lr=null task.space.clip=null"
@@ -70,6 +74,7 @@ def test_a_trial_that_does_not_fit_counts_as_failed(tmp_path, launcher):
     assert table.score.isna().any()
 
 
+@pytest.mark.slow
 def test_a_killed_trial_counts_as_failed(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("SPARE_PROCESS", str(os.getpid()))
     with pytest.raises(SystemExit, match="1"):
@@ -83,6 +88,7 @@ def test_when_every_trial_fails(tmp_path, capsys):
     assert "every trial" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_least_loss_wins_and_one_trial_is_enough(tmp_path):
     for count in (1, 3):
         run(tmp_path, *TUNE, f"task.metric=loss task.trials={count}")

@@ -23,6 +23,8 @@ from tests.commands import (
 from tests.layers import small_cnn, small_images
 from tests.oracle import cross_entropy
 
+pytestmark = pytest.mark.slow
+
 
 def training(rank, size, batch_size, model=small_cnn, loss_fn=cross_entropy, **options):
     torch.manual_seed(0)

@@ -107,6 +107,7 @@ def as_rank(rank, home, checks):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "checks",
     [

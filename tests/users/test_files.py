@@ -87,6 +87,7 @@ def test_a_raw_file_trains_by_user_and_shows_no_count_of_rows(tmp_path, capsys):
     assert "for each user" in (tmp_path / "out" / "README.md").read_text()
 
 
+@pytest.mark.slow
 def test_runs_with_different_units_add_up_only_for_a_row(tmp_path):
     table, totals = write_table(tmp_path / "a.csv", stays()), []
     by_row = STAYS.replace("dataset.user=id", "dataset.ignore=[id]")
