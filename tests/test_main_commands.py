@@ -168,7 +168,8 @@ def test_a_language_model_with_lora_writes_texts(tmp_path):
 def test_an_encoder_on_a_data_set_in_the_hubs_format(tmp_path):
     texts, labels = zip(*standins.reviews(80), strict=True)
     standins.write_parquet(tmp_path / "reviews" / "train.parquet", text=texts, label=labels)
-    reading = f"dataset=hf dataset.source={tmp_path / 'reviews'} dataset.text=text text.length=16"
+    reading = f"dataset=hf dataset.source={tmp_path / 'reviews'} dataset.text=text"
+    reading += " dataset.test_split=null text.length=16"
     model = f"model=hf model.source={standins.write_bert(tmp_path / 'bert')}"
     assert result_of(train(tmp_path / "out", SHORT, reading, model))["epsilon"] <= 3
 

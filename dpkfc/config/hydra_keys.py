@@ -12,7 +12,7 @@ from dpkfc.files import expanded
 from dpkfc.options import suggestion
 
 RUN_DIR, SWEEP_DIR = "hydra.run.dir", "hydra.sweep.dir"
-_LAUNCHERS = {"submitit_slurm": "slurm"} | dict.fromkeys(
+LAUNCHERS = {"submitit_slurm": "slurm"} | dict.fromkeys(
     ("basic", "submitit_local", "joblib"), "local"
 )
 _RENAMED = {"hydra.job.name": "name", "hydra.launcher.n_jobs": "launcher.jobs"}
@@ -46,9 +46,9 @@ def is_hydra_key(key: str) -> bool:
 def translated(key: str, value: Any) -> dict[str, Any]:
     """Turn one of Hydra's keys into ours, or raise an error that names our equivalent."""
     if key == "hydra/launcher":
-        if value not in _LAUNCHERS:
-            raise UsageError(f"{key}={value} is not used. Choose from {', '.join(_LAUNCHERS)}.")
-        return {"launcher": _LAUNCHERS[value]}
+        if value not in LAUNCHERS:
+            raise UsageError(f"{key}={value} is not used. Choose from {', '.join(LAUNCHERS)}.")
+        return {"launcher": LAUNCHERS[value]}
     if key in (RUN_DIR, SWEEP_DIR, *_RENAMED):
         return {_RENAMED.get(key, key): value}
     if _AS_HERE.get(key) == str(value).lower():

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import hydra
+from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from dpkfc.config.hydra_keys import is_hydra_key, translated
+from dpkfc.config.hydra_keys import LAUNCHERS, is_hydra_key, translated
 from dpkfc.errors import UsageError
 from dpkfc.files import expanded
 from dpkfc.options import GROUPS, flatten, suggestion
@@ -28,6 +29,9 @@ Choices: TypeAlias = tuple[tuple[str, Any], ...]  # an option of each group
 
 # Hydra is slow, so its results are kept for each set of folders that cannot change. Users' may.
 COMPOSITIONS: dict[tuple[Path, ...], dict[Choices, DictConfig]] = {(): {}}
+
+for _name in LAUNCHERS.keys() - {"basic"}:  # so that a file may choose one without its plugin
+    ConfigStore.instance().store(_name, {}, group="hydra/launcher")
 
 
 @dataclass

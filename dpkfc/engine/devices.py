@@ -19,7 +19,7 @@ _ASSERTING = {"bernoulli", "multinomial", "_assert_async"}
 def has_float64(device: torch.device) -> bool:
     """Tell whether a device computes in float64. Apple's GPUs do not."""
     try:
-        torch.zeros((), dtype=torch.float64, device=device)
+        torch.empty((), dtype=torch.float64, device=device)
     except (TypeError, RuntimeError):
         return False
     return True
