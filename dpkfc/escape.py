@@ -1,6 +1,5 @@
 """Names and messages come from users, and stay text in every format."""
 
-import html as _html
 import re
 
 _LATEX = {
@@ -34,11 +33,6 @@ def latex(text: str) -> str:
     """Escape a text for LaTeX."""
     escaped = "".join(_LATEX.get(sign, sign) for sign in plain(text))
     return re.sub(r"([-,])(?=\1)", r"\1{}", escaped)  # no ligatures
-
-
-def html(text: str) -> str:
-    """Escape a text for HTML."""
-    return _html.escape(plain(text))
 
 
 def spreadsheet(text: str) -> str:

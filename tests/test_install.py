@@ -28,3 +28,5 @@ def test_the_installed_command_trains_in_an_unrelated_folder(tmp_path, source):
     (folder,) = folders(elsewhere / "outputs")
     assert result_of(folder)["test_accuracy"] > 0.7
     assert len(list(tmp_path.glob("environment/lib/*/site-packages/dpkfc/sweeps/digits.yaml"))) == 1
+    finish(start("outputs", "task=report", command=command, cwd=elsewhere))
+    assert "<h1>default</h1>" in (elsewhere / "outputs/default/report/report.html").read_text()

@@ -9,15 +9,11 @@ from torch import Tensor
 
 from dpkfc.data.own.storage import Array
 from dpkfc.escape import plain
-from dpkfc.report.page import document, html_image, html_table
+from dpkfc.report.page import TEMPLATES
 from dpkfc.report.style import STYLE, render
 from dpkfc.report.tables import Table
 from dpkfc.synthesis.cells import Coding
 
-_WARNING = (
-    "<aside><b>This page is not private.</b> It reads the real rows without noise. Guard it as you "
-    "guard them, and remember that a choice made by looking at it is not covered.</aside>"
-)
 _MOST_PANELS, _MOST_BARS, _MOST_PAIRED = 24, 26, 60
 
 
@@ -54,18 +50,13 @@ def comparison_page(coding: Coding, real_codes: Tensor, made_codes: Tensor) -> s
     about = "A distance is the share of rows that would have to move, from 0 to 1."
     header = ["column", "with", "distance", "if unrelated"]
     mean = np.mean([*pairs.values()] or [0])
-    sections = [
-        ("Each column", html_image(picture, f"The mean distance is {np.mean(alone):.3f}. {about}")),
-        (
-            "Pairs of columns",
-            html_table(
-                Table("", f"The worst pairs. The mean is {mean:.3f}.", header, "llrr", worst)
-            ),
-        ),
-    ]
-    if len(names) > 1:
-        sections.append(("A model trained on each", html_table(_downstream(coding, real, made))))
-    return document("Synthetic and real rows", [_WARNING], sections)
+    return TEMPLATES.get_template("synthetic.html").render(
+        title="Synthetic and real rows",
+        picture=picture,
+        caption=f"The mean distance is {np.mean(alone):.3f}. {about}",
+        pairs=Table("", f"The worst pairs. The mean is {mean:.3f}.", header, "llrr", worst),
+        downstream=_downstream(coding, real, made) if len(names) > 1 else None,
+    )
 
 
 def _marginals(coding: Coding, real: Array, made: Array, distances: list[float]) -> Figure:

@@ -1,6 +1,7 @@
 """Weights & Biases mirrors the run folder. Nothing that goes wrong there fails a run."""
 
 import contextlib
+import json
 import os
 import secrets
 import shlex
@@ -12,11 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dpkfc.files import write_text
+from dpkfc.files import write_json, write_text
 from dpkfc.privacy.rounding import format_epsilon
 from dpkfc.runs.folder import FINISHED
 from dpkfc.runs.options import Wandb
-from dpkfc.runs.wandb_log import next_step
 
 # By default the client also records argv, the console, paths, git, the host, packages and SLURM_*.
 _NO_EXTRAS: dict[str, Any] = {
@@ -35,6 +35,9 @@ _AUDIT = ("audit", "epsilon_claimed", "epsilon_lower_bound", "confidence", "refu
 _FROM_SIZE = ("step", "steps", "noise_multiplier")
 _ROUNDED = {"epoch": "{:.1f}".format, "lr": "{:.2g}".format, "epsilon_spent": format_epsilon}
 _HELD_OUT = ("test_", "validation_")
+# These name the last step that a start sent. We write the note online, and W&B writes the summary
+# when it uploads a log. Offline a note would be wrong, since a kill loses the end of the log.
+_NOTE, _UPLOADED = "last-step.json", "files/wandb-summary.json"
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ class Tracker:
         self._about, self._folder = about, folder
         self._run: Any = None
         self._tried = False
-        self._piece: Path | None = None  # the folder of this start
+        self._piece = folder  # W&B's folder for this start, once it has one
         self._next_step = 0
         logs = [*folder.glob("wandb/*run-2*/*.wandb")]  # one for each earlier start
         for mode in self._modes():
@@ -82,7 +85,7 @@ class Tracker:
         offline = [log for log in logs if log.parent.name.startswith("offline")]
         unsent = [log for log in offline if not log.with_suffix(".wandb.synced").exists()]
         if self._run.offline:
-            self._next_step = next_step([log for log in logs if log not in unsent])
+            self._next_step = _step_after([log.parent for log in logs if log not in unsent])
         for number, row in enumerate(rows, 1):
             self.log(row, number)
         for log in unsent:
@@ -94,6 +97,8 @@ class Tracker:
         if self._run is not None and step >= self._next_step:
             with self._guard("log"):
                 self._run.log(self._shareable(row), step=step, commit=True)
+                if not self._run.offline:
+                    write_json(self._piece / _NOTE, {"_step": step})
 
     def finish(self, result: Mapping[str, Any]) -> str | None:
         """Send the summary, and return where to find the run."""
@@ -196,6 +201,11 @@ def mode_of(options: Wandb) -> str:
     """Find the mode that the config or else WANDB_MODE asks for. It may still be "auto"."""
     chosen = os.environ.get("WANDB_MODE", "").replace("dryrun", "offline")
     return (chosen or "auto") if options.mode == "auto" else options.mode
+
+
+def _step_after(starts: list[Path]) -> int:
+    notes = (path for start in starts for name in (_NOTE, _UPLOADED) for path in start.glob(name))
+    return 1 + max((json.loads(path.read_bytes()).get("_step", -1) for path in notes), default=-1)
 
 
 def _wandb() -> Any:

@@ -99,6 +99,13 @@ def test_names_stay_text(tmp_path):
     assert len(list((folder / "figures").iterdir())) == 4
 
 
+def test_the_page_drops_control_characters_and_its_links_lead_to_headings(tmp_path):
+    add_run(tmp_path, status="failed", error="a\0b\ud800c")
+    page = (report(tmp_path) / "report.html").read_text("utf-8")
+    assert ">a b c</td>" in page
+    assert re.findall('href="#(.*?)"', page) == re.findall('<h2 id="(.*?)"', page) != []
+
+
 @given(st.text("\\`*_[]()<>|&~$#!;:/-a1 \n\0\ud800é"))
 def test_any_text_comes_back_from_markdown_as_it_was(text):
     tokens = (

@@ -117,20 +117,49 @@ def test_online_only_with_a_key(tmp_path, monkeypatch):
     assert "wandb sync" in with_key
 
 
+def sync(root, service):
+    command = [sys.executable, "-m", "wandb", "sync", *root.glob("*/*/wandb/offline-run-*")]
+    subprocess.run(command, env=os.environ | service.environment, cwd=root, check=True, timeout=120)
+
+
 @pytest.mark.slow
 def test_a_resumed_offline_run_syncs_as_one_run_with_each_step_once(tmp_path, monkeypatch, service):
-    def sync():
-        command = [sys.executable, "-m", "wandb", "sync", *tmp_path.glob("*/*/wandb/offline-run-*")]
-        environment = os.environ | service.environment
-        subprocess.run(command, env=environment, cwd=tmp_path, check=True, timeout=120)
-
     monkeypatch.setenv("SIGNAL_AT", "14")
     with pytest.raises(SystemExit):
         run(tmp_path, *SCRIPTED)
-    sync()
+    sync(tmp_path, service)
     assert service.steps() == [6, 12]
     run(tmp_path, *SCRIPTED)
-    sync()
+    sync(tmp_path, service)
+    assert service.steps() == [6, 12, 18, 23]
+
+
+@pytest.mark.slow
+def test_steps_that_a_kill_cut_from_a_synced_log_are_sent_again(tmp_path, monkeypatch, service):
+    monkeypatch.setenv("SIGNAL_AT", "14")
+    with pytest.raises(SystemExit):
+        run(tmp_path, *SCRIPTED)
+    (log,) = wandb_files.run_files(*folders(tmp_path))
+    wandb_files.cut_before_last_row(log)
+    assert [row["_step"] for row in wandb_files.history(log)] == [6]
+    sync(tmp_path, service)
+    assert service.steps() == [6]
+    run(tmp_path, *SCRIPTED)
+    sync(tmp_path, service)
+    assert service.steps() == [6, 12, 18, 23]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("absent", ["files/wandb-summary.json", "last-step.json"])
+def test_an_online_run_goes_on_offline_with_each_step_once(tmp_path, service, absent):
+    """A killed start has no summary, and one of an earlier version has no note."""
+    process = start(tmp_path, *SCRIPTED, env=service.environment | {"SIGNAL_AT": "14"})
+    process.communicate(timeout=120)
+    assert service.steps() == [6, 12]
+    (path,) = tmp_path.glob(f"*/*/wandb/run-*/{absent}")
+    path.unlink()
+    run(tmp_path, *SCRIPTED)
+    sync(tmp_path, service)
     assert service.steps() == [6, 12, 18, 23]
 
 
