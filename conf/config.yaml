@@ -3,8 +3,8 @@ defaults:
   - _self_
   - dataset: digits
   - model: null
-  - optimizer: sgd
-  - method: dp_kfac_pink
+  - optimizer: null
+  - method: null
   - privacy: gaussian
   - launcher: local
   - task: train
@@ -13,11 +13,13 @@ defaults:
   - sweeps: null
 
 default_model: cnn
+default_optimizer: sgd
+default_method: dp_kfac_pink
 
 epsilon: 3.0
 delta: 1.0e-5
 noise_multiplier: null
-clip: 0.1
+clip: auto
 clipping: flat
 release: null  # false on a built-in benchmark, and true on any other data
 public: null
@@ -25,9 +27,9 @@ public_phase:
   lr: ${oc.select:nonprivate_lr,0.1}
 
 seed: 0
-epochs: 5
-batch_size: 1024
-lr: 6.0
+epochs: auto
+batch_size: auto
+lr: auto
 lr_schedule: hold_then_linear
 trainable: all
 lora_rank: 8

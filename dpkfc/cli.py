@@ -9,7 +9,7 @@ from more_itertools import always_iterable
 from dpkfc.allocator import collect_seldom
 from dpkfc.config.compose import Composer
 from dpkfc.config.grid import grid
-from dpkfc.config.help import HYDRA_HELP, help_text
+from dpkfc.config.help import HYDRA_HELP, all_keys, help_text
 from dpkfc.config.hydra_keys import search_folder
 from dpkfc.config.overrides import parse
 from dpkfc.config.printing import INFO, config_text, info_lines
@@ -33,9 +33,11 @@ def _run(arguments: Sequence[str]) -> None:
         print(HYDRA_HELP if flags.hydra_help else f"dpkfc {__version__}")
         return
     composer = Composer(flags.config_dir, flags.config_name, flags.multirun, arguments)
-    may_sweep = flags.multirun or flags.help or bool(flags.cfg or flags.info)
+    may_sweep = flags.multirun or flags.help or flags.help_all or bool(flags.cfg or flags.info)
     configs = [composer.config(point) for point in grid(composer, flags.overrides, may_sweep)]
-    if flags.help:
+    if flags.help_all:
+        print(all_keys(composer.files, configs[0]))
+    elif flags.help:
         print(help_text(composer.files, configs[0]))
     elif flags.info:
         print(*info_lines(composer.files, configs[0], flags.info), sep="\n")
@@ -51,6 +53,7 @@ def _flags(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("overrides", nargs="*")
     for names in (
         "-h --help",
+        "--help-all",
         "-m --multirun",
         "-r --run",
         "--resolve",
@@ -68,7 +71,7 @@ def _flags(arguments: Sequence[str]) -> argparse.Namespace:
     if flags.info not in (None, *INFO):  # an override that follows the flag
         flags.overrides, flags.info = [flags.info, *flags.overrides], "all"
     if flags.shell_completion:
-        raise UsageError("dpkfc has no shell completion. --help lists every group and key.")
+        raise UsageError("dpkfc has no shell completion. --help-all lists every group and key.")
     if flags.experimental_rerun:
         raise UsageError("to repeat a run, give its folder: dpkfc --config-path RUN_FOLDER")
     if flags.package and not flags.cfg:

@@ -19,5 +19,8 @@ def require(module: str, extra: str) -> Any:
 
 
 def how_to_install(extra: str) -> str:
-    """Give the commands that add an extra, and remove none."""
-    return f'In the checkout, run `uv sync --inexact --extra {extra}` or `pip install ".[{extra}]"`'
+    """Say how to add an extra, without removing another or changing the build of torch."""
+    return (
+        f'In the checkout, repeat your pip install command with ".[{extra}]" in place of the dot. '
+        f"If you use `uv run`, run `uv sync --inexact --extra {extra}`"
+    )

@@ -96,7 +96,7 @@ class NewerFormatError(UsageError):
     """A newer version of dpkfc wrote this file. It is not damaged, and must not be replaced."""
 
 
-def require_known_version(path: Path, version: int, newest_version: int) -> None:
+def require_known_version(path: object, version: int, newest_version: int) -> None:
     """Raise a NewerFormatError if a file's format is newer than this code can read."""
     if version > newest_version:
         raise NewerFormatError(f"{path} has format version {version}. Upgrade dpkfc to read it.")

@@ -24,7 +24,7 @@ def option(description: str, *, affects: bool | Callable[[Any], Any] = True, **l
     """Describe an option, as in `width: Annotated[int, option("hidden units", gt=0)] = 512`.
 
     Args:
-        description: its line in `--help`.
+        description: its line in `--help-all`.
         affects: whether it can change a run's result, and so belongs in the run id. A function
             decides that from the run's config.
         limits: pydantic's constraints, such as `gt=0`.
@@ -89,7 +89,7 @@ def _explain(schema: type[BaseModel], problem: Mapping[str, Any], prefix: str) -
     key = prefix + ".".join(x for x in map(str, problem["loc"]) if not x.startswith("constrained-"))
     if problem["type"] == "extra_forbidden":
         hint = suggestion(key, list(keys_of(schema, prefix)))
-        return f"unknown key {key}.{hint} --help lists every key."
+        return f"unknown key {key}.{hint} --help-all lists every key."
     if problem["type"] == "missing":
         return f"{key} has no value. Set {key}=..."
     if problem["type"] == "model_type" and key in GROUPS:

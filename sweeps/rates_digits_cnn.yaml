@@ -5,6 +5,9 @@ hydra:
   sweeper:
     params:
       dataset: digits
+      clip: 0.1
+      batch_size: 256
+      epochs: 20
       validation: 0.1
       eval_epochs: 100
       epsilon: 1,8

@@ -10,6 +10,7 @@ hydra:
       shots: 100
       epochs: 10
       batch_size: 200
+      clip: 0.1
       validation: 0.1
       eval_epochs: 100
       epsilon: 1,8

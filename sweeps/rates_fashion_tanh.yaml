@@ -9,6 +9,7 @@ hydra:
       epochs: 2
       shots: 2000
       batch_size: 512
+      clip: 0.1
       validation: 0.1
       eval_epochs: 100
       epsilon: 1,8

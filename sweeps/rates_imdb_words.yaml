@@ -7,6 +7,8 @@ hydra:
       dataset: imdb
       dataset.test_split: 'null'
       epochs: 5
+      clip: 0.1
+      batch_size: 1024
       validation: 0.1
       eval_epochs: 100
       epsilon: 1,8

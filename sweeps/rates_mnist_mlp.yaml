@@ -8,6 +8,8 @@ hydra:
       model: mlp
       epochs: 3
       shots: 2000
+      clip: 0.1
+      batch_size: 1024
       validation: 0.1
       eval_epochs: 100
       epsilon: 1,8

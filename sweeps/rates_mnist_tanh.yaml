@@ -10,6 +10,7 @@ hydra:
       shots: 1000
       epochs: 4
       batch_size: 512
+      clip: 0.1
       validation: 0.1
       eval_epochs: 100
       epsilon: 1,8

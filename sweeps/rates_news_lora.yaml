@@ -16,6 +16,7 @@ hydra:
       epochs: 1.5
       batch_size: 128
       kfac.probes: 256
+      clip: 0.1
       validation: 0.1
       eval_epochs: 100
       epsilon: 1,8

@@ -8,6 +8,7 @@ hydra:
       model: tanh_cnn
       epochs: 2
       batch_size: 512
+      clip: 0.1
       validation: 0.1
       eval_epochs: 100
       epsilon: 1,8

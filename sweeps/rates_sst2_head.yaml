@@ -10,6 +10,8 @@ hydra:
       text.length: 64
       shots: 4000
       epochs: 10
+      clip: 0.1
+      batch_size: 1024
       validation: 0.1
       eval_epochs: 100
       epsilon: 1,8

@@ -15,6 +15,7 @@ hydra:
       epochs: 1
       batch_size: 256
       kfac.probes: 256
+      clip: 0.1
       validation: 0.1
       eval_epochs: 100
       epsilon: 1,8

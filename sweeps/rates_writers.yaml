@@ -6,6 +6,8 @@ hydra:
     params:
       dataset: qmnist
       epochs: 10
+      clip: 1.0
+      batch_size: 135
       validation: 0.1
       eval_epochs: 100
       epsilon: 1,8

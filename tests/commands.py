@@ -21,6 +21,7 @@ PLUGINS = ROOT / "tests" / "plugins"
 LAUNCH = [sys.executable, str(ROOT / "launch.py")]
 # A quick run: RDP calibrates fastest, and W&B has tests of its own.
 QUICK = "model=logreg epochs=2 privacy.accountant=rdp kfac.probes=64 wandb.mode=disabled"
+QUICK += " batch_size=256"
 # The other built-in methods differ from one of these only in their probes or their local steps.
 ONE_OF_EACH_KIND = ("nonprivate", "dp_sgd", "dp_kfac_pink", "dp_kfac_private", "adadps")
 

@@ -10,11 +10,11 @@ import pytest
 
 from tests.commands import ROOT
 
-COMMIT = "d9d1376"
+FIRST, SECOND = "d9d1376", "62a3b4f"
 
 
-def unpack(folder):
-    archive = subprocess.run(["git", "-C", ROOT, "archive", COMMIT], capture_output=True)
+def unpack(folder, commit):
+    archive = subprocess.run(["git", "-C", ROOT, "archive", commit], capture_output=True)
     if archive.returncode and "CI" not in os.environ:
         pytest.skip("this copy lacks the released commit")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:

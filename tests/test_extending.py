@@ -96,9 +96,7 @@ def test_a_loss_a_metric_and_a_schedule_of_ones_own(tmp_path):
     plain = train(tmp_path / "plain", *EXTRAS, own)
     result = result_of(plain)
     assert result["test_top_k"] == pytest.approx(result["test_accuracy"])
-    assert metrics_of(plain)[-1]["lr"] == pytest.approx(
-        result["settings"]["lr"] / result["steps"] ** 2
-    )
+    assert metrics_of(plain)[-1]["lr"] == pytest.approx(result["lr"] / result["steps"] ** 2)
     for share, same in ((0, True), (0.5, False)):
         other = train(
             tmp_path / f"{share}", *EXTRAS, own, f"loss=smoothed loss_options.share={share}"

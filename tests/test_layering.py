@@ -10,7 +10,7 @@ from tests.commands import ROOT
 LAYERS = [  # from the bottom up; those on one line know nothing of each other
     "errors allocator escape kernels version",
     "checks files extras terminal options",
-    "registry pretrained engine",
+    "registry pretrained engine migrations",
     "precondition privacy",
     "training data ledger",
     "models federated",

@@ -4,6 +4,7 @@ It does so first with the core alone, where the tests of the extras skip.
 """
 
 import json
+import sys
 from importlib.util import find_spec
 
 import numpy as np
@@ -14,6 +15,8 @@ from PIL import Image
 
 import dpkfc
 from dpkfc.integrations.sklearn import PrivateClassifier
+from dpkfc.ledger.place import ledger_root
+from dpkfc.ledger.store import Ledger
 from tests import standins
 from tests.commands import QUICK, folders, result_of, run, train
 from tests.layers import small_cnn, small_images
@@ -107,6 +110,15 @@ def test_a_posterior(tmp_path, table, capsys):
 def test_a_synthetic_table(tmp_path, table, options):
     folder = train(tmp_path, *table, "task=synthesize task.rows=50 wandb.mode=disabled", options)
     assert len(pd.read_csv(folder / "sets" / "set1.csv")) == 50
+
+
+def test_a_missing_extra_is_named_before_discovery_is_paid_for(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "opendp", None)
+    reading = write_table(tmp_path / "a.csv", visits(), VISIT_COLUMNS)
+    with pytest.raises(SystemExit, match="2"):
+        run(tmp_path, "task=synthesize model=aim dataset=csv dataset.ignore=[id]", reading)
+    assert "--extra synthesis" in capsys.readouterr().err
+    assert Ledger(ledger_root()).accounts() == []
 
 
 def test_an_estimator():

@@ -86,7 +86,7 @@ def test_the_examples_of_the_other_registries_run(outputs):
     result = result_of(extras)
     assert result["test_among_best"] > result["test_accuracy"]
     assert result["settings"]["loss_options.share"] == 0.2
-    last_rate = result["settings"]["lr"] / result["steps"] ** 2
+    last_rate = result["lr"] / result["steps"] ** 2
     assert metrics_of(extras)[-1]["lr"] == pytest.approx(last_rate)
 
 

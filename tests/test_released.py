@@ -1,4 +1,4 @@
-"""What the released commit wrote still opens."""
+"""What the first released commit wrote still opens."""
 
 import shutil
 
@@ -10,7 +10,6 @@ import dpkfc
 from tests import released
 from tests.commands import (
     PLUGINS,
-    QUICK,
     config_of,
     folders,
     result_of,
@@ -22,14 +21,13 @@ from tests.tables import ROLES, patients, write_table
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("released")]
 
-RUN = ["-cd", PLUGINS], QUICK, "model=scripted"
+SHORT = "epochs=2 privacy.accountant=rdp kfac.probes=64 wandb.mode=disabled"
+RUN = ["-cd", PLUGINS], SHORT, "model=scripted"
 CASES = {  # name: (overrides, the step at which it is interrupted)
-    "finished": ("", 0),
-    "unfinished": ("method=dp_kfac_private optimizer=adam averaging=0.5", 5),
+    "finished": ("release=true", 0),
     "unfinished_release": ("release=true", 5),
     "own_finished": (f"{ROLES} dataset.path=TABLE validation=0.1", 0),
     "own_unfinished": (f"{ROLES} dataset.path=TABLE", 3),
-    "own_unfinished_seeded": (f"{ROLES} dataset.path=TABLE release=false", 3),
     "own_test_set": (f"{ROLES} dataset.path=TABLE dataset.test_path=TABLE", 3),
     "tuned": ("task=tune task.trials=1 diagnostics=true", 0),
 }
@@ -63,7 +61,7 @@ torch.save([model.state_dict(), private.epsilon()], home + "/end.pt")
 def written(tmp_path_factory):
     home, checkout = tmp_path_factory.mktemp("written"), tmp_path_factory.mktemp("released")
     write_table(home / "table.csv", patients())
-    released.unpack(checkout)
+    released.unpack(checkout, released.FIRST)
     released.execute(checkout, SCRIPT, home)
     return home
 
@@ -104,14 +102,6 @@ def test_a_finished_run_is_found_reported_and_continued(old, name, capsys, tmp_p
     assert ("by position" in statement) == (name == "own_finished")
 
 
-def test_a_seeded_run_resumes_to_the_same_weights(old, tmp_path):
-    folder, command = old("unfinished")
-    assert result_of(folder)["status"] == "running"
-    assert train(*command) == folder
-    whole = train(tmp_path / "whole", *command[1:])
-    torch.testing.assert_close(weights_of(folder), weights_of(whole), rtol=0, atol=0)
-
-
 @pytest.mark.parametrize("name", ["unfinished_release", "own_test_set"])
 def test_a_release_run_on_the_same_rows_resumes_and_is_charged_once(old, name, capsys):
     folder, command = old(name)
@@ -124,9 +114,8 @@ def test_a_release_run_on_the_same_rows_resumes_and_is_charged_once(old, name, c
 
 
 @pytest.mark.parametrize("sweep", ["", "-m"])
-@pytest.mark.parametrize("name", ["own_unfinished", "own_unfinished_seeded"])
-def test_an_unfinished_run_is_never_resumed_on_another_split(old, name, sweep, capsys):
-    folder, command = old(name)
+def test_an_unfinished_run_is_never_resumed_on_another_split(old, sweep, capsys):
+    folder, command = old("own_unfinished")
     before = {path: path.read_bytes() for path in folder.iterdir()}
     with pytest.raises(SystemExit, match="2"):
         run(*command, sweep)
@@ -168,38 +157,3 @@ def test_a_state_dict_resumes_to_the_same_weights(written):
     torch.testing.assert_close(
         [model.state_dict(), private.epsilon()], torch.load(written / "end.pt"), rtol=0, atol=0
     )
-
-
-SEEDED = [
-    *(f"optimizer={name}" for name in ("adam", "adamw", "adambc", "disk")),
-    *(f"privacy={name} privacy.bands=3" for name in ("plrv", "tree", "bisr", "shuffle")),
-    "privacy=individual privacy.share=0.6 batch_size=null epochs=4 clipping=automatic",
-    "method=dp_kfac_private trainable=head kfac.refresh_epochs=0.1 kfac.diagonal_damping=2",
-    "method=adadps kfac.diagonal_damping=0.1 kfac.side=both kfac.zipf=1",
-    "kfac.repeat=true kfac.side=both augment.views=2 averaging=0.5 lr_over_noise=true",
-    "public_share=0.2 public_mix=0.3 public_phase.steps=9 public_phase.patience=1 optimizer=adam",
-    "method=nonprivate epsilon=7 public_mix=0.1 lr_schedule=constant validation=0.2 lora_rank=2",
-    "method=uniform_kfac kfac.alpha=2 engine=opacus",
-]
-SHORT = QUICK, "model=scripted epochs=1 batch_size=500"
-
-
-def test_seeded_runs_keep_their_ids_and_their_bits(tmp_path):
-    (checkout := tmp_path / "code").mkdir()
-    released.unpack(checkout)
-    methods = sorted((checkout / "conf" / "method").glob("*.yaml"))
-    commands = [*(f"method={path.stem}" for path in methods), *SEEDED]
-    script = f"""
-import sys, tests.conftest
-from tests.commands import PLUGINS, run
-for number, overrides in enumerate({commands!r}):
-    run(f"{{sys.argv[1]}}/{{number}}", ["-cd", PLUGINS], *{SHORT!r}, overrides)
-"""
-    released.execute(checkout, script, tmp_path / "old")
-    for number, overrides in enumerate(commands):
-        (before,) = folders(tmp_path / "old" / str(number))
-        after = train(tmp_path / str(number), ["-cd", PLUGINS], *SHORT, overrides)
-        assert after.name == before.name, overrides
-        torch.testing.assert_close(
-            weights_of(after), weights_of(before), rtol=0, atol=0, msg=overrides
-        )

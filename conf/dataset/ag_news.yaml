@@ -4,4 +4,3 @@ dataset:
   name: ag_news
 default_model: logreg
 public: imdb
-lr: 20.0

@@ -3,6 +3,3 @@
 dataset:
   name: breastmnist
 public: mnist
-batch_size: 256
-epochs: 10
-lr: 1.0

@@ -3,4 +3,3 @@
 dataset:
   name: cifar10
 public: cifar100
-epochs: 10

@@ -3,4 +3,3 @@
 dataset:
   name: cifar100
 public: cifar10
-epochs: 10

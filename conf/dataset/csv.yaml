@@ -3,19 +3,11 @@
 dataset:
   name: csv
 default_model: logreg
-# These hold once lr or clip is given as a number.
-batch_size: 128
-epochs: 20
-lr: 4.0
-# These hold otherwise, unless they are stated too. All but the four autos are for logreg and mlp.
-untuned:
-  method: dp_sgd  # but not for texts, on which DP-KFC is the better one
-  lr: auto
-  clip: auto
-  batch_size: auto
-  epochs: auto
-  model:
-    hidden: [64]
-  kfac:
-    repeat: true
-    refresh_epochs: null
+default_method: dp_sgd
+default_method_for_texts: dp_kfac_pink
+defaults_for_models:
+  logreg:
+    kfac: {repeat: true, refresh_epochs: null}
+  mlp:
+    kfac: {repeat: true, refresh_epochs: null}
+    model: {hidden: [64]}

@@ -3,5 +3,3 @@
 dataset:
   name: dermamnist
 public: mnist
-epochs: 10
-lr: 3.0

@@ -3,6 +3,6 @@
 dataset:
   name: digits
 public: photo_patches
-batch_size: 256
-epochs: 20
-lr: 2.0
+defaults_for_models:
+  wavelet_linear:
+    lr: 1.0  # on so few and small images, auto loses 4 points

@@ -4,7 +4,7 @@ dataset:
   name: docvqa
 default_model: t5
 trainable: lora
+epochs: 5
 batch_size: 64
-lr: 1.0
 kfac:
   probes: 64

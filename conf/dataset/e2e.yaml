@@ -4,8 +4,8 @@ dataset:
   name: e2e
 default_model: distilgpt2
 trainable: lora
+epochs: 5
 batch_size: 256
-lr: 1.0
 kfac:
   probes: 128
   zipf: 1.0

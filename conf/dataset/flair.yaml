@@ -3,5 +3,5 @@
 dataset:
   name: flair
 default_model: timm
+epochs: 5
 batch_size: 200
-lr: 1.0

@@ -4,5 +4,3 @@ dataset:
   name: imdb
 default_model: logreg
 public: ag_news
-epochs: 10
-lr: 20.0

@@ -3,5 +3,3 @@
 dataset:
   name: organcmnist
 public: mnist
-epochs: 10
-lr: 3.0

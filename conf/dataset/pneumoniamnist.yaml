@@ -3,5 +3,3 @@
 dataset:
   name: pneumoniamnist
 public: mnist
-epochs: 10
-lr: 3.0

@@ -4,8 +4,4 @@ dataset:
   name: qmnist
 default_model: logreg
 public: fashion_mnist
-batch_size: 135
-epochs: 20
-clip: 1.0
-lr: 0.05
 eval_epochs: 4

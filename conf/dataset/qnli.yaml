@@ -4,4 +4,3 @@ dataset:
   name: qnli
 default_model: distilbert
 public: ag_news
-lr: 1.0

@@ -3,6 +3,3 @@
 dataset:
   name: retinamnist
 public: mnist
-batch_size: 256
-epochs: 10
-lr: 1.0

@@ -4,4 +4,3 @@ dataset:
   name: sst2
 default_model: distilbert
 public: imdb
-lr: 1.0

@@ -4,4 +4,3 @@ dataset:
   name: stackoverflow
 default_model: bert
 public: ag_news
-lr: 1.0

@@ -11,3 +11,4 @@ epochs: 30
 eval_epochs: 5
 lr: 30.0
 lr_over_noise: true
+clip: 0.1

@@ -11,3 +11,4 @@ batch_size: 2048
 epochs: 15
 lr: 9.0
 pretrain_steps: 1000
+clip: 0.1

@@ -14,3 +14,4 @@ clipping: automatic
 clip: 1.0  # so that the public phase's second moment is of a similar scale
 batch_size: 512
 lr: 3.0e-3
+epochs: 10

@@ -12,3 +12,4 @@ epochs: 40
 eval_epochs: 10
 lr: 6.0  # 0.1 suits method=nonprivate
 lr_over_noise: true
+clip: 0.1

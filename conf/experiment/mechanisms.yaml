@@ -6,3 +6,6 @@ defaults:
 
 epsilon: 2.0
 epochs: 3
+clip: 0.1
+batch_size: 1024
+lr: 6.0

@@ -3,5 +3,8 @@
 method:
   name: dp_fedavg
   fedavg: true
+# The automatic settings are not made for local steps.
+batch_size: 128
+epochs: 20
 clip: 0.2
 lr: ${oc.select:server_lr,0.3}

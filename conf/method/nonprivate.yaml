@@ -3,4 +3,3 @@
 method:
   name: nonprivate
   private: false
-lr: ${nonprivate_lr}

@@ -2,7 +2,6 @@
 # two small convolutions on cached 2-D scattering features (extra: scattering)
 model:
   name: scatter_cnn
-lr: 2.0
 kfac:
   alpha: 1.5
   brightness: 0.3

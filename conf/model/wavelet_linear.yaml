@@ -3,7 +3,6 @@
 model:
   name: wavelet_linear
 trainable: head
-lr: 1.0
 kfac:
   alpha: 1.5
   brightness: 0.3

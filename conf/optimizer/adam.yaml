@@ -2,6 +2,6 @@
 # Adam
 optimizer:
   name: adam
-lr: 0.01
+lr: auto
 nonprivate_lr: 0.003
 server_lr: 0.01

@@ -2,6 +2,6 @@
 # DP-AdamBC: Adam, less the noise in its second moment
 optimizer:
   name: adambc
-lr: 0.005
+lr: auto
 nonprivate_lr: 0.003
 server_lr: 0.005

@@ -2,6 +2,6 @@
 # Adam with decoupled weight decay
 optimizer:
   name: adamw
-lr: 0.01
+lr: auto
 nonprivate_lr: 0.003
 server_lr: 0.01

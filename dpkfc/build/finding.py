@@ -1,44 +1,32 @@
-"""Find the folder of a config's run, and refuse to start a second run in a stopped one's place."""
+"""Find a config's run. A release is paid for once, whatever the defaults have become since."""
 
 import contextlib
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
+from dpkfc import migrations
 from dpkfc.build import parent
 from dpkfc.build.budget import subject_of
 from dpkfc.build.data import concealed, ledger_of, plain_fingerprints
-from dpkfc.config.compose import without_auto
-from dpkfc.config.identity import Fingerprints, label, run_id, settings
+from dpkfc.config.identity import Fingerprints, run_id, settings, with_settings_of
 from dpkfc.config.schema import Config
 from dpkfc.data.overlap import origin_of
 from dpkfc.errors import UsageError
 from dpkfc.files import read_versioned
+from dpkfc.options import validate
 from dpkfc.runs.folder import FINISHED, RunFolder
 
-BY_POSITION = (
-    "was made by an earlier dpkfc, which held rows out by their position in the file. Deleting one "
-    "row then moves others into training, so its epsilon does not hold for the file"
-)
+# They say what a run is for, so they must agree even where nobody has stated them.
+_AIMS = ("dataset", "epsilon", "noise_multiplier", "seed", "validation", "trial", "fast")
 
 
 def fingerprints(config: Config) -> Fingerprints:
-    """Hash the data for the run's id. They are those of a run that exists, if there is one."""
-    plain = plain_fingerprints(config)
-    salted = Fingerprints(
-        concealed(config, plain.private), plain.public and concealed(config, plain.public)
-    )
-    if config.dataset.is_benchmark or config.rerun:
-        return salted
-    for found in (salted, plain):
-        if _folder(config, found).path.exists():
-            return found
-    if any("unit" not in result for _, result in _namesakes(config)):  # from before that key
-        with contextlib.suppress(UsageError):
-            if _folder(config, old := plain_fingerprints(config, by_position=True)).path.exists():
-                return old
-    return salted
+    """Hash the data for the run's id."""
+    private, public = plain_fingerprints(config)
+    return Fingerprints(concealed(config, private), public and concealed(config, public))
 
 
 def digest_of(config: Config, *options: object) -> str:
@@ -49,43 +37,43 @@ def digest_of(config: Config, *options: object) -> str:
 
 def folder_of(config: Config) -> RunFolder:
     """Find the folder of a config's run, which need not exist yet."""
-    return _folder(config, fingerprints(config))
+    config = as_stored(config)
+    return RunFolder(config.sweep_folder / run_id(config, fingerprints(config)))
 
 
-def predates_auto(result: Mapping[str, Any]) -> bool:
-    """Whether a run began when no setting was automatic by default."""
-    return "unit" not in result or "predates_auto" in result
-
-
-def as_stored(config: Config) -> Config:
-    """Keep a command on the run that it began before its settings were automatic by default."""
-    fixed = without_auto(config)
-    if fixed is config or config.rerun or not any(predates_auto(x) for _, x in _namesakes(fixed)):
+def as_stored(config: Config, hashes: Callable[[Config], Fingerprints] = fingerprints) -> Config:
+    """Give a config the id and the settings of the release that its command has made, if any."""
+    if not config.release or config.rerun or config._stored_id:
         return config
-    return (
-        fixed if folder_of(fixed).path.exists() and not folder_of(config).path.exists() else config
-    )
+    if (config.sweep_folder / run_id(config, hashes(config))).exists():
+        return config
+    for folder, result, stored in _asked_for_alike(config):
+        with contextlib.suppress(UsageError):  # today's data may not suit its settings
+            if _reads_the_same(stored, result, hashes):
+                stored._stored_id = folder.path.name
+                return stored
+    return config
 
 
 def was_split_by_position(config: Config) -> bool:
-    """Whether the config's run exists, and trained on other rows than it would today."""
-    plain = plain_fingerprints(config).private
-    return fingerprints(config).private not in (plain, concealed(config, plain))
+    """Whether the config's stored run trained on other rows than it would today."""
+    result = folder_of(config).result() if config._stored_id else None
+    if not (result and migrations.predates_the_ledger(result)):
+        return False
+    return result["data_fingerprint"] != plain_fingerprints(config).private
 
 
 def require_resumable(config: Config) -> None:
-    """Raise if an unfinished run of this config cannot go on, since its rows were others."""
-    folder, anew = folder_of(config), "add rerun=true to start anew"
-    if config.release:
-        anew += ", which spends the budget again"
+    """Raise if an unfinished release of this command cannot go on, since its rows were others."""
+    if not config.release or config.rerun:
+        return
+    folder, anew = folder_of(config), "add rerun=true to start anew, which spends the budget again"
     if was_split_by_position(config):
         raise UsageError(
-            f"the unfinished run {folder.path} {BY_POSITION}. It cannot go on with today's split: "
-            f"{anew}."
+            f"the unfinished run {folder.path} {migrations.BY_POSITION}. It cannot go on with "
+            f"today's split: {anew}."
         )
-    if not config.release or config.rerun or folder.path.exists():
-        return
-    for other, result in _namesakes(config):
+    for other, result, _ in () if folder.path.exists() else _asked_for_alike(config):
         began = result["steps_planned"] and result["status"] not in FINISHED
         if began and _is_on_same_people(config, other):
             raise UsageError(
@@ -95,18 +83,53 @@ def require_resumable(config: Config) -> None:
             )
 
 
-def _folder(config: Config, data: Fingerprints) -> RunFolder:
-    return RunFolder(config.sweep_folder / run_id(config, data))
+def require_same_defaults(trial: Config, searched: Iterable[str], folders: Iterable[Path]) -> None:
+    """Raise if a search's command has paid for these trials under other defaults."""
+    ours, free = settings(trial), {*searched, *trial._stated, *_AIMS}
+    for folder, result in _releases(folders) if trial.release and trial._command else ():
+        theirs = result["settings"]
+        changed = [k for k in sorted(theirs.keys() & ours.keys() - free) if theirs[k] != ours[k]]
+        if changed and sorted(folder.command()) == sorted(trial._command):
+            raise UsageError(
+                f"this command has paid for {folder.path} under another default for "
+                f"{', '.join(changed)}, and would pay again. To go on with that search, state its "
+                "settings, which CHANGELOG.md lists. To start anew, choose another name."
+            )
 
 
-def _namesakes(config: Config) -> Iterator[tuple[RunFolder, dict[str, Any]]]:
-    """The runs with the same settings, whatever their data."""
-    for folder in map(RunFolder, config.sweep_folder.glob(f"{label(config)}-*")):
+def _releases(folders: Iterable[Path]) -> Iterator[tuple[RunFolder, dict[str, Any]]]:
+    for folder in map(RunFolder, sorted(folders)):
         with contextlib.suppress(UsageError):
-            if result := folder.result():
-                theirs = {key: x for key, x in result["settings"].items() if key != "public_data"}
-                if theirs == settings(config):
-                    yield folder, result
+            if (result := folder.result()) and result["secure_noise"]:
+                yield folder, result
+
+
+def _asked_for_alike(config: Config) -> Iterator[tuple[RunFolder, dict[str, Any], Config]]:
+    """The stored releases that agree with a config in all that either command has stated."""
+    ours = settings(config)
+    for folder, result in _releases(config.sweep_folder.glob(f"*-seed{config.seed}-*")):
+        keys = {*_AIMS, *config._stated, *migrations.stated_keys(result, folder.command())}
+        theirs = result["settings"]
+        if any(ours[key] != theirs[key] for key in keys & ours.keys() & theirs.keys()):
+            continue  # which spares reading most configs
+        with contextlib.suppress(UsageError):
+            made = validate(Config, folder.config())
+            stored = with_settings_of(made, config)
+            # A key is missing from the settings where it is idle, or at today's default.
+            theirs = settings(stored)
+            is_alike = (made.task.name, made.experiment) == (config.task.name, config.experiment)
+            if is_alike and all(ours.get(key) == theirs.get(key) for key in keys):
+                yield folder, result, stored
+
+
+def _reads_the_same(
+    stored: Config, result: dict[str, Any], hashes: Callable[[Config], Fingerprints]
+) -> bool:
+    candidates = [hashes(stored)]
+    if migrations.predates_the_ledger(result):
+        candidates = [plain_fingerprints(stored, by_position) for by_position in (False, True)]
+    recorded = result["data_fingerprint"], result["settings"].get("public_data")
+    return recorded in [(private, public and public[:8]) for private, public in candidates]
 
 
 def _is_on_same_people(config: Config, other: RunFolder) -> bool:

@@ -44,6 +44,8 @@ def check_inference(config: Config, data: Data, model: nn.Module) -> None:
     }
     for name in (name for name, is_set in refused.items() if is_set):
         raise UsageError(f"{name} does not work with model={config.model.name}. Leave it out.")
+    if isinstance(model, SingleRelease):
+        model.require_libraries()
     if config._found:
         return
     pending = data.discovery if isinstance(data.discovery, TableDiscovery) else None

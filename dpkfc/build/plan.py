@@ -27,7 +27,7 @@ FAST_STEPS = 3
 def size_of_run(config: Config, rows: int) -> tuple[int, int, Any]:
     """Work out the rows, the batch size and the epochs, as a schedule takes them."""
     stated = config.batch_size or rows, "auto" if config.steps else config.epochs
-    budget = config.epsilon, config.delta
+    budget = config.epsilon if config.method.private else None, config.delta
     batch_size, epochs = batch_and_epochs(rows, *stated, *budget, is_convex(config))
     a_step = Fraction(batch_size, rows)
     epochs = config.steps * a_step if config.steps else epochs

@@ -8,7 +8,6 @@ from datetime import UTC, datetime
 from typing import Any
 
 import torch
-import yaml
 
 from dpkfc.build.budget import claim_of
 from dpkfc.build.data import ledger_of, load_private, load_source, public_name, text_encoder
@@ -27,7 +26,7 @@ from dpkfc.files import write_json, write_text
 from dpkfc.ledger.account import Total
 from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.statement import statement
-from dpkfc.runs.folder import RunFolder, command_comment
+from dpkfc.runs.folder import RunFolder
 from dpkfc.runs.tracker import TrackedRun
 from dpkfc.version import __version__
 
@@ -74,6 +73,7 @@ def initial_result(config: Config, data: Fingerprints) -> dict[str, Any]:
         "secure_noise": config.release,
         "seconds": 0.0,
         "settings": settings(config) | ({"public_data": data.public[:8]} if data.public else {}),
+        "stated": sorted(config._stated & settings(config).keys()),
         "data_fingerprint": data.private,
         "plugin_code": plugin_code(config),
         "results_version": RESULTS_VERSION,
@@ -130,8 +130,7 @@ def describe(
 ) -> dict[str, Any]:
     """Write a run's statement, config and schema, and return what its result says of the data."""
     write_text(folder.path / "privacy.md", text)
-    stated = yaml.safe_dump(with_defaults(config), sort_keys=False, allow_unicode=True)
-    write_text(folder.path / "config.yaml", command_comment(config._command) + stated)
+    folder.write_config(with_defaults(config), config._command)
     Schema.of(data).save(folder.path)
     chosen = [f"lr={used.lr} clip={used.clip}"] * ("auto" in (config.lr, config.clip))
     if used.loss != config.loss:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 import time
 import warnings
 from collections.abc import Sequence
@@ -16,14 +17,16 @@ from dpkfc.config.builders import CHOOSERS, PARTS, load_builders, options_under
 from dpkfc.config.hydra_keys import RUN_DIR, SWEEP_DIR, at_time, placed_in, translated
 from dpkfc.config.schema import BENCHMARKS, Config
 from dpkfc.config.targets import name_after_targets
-from dpkfc.config.yaml_files import ROOT, ConfigFile, ConfigFiles
+from dpkfc.config.yaml_files import DEFAULTED, ConfigFile, ConfigFiles
 from dpkfc.errors import UsageError
 from dpkfc.options import GROUPS, flatten, keys_of, validate
 
 KEYS = keys_of(Config)
 BUDGET = ("epsilon", "noise_multiplier")
-_AUTO_OPTIMIZERS = ("sgd", "adam", "adamw", "adambc", "disk")
-_BETWEEN_GROUPS = ("default_model", "nonprivate_lr", "server_lr", "untuned", "usual")
+_BETWEEN_GROUPS = (
+    *(f"default_{group}" for group in DEFAULTED),
+    *("default_method_for_texts", "defaults_for_models", "nonprivate_lr", "server_lr"),
+)
 _UNPROTECTED = {"release": False, "diagnostics": True}
 
 Point: TypeAlias = dict[str, Any]  # overrides, by dotted key; "~key" deletes one
@@ -75,11 +78,18 @@ class Composer:
                     raise
                 raise UsageError(f"cannot set {key}: {str(error).splitlines()[0]}") from None
         name_after_targets(tree, "lr" in point)
+        if suited := tree.get("defaults_for_models", {}).get(tree.model.name):
+            files = self.files.chosen(point).values()
+            taken = {*flatten(stated), *(key for file in files for key in flatten(file.values))}
+            plain: Any = OmegaConf.to_container(suited)
+            for key, value in flatten(plain).items():
+                if key not in taken:
+                    OmegaConf.update(tree, key, value)
         return tree
 
     def config(self, point: Point) -> Config:
         """Compose and check the config of one point."""
-        tree = self.tree(self._untuned(point) | point)
+        tree = self.tree(point)
         try:
             _keep_words(tree.dataset)
             values: Any = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
@@ -104,7 +114,14 @@ class Composer:
             if prefix not in ("dataset", "model", "optimizer") and _is_set(config, prefix, point):
                 options_under(config, prefix)
         config._origin, config._command = (self, point), self._command
+        config._stated = self._stated(point)
         return config
+
+    def _stated(self, point: Point) -> frozenset[str]:
+        """The keys that the command or the user's own files set, by their names in `settings`."""
+        own = [file for file in self.files.chosen(point).values() if not file.is_ours]
+        keys = [*flatten(point), *(key for x in own for key in (*flatten(x.values), *x.choices))]
+        return frozenset(re.sub(r"^~|\.(name|_target_)$", "", key) for key in keys)
 
     def _hydra_keys_of_files(self, point: Point) -> Point:
         found: Point = {}
@@ -122,38 +139,6 @@ class Composer:
                 if k == "launcher.jobs" or not k.startswith("launcher.")
             }
         return found
-
-    def _untuned(self, point: Point) -> Point:
-        """The model's own settings, or the data set's automatic ones, unless they are stated."""
-        composed = self.files.groups(point)
-        model, optimizer, task = (composed[x].get("name") for x in ("model", "optimizer", "task"))
-        if not (("untuned" in composed and optimizer in _AUTO_OPTIMIZERS) or "usual" in composed):
-            return {}
-        stated, files = dict(point), self.files.chosen(point)
-        usual = ConfigFiles().chosen({"dataset": "csv"}).values()
-        for group, file in files.items():
-            # These settings go before those of dpkfc's own data sets and optimizers.
-            yields = group in ("dataset", "optimizer") or (
-                "usual" in composed and group not in ("experiment", "task")
-            )
-            if file not in usual and not (yields and file.path.is_relative_to(ROOT / "conf")):
-                stated = flatten(file.values) | dict.fromkeys(file.choices) | stated
-        if "usual" in composed:
-            own: Any = OmegaConf.to_container(composed.usual)
-            return {key: value for key, value in flatten(own).items() if key not in stated}
-        by_hand = "lr", "clip", "optimizer.lr", "optimizer._target_"
-        if task == "tune" or any(stated.get(key, "auto") != "auto" for key in by_hand):
-            return {}
-        keeps_method = ("method.", "kfac.", "dataset.text")
-        taken = {*stated, *("method" for key in stated if key.startswith(keeps_method))}
-        taken |= {"model.hidden"} if model != "mlp" else set()
-        untuned: Any = OmegaConf.to_container(composed.untuned)
-        is_small = model in ("logreg", "mlp")
-        return {
-            key: value
-            for key, value in flatten(untuned).items()
-            if key not in taken and (is_small or value == "auto")
-        }
 
     def _protection(self, values: dict[str, Any], point: Point) -> dict[str, Any]:
         """Settle `release` and `diagnostics` by the data set that the config has resolved to."""
@@ -197,7 +182,7 @@ def varied(config: Config, overrides: Point, dropping: str = "task.") -> Config:
 def choices_of(config: Config) -> dict[str, str]:
     """Name the file that was chosen in each group."""
     composer, point = config._origin
-    return dict(composer.files.groups(composer._untuned(point) | point).hydra.runtime.choices)
+    return dict(composer.files.groups(point).hydra.runtime.choices)
 
 
 def folders_of(config: Config) -> tuple[Path, ...]:
@@ -244,14 +229,6 @@ def _keep_words(node: Any) -> None:
             if OmegaConf.is_list(node) or key in ("label", "text", "user", "site"):
                 raw: Any = OmegaConf.to_container(node)
                 node[key] = raw[key].replace("${", r"\${")
-
-
-def without_auto(config: Config) -> Config:
-    """Give a command the data set's fixed settings in place of any automatic ones."""
-    composer, point = config._origin or (None, {})
-    if composer is None or "lr" not in composer._untuned(point):
-        return config
-    return composer.config(point | {"lr": composer.files.groups(point).lr})
 
 
 def _refuse_idle_keys(config: Config, point: Point) -> None:

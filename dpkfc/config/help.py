@@ -17,13 +17,28 @@ Differentially private deep learning with DP-KFC.
 
   dpkfc [GROUP=NAME ...] [KEY=VALUE ...]         one run
   dpkfc -m KEY=A,B 'seed=range(5)' ...           a sweep over every combination
+"""
+_MAIN_KEYS = ("epsilon", "delta", "release", "seed", "lr", "clip", "batch_size", "epochs", "name")
+_MAIN_GROUPS = {
+    "dataset": "csv for your table; npz, image_folder, hf; or a benchmark such as mnist",
+    "model": "logreg, mlp, cnn, bert, ...",
+    "method": "dp_kfac_pink, dp_sgd, nonprivate, ...",
+    "task": "train, export, predict, report, tune, audit, posterior, synthesize, ...",
+    "launcher": "local or slurm, for a sweep",
+}
+_MORE = """
+  dpkfc dataset=csv dataset.path=visits.csv dataset.label=readmitted epsilon=1
 
+  --help-all               every group, key and flag
+  task=NAME --help         the keys of one task
+  --cfg job                the config that a command would run with"""
+_FLAGS = """\
   -m, --multirun           run a sweep
   -cd, --config-dir DIR    also look for groups and modules in DIR
   -cn, --config-name NAME  lay NAME.yaml over the groups; -cp, --config-path DIR says where it is
   -c, --cfg job            print the composed config and stop; -p, --package KEY prints a part
   -i, --info               print the files and plugins that are used, and stop
-  -h, --help               this text; with task=NAME, the keys of that task alone
+  -h, --help               the main keys; with task=NAME, those of that task
   --hydra-help             what Hydra's own keys mean here
   --version                print the version
 """
@@ -65,8 +80,15 @@ def help_text(files: ConfigFiles, config: Config) -> str:
     """Write the text of `--help`, with a config's values."""
     if config.task.name != "train":
         return "\n".join(_task(files, config))
+    keys = (_option(f"  {key}", getattr(config, key), KEYS[key], 26) for key in _MAIN_KEYS)
+    groups = (_line(f"  {x}={getattr(config, x).name}", _MAIN_GROUPS[x], 26) for x in _MAIN_GROUPS)
+    return "\n".join([_USAGE, *keys, "", *groups, _MORE])
+
+
+def all_keys(files: ConfigFiles, config: Config) -> str:
+    """Write the text of `--help-all`, with a config's values."""
     groups = (line for group in GROUPS for line in _group(files, group))
-    return "\n".join([_USAGE, *groups, "Keys", *_keys(config)])
+    return "\n".join([_USAGE, _FLAGS, *groups, "Keys", *_keys(config)])
 
 
 def _task(files: ConfigFiles, config: Config) -> Iterator[str]:
@@ -81,7 +103,7 @@ def _task(files: ConfigFiles, config: Config) -> Iterator[str]:
     if name == "audit":
         yield from ("", *_group(files, "audit"))
     if name not in _READ_BY:
-        yield "\nIt also reads the keys of a training run, which `dpkfc --help` lists."
+        yield "\nIt also reads the keys of a training run, which `dpkfc --help-all` lists."
 
 
 def _group(files: ConfigFiles, group: str) -> Iterator[str]:
@@ -106,17 +128,18 @@ def _keys(config: Config) -> Iterator[str]:
             yield _option(f"  {key}", values.get(key, {}), field)
 
 
-def _option(key: str, value: Any, field: Any) -> str:
+def _option(key: str, value: Any, field: Any, width: int = 37) -> str:
     shown = json.dumps(value) if value is None or isinstance(value, bool) else value
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
     return _line(
         f"{key}={shown}",
         (field.description or "") + (f" ({'|'.join(map(str, choices))})" if choices else ""),
+        width,
     )
 
 
-def _line(left: str, right: str) -> str:
-    return f"{left:<37} {right}".rstrip()
+def _line(left: str, right: str, width: int = 37) -> str:
+    return f"{left:<{width}} {right}".rstrip()
 
 
 def _first_comment(path: Path) -> str:

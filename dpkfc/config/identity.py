@@ -57,6 +57,15 @@ def settings(config: Config) -> dict[str, Any]:
     return {named.get(key, key): value for key, value in sorted(flatten(tree).items())}
 
 
+def with_settings_of(other: Config, config: Config) -> Config:
+    """Copy a config with another's settings. Its files, places and task stay as they are."""
+    fields = Config.model_fields
+    taken = {name: x for name, x in other if affects_result(fields[name], other)}
+    for name in ("dataset", "public_options", "parent"):  # the same command names the same data
+        taken.pop(name, None)
+    return config.model_copy(update=taken)
+
+
 def _without_extras(values: dict[str, Any], node: Node | dict[str, Any]) -> dict[str, Any]:
     fields = type(node).model_fields if isinstance(node, Node) else {}
     return {name: value for name, value in values.items() if name in fields}
@@ -137,6 +146,8 @@ def label(config: Config) -> str:
 
 
 def run_id(config: Config, data: Fingerprints) -> str:
-    """Name a run by its settings and its data."""
+    """Name a run by its settings and its data, unless it is stored under a name already."""
+    if config._stored_id:
+        return config._stored_id
     content = json.dumps([RESULTS_VERSION, settings(config), data], default=str)
     return f"{label(config)}-{hashlib.sha256(content.encode()).hexdigest()[:10]}"

@@ -31,7 +31,7 @@ def _split(argument: str) -> dict[str, str]:
     key, equals, text = argument.partition("=")
     key, plain = key.lstrip("+"), key.lstrip("+~")
     if not (plain and (equals or key != plain)):
-        raise UsageError(f"'{argument}' is not of the form key=value. --help lists every key.")
+        raise UsageError(f"'{argument}' is not of the form key=value. --help-all lists every key.")
     if is_hydra_key(plain):
         return {"~" * (key != plain) + k: x or "null" for k, x in translated(plain, text).items()}
     if (group := re.split(r"@|\.name$", plain)[0]) in GROUPS and group != plain:

@@ -1,9 +1,8 @@
 """The type and meaning of every key. The values are in conf/.
 
-A key with a default here is neutral at that default, and then stays out of the run id. Give every
-new key such a default, and never change one: stored runs are found by their ids. A key that
-cannot change a result, or can only under some settings, declares that with `affects`. Where a seed,
-path or tokenizer changes the data, the data's fingerprint shows it.
+A key with a default here stays out of the run id at that default. A key that cannot change a
+result, or can only under some settings, declares that with `affects`. Where a seed, path or
+tokenizer changes the data, the data's fingerprint shows it.
 """
 
 import os
@@ -408,6 +407,8 @@ class Config(SessionOptions):
 
     _origin: Any = PrivateAttr(default=None)  # set by the composer, for `varied`
     _command: list[str] = PrivateAttr(default=[])  # its arguments, as they were typed
+    _stated: frozenset[str] = PrivateAttr(default=frozenset())  # the keys that are no defaults
+    _stored_id: str = PrivateAttr(default="")  # of the release whose settings these are
     _found: str | None = PrivateAttr(default=None)  # the roles that discovery has found, as JSON
 
     @property

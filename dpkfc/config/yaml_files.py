@@ -15,6 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from dpkfc import migrations
 from dpkfc.config.hydra_keys import LAUNCHERS, is_hydra_key, translated
 from dpkfc.errors import UsageError
 from dpkfc.files import expanded
@@ -23,6 +24,7 @@ from dpkfc.options import GROUPS, flatten, suggestion
 PACKAGE = Path(__file__).resolve().parents[1]
 ROOT = PACKAGE if (PACKAGE / "conf").is_dir() else PACKAGE.parent  # a wheel, or a checkout
 OPTIONAL_GROUPS = ("experiment", "sweeps")
+DEFAULTED = ("model", "optimizer", "method")  # another file may name these, as default_model does
 _HEADER = "# @package _global_"
 
 Choices: TypeAlias = tuple[tuple[str, Any], ...]  # an option of each group
@@ -47,6 +49,11 @@ class ConfigFile:
     values: dict[str, Any] = field(default_factory=dict)
     choices: dict[str, Any] = field(default_factory=dict)
     yields_to: list[str] = field(default_factory=list)
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether it comes with dpkfc."""
+        return self.path.is_relative_to(ROOT / "conf")
 
     @property
     def hydra_keys(self) -> dict[str, Any]:
@@ -89,10 +96,13 @@ class ConfigFiles:
         """Compose the files that a point chooses, without its other overrides."""
         stated = {**(self.primary.choices if self.primary else {}), **point}
         choices = tuple((key, stated[key]) for key in GROUPS if key in stated)
-        composed = self._compose(choices)
-        chosen = composed.hydra.runtime.choices
-        # Hydra lets no group choose one that comes after it.
-        later = {"model": composed.default_model} if chosen.model is None else {}
+        chosen, later = self._compose(choices).hydra.runtime.choices, dict[str, Any]()
+        for groups in (DEFAULTED[:1], DEFAULTED[1:]):  # Hydra lets no group choose a later one
+            composed = self._compose((*choices, *later.items()))
+            later |= {x: composed[f"default_{x}"] for x in groups if chosen[x] is None}
+        own = (flatten(self.primary.values) if self.primary else {}) | {**point}
+        if "method" in later and own.get("dataset.text", composed.dataset.get("text")):
+            later["method"] = composed.get("default_method_for_texts", later["method"])
         launcher = stated.get("hydra/launcher", chosen["hydra/launcher"])
         if launcher != "basic" and "launcher" not in stated:
             later |= translated("hydra/launcher", launcher)
@@ -174,6 +184,7 @@ class ConfigFiles:
             choice = node.get("name") if isinstance(node, dict) else node
             if isinstance(choice, str) and choice in self.options(group):
                 file.choices.setdefault(group, choice)
+        file.values = migrations.config(file.values, path)
         file.values.pop("experiment", None)
         if unknown := [x for x in file.choices if x not in GROUPS and not is_hydra_key(x)]:
             raise UsageError(

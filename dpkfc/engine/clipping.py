@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from dpkfc.checks import require_choice, require_number
-from dpkfc.engine.devices import in_float64
 from dpkfc.engine.numerics import precise_dtype, rounding_margin
 from dpkfc.engine.terms import Scrub, Term
 from dpkfc.errors import UsageError
@@ -78,7 +77,7 @@ class CheckedClipping(Clipping):
         self.weights(self.norm * torch.logspace(-6, 12, 721))  # most faults show before any data
 
     def weights(self, norms: Tensor) -> Tensor:
-        bounds = in_float64(self.bounds(norms))
+        bounds = self.bounds(norms).cpu().double()  # the check below waits for the device anyway
         is_finite = bounds.isfinite()
         bounds = bounds.where(is_finite, self.norm).clamp(min=_LEAST_NORM)
         try:  # under vmap, no example's factor can depend on another's norm, or on chance
@@ -86,7 +85,8 @@ class CheckedClipping(Clipping):
         except (RuntimeError, TypeError, ValueError) as error:
             raise UsageError(
                 f"the clipping rule {self.style} cannot run on one norm at a time "
-                f"({str(error).splitlines()[0]}). Return a tensor, and use torch.where for an if."
+                f"({str(error).splitlines()[0]}). Return a tensor, use torch.where for an if, and "
+                "keep any tensors of its own on the CPU."
             ) from error
         most = self.norm / bounds
         if weights.shape != most.shape or not (weights.abs() <= most * (1 + 1e-6)).all():

@@ -4,7 +4,7 @@ import itertools
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -202,9 +202,12 @@ class Engine(ABC, Generic[_Setup]):
             return self._checked_setup(*example)
         # The more varied the examples, the more faults they show, but a model may not take them.
         for ignores in (True, False):
-            with suppress(NotFiniteError, RuntimeError, IndexError):
+            try:
                 varied = synthetic_like(inputs, targets, varied=True, ignores=ignores)
                 return self._checked_setup(*varied)
+            except (RuntimeError, IndexError, ValueError) as error:
+                if isinstance(error, UsageError) and not isinstance(error, NotFiniteError):
+                    raise
         return self._checked_setup(*synthetic_like(inputs, targets, varied=False))
 
     def _checked_setup(self, inputs: Batch, targets: Batch) -> _Setup:

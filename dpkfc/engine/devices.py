@@ -114,7 +114,8 @@ class _TryOnTheCpuFirst(TorchDispatchMode):
         if not types and _asserts(func):
             is_lookup = func is torch.ops.aten.embedding.default  # one column of its table will do
             own = (args[0][:, :1], *args[1:]) if is_lookup else args
-            copies = tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), (own, kwargs))
+            options = {key: x for key, x in kwargs.items() if key != "generator"}
+            copies = tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), (own, options))
             with contextlib.suppress(NotImplementedError):  # the CPU lacks this kernel or type
                 func(*copies[0], **copies[1])
         return func(*args, **kwargs)
@@ -126,4 +127,5 @@ def _asserts(func: Any) -> bool:
         return False
     name, arguments = func.overloadpacket.__name__.removesuffix("_"), func._schema.arguments
     takes_values = (x.name in _ASSERTED_ARGUMENTS and "Tensor" in str(x.type) for x in arguments)
-    return "backward" not in name and (name in _ASSERTING or any(takes_values))
+    is_checked = "backward" not in name and "sparse" not in name  # those only pass indices on
+    return is_checked and (name in _ASSERTING or any(takes_values))

@@ -12,9 +12,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 
+import yaml
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt
 
+from dpkfc import migrations
 from dpkfc.errors import UsageError
 from dpkfc.escape import plain
 from dpkfc.files import NewerFormatError, read_versioned, write_json, write_text, writing
@@ -73,11 +75,6 @@ def require_writable(folder: Path) -> None:
     with writing(folder):
         existing = next(path for path in (folder, *folder.parents) if path.exists())
         tempfile.TemporaryFile(dir=existing).close()
-
-
-def command_comment(arguments: Sequence[str]) -> str:
-    """Write the line that opens a run's config.yaml."""
-    return f"{_COMMAND}{plain(shlex.join(arguments))}\n" if arguments else ""
 
 
 def finite(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -188,6 +185,23 @@ class RunFolder:
             return shlex.split(line.removeprefix(_COMMAND)) if line.startswith(_COMMAND) else []
         except (OSError, ValueError):
             return []
+
+    def config(self) -> dict[str, Any]:
+        """Read the config that the run has saved."""
+        path = self.path / "config.yaml"
+        try:
+            return migrations.config(yaml.safe_load(path.read_bytes()), path)
+        except NewerFormatError:
+            raise
+        except (OSError, yaml.YAMLError, TypeError, ValueError):
+            raise UsageError(f"{path} is missing or damaged. Restore it.") from None
+
+    def write_config(self, values: Mapping[str, Any], command: Sequence[str]) -> None:
+        """Replace `config.yaml`, whose first line gives the command."""
+        comment = f"{_COMMAND}{plain(shlex.join(command))}\n" if command else ""
+        tree = {"format_version": migrations.CONFIG_VERSION, **values}
+        text = yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+        write_text(self.path / "config.yaml", comment + text)
 
     def log(self, text: str) -> None:
         """Append a line to `run.log`, with the UTC time."""

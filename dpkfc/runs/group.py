@@ -52,6 +52,8 @@ def process_group(device: torch.device) -> Iterator[None]:
     if size == 1 or dist.is_initialized():
         yield
         return
+    if device.type == "mps":
+        raise UsageError("processes cannot share Apple's GPU. Start one, or use device=cpu.")
     if "RANK" not in os.environ:
         os.environ.setdefault("MASTER_ADDR", _first_slurm_node())
         job, step = int(os.environ["SLURM_JOB_ID"]), int(os.environ.get("SLURM_STEP_ID", "0"))

@@ -8,7 +8,6 @@ from typing import Any, cast
 import numpy as np
 import safetensors.torch
 import torch
-import yaml
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -156,9 +155,8 @@ def parts_of(folder: Path) -> Parts:
 def parts_of_run(folder: Path, result: dict[str, Any], schema: Schema) -> Parts:
     """Gather the model of a finished run."""
     guarantee = {key: result[key] for key in ("epsilon", "delta", "secure_noise")}
-    manifest = Manifest(
-        model=run_config(folder)["model"], weights_sha256=result["weights_sha256"], **guarantee
-    )
+    model = RunFolder(folder).config()["model"]
+    manifest = Manifest(model=model, weights_sha256=result["weights_sha256"], **guarantee)
     return Parts(manifest, schema, folder / WEIGHTS, read_statement(folder))
 
 
@@ -171,11 +169,3 @@ def finished_result(folder: Path) -> dict[str, Any]:
     runs = [str(path.parent) for path in sorted(folder.glob("*/result.json"))]
     hint = f" It holds these runs: {listing(runs)}." * bool(runs)
     raise UsageError(f"{folder} is neither an exported model nor a finished run.{hint}")
-
-
-def run_config(folder: Path) -> dict[str, Any]:
-    """Read the config that a run has saved."""
-    try:
-        return dict(yaml.safe_load((folder / "config.yaml").read_bytes()))
-    except (OSError, yaml.YAMLError, TypeError, ValueError):
-        raise UsageError(f"{folder / 'config.yaml'} is missing or damaged. Restore it.") from None

@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from pathlib import Path
 from typing import Annotated
 
 import numpy as np
@@ -30,7 +29,7 @@ class Aim(SingleRelease):
         self.register_buffer("pool", torch.zeros(pool, len(coding.sizes), dtype=torch.int16))
         self.register_buffer("units", torch.zeros(()))
 
-    def prepare(self, cache: Path) -> None:
+    def require_libraries(self) -> None:
         for module in ("opendp", "polars", "mbi"):
             require(module, "synthesis")
 

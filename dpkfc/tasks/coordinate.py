@@ -13,6 +13,7 @@ from torch import nn
 
 from dpkfc.build.assemble import assemble
 from dpkfc.build.devices import choose_device
+from dpkfc.build.finding import as_stored
 from dpkfc.build.objective import evaluator_of
 from dpkfc.build.plan import user_level
 from dpkfc.build.record import describe, initial_result, statement_of, tracked_run
@@ -66,7 +67,9 @@ def coordinate(
     require_guarantee(config := _without_files(config, len(named)))
     require_writable(config.sweep_folder)
     link = flower.Link(named, timeout)
-    result = initial_result(config, Fingerprints(hash_of(dict.fromkeys(named))))
+    sites = Fingerprints(hash_of(dict.fromkeys(named)))
+    config = as_stored(config, lambda _: sites)
+    result = initial_result(config, sites)
     folder = RunFolder(config.sweep_folder / result["run_id"])
     if is_complete(config, folder):
         return

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
+from dpkfc import migrations
 from dpkfc.build.data import ledger_of, load_private
-from dpkfc.build.finding import BY_POSITION
 from dpkfc.build.record import label_exposure
 from dpkfc.config.builders import load_builders
 from dpkfc.config.schema import Config
@@ -19,7 +19,8 @@ from dpkfc.options import flatten, validate
 from dpkfc.privacy.statement import with_subject
 from dpkfc.registry import option, tasks
 from dpkfc.runs.checkpoint import WEIGHTS, has_intact_weights
-from dpkfc.shipping.model import finished_result, parts_of_run, run_config
+from dpkfc.runs.folder import RunFolder
+from dpkfc.shipping.model import finished_result, parts_of_run
 from dpkfc.terminal import warn
 
 
@@ -32,7 +33,7 @@ def export(
     allow_seeded: Annotated[bool, option("export a run whose guarantee does not hold")] = False,
 ) -> None:
     """Write what may leave of a run: weights, schema, statement and model card."""
-    result, trained = finished_result(model), validate(Config, run_config(model))
+    result, trained = finished_result(model), validate(Config, RunFolder(model).config())
     load_builders(flatten(trained.model_dump()))
     if is_target("model", trained.model.name):
         raise UsageError(
@@ -44,7 +45,7 @@ def export(
         schema = Schema.load(model)
     else:
         schema, result = _of_earlier_version(model, trained, result)
-    if fault := _why_unprotected(trained, result):
+    if fault := _why_unprotected(trained, result) or migrations.fault_of_selection(result, model):
         if not allow_seeded:
             raise UsageError(
                 f"{model} {fault}. To export it all the same, add task.allow_seeded=true."
@@ -75,8 +76,8 @@ def _why_unprotected(trained: Config, result: dict[str, Any]) -> str | None:
         return "drew its noise from a seed, so anyone can regenerate it. Train with release=true"
     options = trained.dataset.model_extra or {}
     held_out = trained.validation or trained.public_share or not options.get("test_path")
-    if "unit" not in result and held_out and not trained.dataset.is_benchmark:
-        return BY_POSITION
+    if migrations.predates_the_ledger(result) and held_out and not trained.dataset.is_benchmark:
+        return migrations.BY_POSITION
     if result.get("has_lone_label"):
         return (
             "has a class that one row alone holds, and so gives that row away. State "

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from shlex import quote
 from typing import Protocol
@@ -49,7 +49,7 @@ def launch(configs: Sequence[Config], advise: bool = True) -> None:
         raise UsageError("start a sweep from one process, and set launcher.tasks_per_node")
     launcher: Launcher = registry.launchers.build(first.launcher)
     require_writable(folder)
-    runs = validated(configs, as_stored)
+    runs = validated(configs)
 
     def states() -> list[RunState]:
         queued = launcher.queued(folder)
@@ -95,9 +95,7 @@ def launch(configs: Sequence[Config], advise: bool = True) -> None:
         print(f"compare them with: dpkfc task=report {_address(first)}")
 
 
-def validated(
-    configs: Sequence[Config], find: Callable[[Config], Config] = lambda x: x
-) -> dict[str, Config]:
+def validated(configs: Sequence[Config]) -> dict[str, Config]:
     """List the distinct runs by id. Building each kind of run once also fetches its data."""
     runs: dict[str, Config] = {}
     problems: dict[str, str] = {}
@@ -106,7 +104,7 @@ def validated(
         try:
             registry.tasks.options(config.task)
             (choose_device if config.launcher.name == "local" else check_device_name)(config)
-            config = find(config)
+            config = as_stored(config)
             runs.setdefault(run_id(config, fingerprints(config)), config)
             if (kind := repr(settings(config) | {"seed": None})) not in built:
                 built.add(kind)

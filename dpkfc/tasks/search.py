@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from dpkfc.build.data import load_private
+from dpkfc.build.finding import require_same_defaults
 from dpkfc.build.objective import evaluator_of
 from dpkfc.config.builders import PARTS, options_under
 from dpkfc.config.compose import Point, varied
@@ -55,6 +56,8 @@ class Search:
         }
         if data.validation is None:
             self._as_trial["validation"] = VALIDATION
+        trial = varied(config, self._as_trial)
+        require_same_defaults(trial, self.space.ranges, trial.sweep_folder.glob("*"))
 
     def run_at(self, point: Point) -> PlannedRun:
         """Plan the run of a trial."""

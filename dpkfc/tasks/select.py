@@ -10,12 +10,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel
 
+from dpkfc import migrations
 from dpkfc.build.budget import claim_of, preview
 from dpkfc.build.data import ledger_of, load_private
-from dpkfc.build.finding import digest_of, fingerprints
+from dpkfc.build.finding import digest_of, fingerprints, require_same_defaults
 from dpkfc.build.plan import build_plan
 from dpkfc.build.record import warn_of_exposure
-from dpkfc.config.compose import Point, varied, without_auto
+from dpkfc.config.compose import Point, varied
 from dpkfc.config.schema import Config
 from dpkfc.data.spelling import column_name
 from dpkfc.errors import RunsFailedError, UsageError
@@ -66,12 +67,15 @@ def select(
         raise UsageError("rerun does not apply to task=select. Choose another name to start anew.")
     require_writable(config.sweep_folder)
     stated = flatten(space)
-    trial = _as_trial(config, trials, metric, is_auto=stated.keys().isdisjoint(("lr", "clip")))
+    trial = _as_trial(config, trials, metric)
     ranges = space_around(trial, space, _USUAL)
     ends = ({key: x} for key, values in stated.items() for x in values or ())
     _require_alike(trial, [{"seed": trial.seed + 1}, *ends])
     home = RunFolder(config.sweep_folder / "selections" / digest_of(trial, repr(ranges)))
     plan, is_new = build_plan(trial), not (home.path / _FILE).exists()
+    if is_new:
+        earlier = [*config.sweep_folder.glob("*"), *home.path.parent.glob(f"*/{_TRIALS}/*/*")]
+        require_same_defaults(trial, ranges.ranges, earlier)
     print(
         f"about {trials:g} trials, each of epsilon "
         f"{format_epsilon(plan.guarantee(plan.schedule.steps).of_one_trial().epsilon)}, search "
@@ -95,14 +99,14 @@ def select(
         _conclude(trial, home, draw)
 
 
-def _as_trial(config: Config, trials: float, metric: str | None, is_auto: bool) -> Config:
+def _as_trial(config: Config, trials: float, metric: str | None) -> Config:
     """Make the run that each trial varies, and refuse it now if it could not run."""
     if not config.method.private or config.epsilon is None or config.method.is_oracle:
         raise UsageError("task=select needs a private method and an epsilon. Or use task=tune.")
     if config.has_sites or config.parent.path:
         raise UsageError("task=select cannot account for sites or a parent. Leave them out.")
     run = varied(config, {"task": "train"})
-    data = load_private(run := run if is_auto else without_auto(run))
+    data = load_private(run)
     label = column_name((config.dataset.model_extra or {}).get("label") or "")
     if data.objective == "regression" and data.discovery and label in data.discovery.columns:
         raise UsageError(
@@ -198,6 +202,8 @@ def _conclude(trial: Config, home: RunFolder, draw: _Draw) -> None:
     _charge(run.config, winner.path, draw)
     chosen = " ".join(f"{key}={value}" for key, value in draw.trials[0].items())
     print(f"\n{'selected':<{WIDTH}} {chosen}\n{summary(result)}\n{'folder':<{WIDTH}} {winner.path}")
+    if fault := migrations.fault_of_selection(result, winner.path):
+        warn(f"this run {fault}.")
     if doubt := no_better_than_a_constant(result):
         warn(doubt)
 

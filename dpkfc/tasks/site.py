@@ -10,7 +10,7 @@ from dpkfc.build.assemble import Assembly, assemble
 from dpkfc.build.budget import preview
 from dpkfc.build.data import load_private
 from dpkfc.build.devices import choose_device
-from dpkfc.build.finding import fingerprints, require_resumable
+from dpkfc.build.finding import as_stored, fingerprints, require_resumable
 from dpkfc.build.objective import evaluator_of
 from dpkfc.build.record import initial_result, open_record, tracked_run
 from dpkfc.build.sites import hash_of, terms_of
@@ -42,6 +42,7 @@ def site(
     from dpkfc.federated import flower
 
     require_writable(config.sweep_folder)
+    config = as_stored(config)
     result, data = initial_result(config, fingerprints(config)), load_private(config)
     folder = RunFolder(config.sweep_folder / result["run_id"])
     if is_complete(config, folder):

@@ -6,17 +6,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from dpkfc import migrations
 from dpkfc.build.assemble import assemble, build_model
 from dpkfc.build.budget import preview
 from dpkfc.build.data import load_private
 from dpkfc.build.devices import CPU, choose_device
 from dpkfc.build.discovery import as_trained, discover, with_roles
 from dpkfc.build.finding import (
-    BY_POSITION,
     as_stored,
     fingerprints,
     folder_of,
-    predates_auto,
     require_resumable,
     was_split_by_position,
 )
@@ -62,8 +61,6 @@ def train(config: Config) -> None:
                 if (stored := folder.result()) and stored["steps"]:
                     warn_of_changed_code(config, stored)
                     result["plugin_code"] = stored.get("plugin_code")
-                if stored and not config.dataset.is_benchmark and predates_auto(stored):
-                    result["predates_auto"] = True
         if ranks.from_leader(lambda: is_complete(config, folder)):
             return
         ranks.from_leader(lambda: require_resumable(config))
@@ -131,7 +128,7 @@ def is_complete(config: Config, folder: RunFolder) -> bool:
         with folder.locked():
             _rewrite_weights(config, folder, result)
     if was_split_by_position(config):
-        warn(f"this run {BY_POSITION}.")
+        warn(f"this run {migrations.BY_POSITION}.")
     cost = ", and spends its budget again" * config.release
     print(f"already complete; rerun=true trains it again{cost}\n\n{summary(result)}")
     print(f"{'folder':<{WIDTH}} {folder.path}")

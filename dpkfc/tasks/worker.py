@@ -10,7 +10,6 @@ from dpkfc.build.plugins import outside_code, plugin_places
 from dpkfc.build.record import initial_result
 from dpkfc.config.builders import load_builders
 from dpkfc.config.compose import folders_of
-from dpkfc.config.identity import run_id
 from dpkfc.config.schema import Config
 from dpkfc.errors import UsageError
 from dpkfc.files import private_files, read_versioned
@@ -35,6 +34,7 @@ def job_of(config: Config) -> dict[str, Any]:
         # A requeued job must resume, and not start anew once more.
         "config": config.model_dump() | {"rerun": False},
         "command": config._command,
+        "stored_id": config._stored_id,
         "import_paths": [*map(str, paths)],
         "outside_code": outside_code(config),
     }
@@ -50,7 +50,8 @@ def work(job_file: Path) -> None:
     """Train the run that a job's file describes."""
     job = read_versioned(job_file, JOB_VERSION)
     config = validate(Config, job["config"])
-    config._command = job.get("command", [])
+    config._command, config._stored_id = job.get("command", []), job.get("stored_id", "")
+    config._stated = frozenset(job["initial_result"].get("stated", ()))
     sys.path += [path for path in job["import_paths"] if path not in sys.path]
     if launched_as().rank > 0:
         _train(config, job)
@@ -90,7 +91,8 @@ def _train(config: Config, job: dict[str, Any]) -> None:
 def _refuse_changes(config: Config, job: dict[str, Any]) -> None:
     now = outside_code(config)
     changed = [name for name, version in job["outside_code"].items() if now.get(name) != version]
-    if not changed and run_id(config, fingerprints(config)) != job["run_id"]:
+    result, keys = initial_result(config, fingerprints(config)), ("run_id", "data_fingerprint")
+    if not changed and any(result[key] != job["initial_result"][key] for key in keys):
         changed = ["the data"]
     if changed:
         raise UsageError(f"{changed[0]} changed after this job was submitted. Submit it again.")

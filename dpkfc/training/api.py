@@ -1,6 +1,7 @@
 """The Python interface."""
 
 import warnings
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -22,12 +23,12 @@ from dpkfc.privacy.plan import History, PrivacyPlan, UserLevel
 from dpkfc.privacy.streams import Seed, Streams
 from dpkfc.privacy.users import Ids, Sampling, owners_of
 from dpkfc.training.augment import Augment
-from dpkfc.training.auto import is_linear, trace_damping
+from dpkfc.training.auto import trace_damping
 from dpkfc.training.private import PrivateGradient, ShardedGradient
 from dpkfc.training.refresh import factor_releases
 from dpkfc.training.sizes import batch_and_epochs
 from dpkfc.training.steps import PHYSICAL_BATCH_SIZE, PrivateTraining, only_optimized
-from dpkfc.training.untuned import Untuned
+from dpkfc.training.untuned import Untuned, probes_at_hand
 
 EngineName = Literal["one_pass", "opacus"]
 Auto = Literal["auto"]
@@ -132,9 +133,9 @@ def make_private(
     units, owners, level = _units(dataset_size, users, rows_per_user, sampling)
     if lr not in (None, "auto"):
         raise UsageError(f"lr must be 'auto' or None, not {lr!r}. Give the optimizer its number.")
-    untuned = Untuned(model, preconditioner, example)
+    untuned = Untuned(model, partial(probes_at_hand, model, preconditioner, example))
     with only_optimized(model, optimizer):
-        sizes = batch_and_epochs(units, batch_size, epochs, epsilon, delta, is_linear(model))
+        sizes = batch_and_epochs(units, batch_size, epochs, epsilon, delta, untuned.is_convex)
         clip = untuned.clip() if clip == "auto" else clip
     schedule = mechanism.schedule(units, *sizes)
     plan = PrivacyPlan.create(
@@ -152,8 +153,15 @@ def make_private(
     checked = checked_engine(engine, model, optimizer, loss_fn, example, autocast)
     require_count("physical_batch_size", physical_batch_size)
     if lr:
+        if any("initial_lr" in group for group in optimizer.param_groups):
+            raise UsageError(
+                "a scheduler has already read the optimizer's rate, and would undo lr='auto'. "
+                "Make it after make_private."
+            )
         with only_optimized(model, optimizer):
-            untuned.set_rate(optimizer, plan)
+            rate = untuned.rate(optimizer, plan)
+        for group in optimizer.param_groups:
+            group["lr"] = rate
     if (lr or level) and isinstance(preconditioner, Kfac) and preconditioner.trace_damping is None:
         with only_optimized(model, optimizer):
             preconditioner = preconditioner.damped(trace_damping(model, plan))

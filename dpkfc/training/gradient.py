@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dpkfc import migrations
 from dpkfc.engine import numerics
 from dpkfc.engine.batches import (
     Batch,
@@ -112,10 +113,12 @@ class Gradient(ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """Return what a resumed run needs. It holds no key, noise or batch."""
-        return {"format_version": 1, "settings": self._settings(), "steps": self.steps_taken}
+        state = {"settings": self._settings(), "steps": self.steps_taken}
+        return {"format_version": migrations.STATE_VERSION} | state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Resume from a state that was saved under the same settings."""
+        state = migrations.state(state)
         if state["settings"] != self._settings():
             raise UsageError(
                 f"this state was saved under {state['settings']}, not {self._settings()}. "

@@ -24,6 +24,9 @@ class SingleRelease(nn.Module, ABC):
         super().__init__()
         self.anchor = nn.Parameter(torch.zeros(()))  # says which device it is on
 
+    def require_libraries(self) -> None:
+        """Raise if an extra that the release needs is not installed."""
+
     def prepare(self, cache: Path) -> None:
         """Do the work that needs no data, before anything is charged."""
 

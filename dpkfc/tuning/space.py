@@ -53,8 +53,9 @@ def space_of(resolve: Resolve, stated: Mapping[str, Any], usual: Point | None = 
     `usual` replaces the ranges that are searched unless they are stated.
     """
     now = resolve({})[0]
+    keys = ["lr_factor", *_USUAL] if now["lr"] == "auto" and "lr" not in stated else _USUAL
     usual = usual or {
-        k: [now[k] / _REACH, now[k] * _REACH] for k in _USUAL if now.get(k) not in (None, 0, "auto")
+        k: [now[k] / _REACH, now[k] * _REACH] for k in keys if now.get(k) not in (None, 0, "auto")
     }
     ranges = {
         key: _distribution(resolve, key, values)

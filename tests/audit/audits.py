@@ -6,7 +6,7 @@ from dpkfc import registry
 from dpkfc.tasks.audited import AuditedRun
 from tests.commands import PLUGINS, config_of, run
 
-SMALL = "model=logreg epochs=2 kfac.probes=64 wandb.mode=disabled"
+SMALL = "model=logreg epochs=2 batch_size=256 kfac.probes=64 wandb.mode=disabled"
 
 
 def finding_of(*parts):

@@ -175,7 +175,7 @@ def test_over_200_seeds_the_bound_keeps_its_confidence(monkeypatch):
         "tree privacy.k=20 privacy.honaker=false privacy.accountant=rdp",
         "bisr",
         "shuffle",
-        "individual epochs=20",
+        "individual epochs=20 batch_size=null",
     ],
 )
 def test_no_mechanism_is_refuted(privacy, method):
@@ -192,7 +192,7 @@ def test_no_mechanism_is_refuted(privacy, method):
         ("bisr", faults.a_new_order_for_bisr, "sensitivity of the run, in clips"),
         ("tree", faults.a_tree_charged_like_its_leaves, "sensitivity of the run, in clips"),
         (
-            "individual epochs=20 privacy.share=0.5",
+            "individual epochs=20 batch_size=null privacy.share=0.5",
             faults.a_filter_that_forgets,
             "sensitivity of the run, in clips",
         ),

@@ -21,11 +21,10 @@ def id_of(*parts):
 @pytest.mark.parametrize(
     ("overrides", "lr"),
     [
-        ("dataset=mnist", 6),
-        ("", 2),
-        ("optimizer=adam", 0.01),
-        ("method=nonprivate", 0.1),
-        ("method=nonprivate optimizer=adam", 0.003),
+        ("", "auto"),
+        ("model=posterior", 0.03),
+        ("method=dp_fedavg", 0.3),
+        ("method=dp_fedavg optimizer=adam", 0.01),
         ("method=nonprivate experiment=paper_mnist", 0.001),
         ("lr=0.5 experiment=paper_mnist", 0.5),
     ],
@@ -134,7 +133,7 @@ def test_keys_that_affect_the_result_change_the_id():
 
 
 def test_help_has_a_line_for_every_option(capsys):
-    main(["--help", "-cd", str(PLUGINS)])
+    main(["--help-all", "-cd", str(PLUGINS)])
     lines = [line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines()]
     described = {line[0].partition("=")[0] for line in lines if len(line) == 2}
     composer = Composer([PLUGINS])
@@ -178,3 +177,12 @@ def test_a_typed_budget_replaces_a_sweep_files(typed, budgets):
     composer = Composer()
     configs = map(composer.config, grid(composer, ["sweeps=digits", "seed=0", typed]))
     assert {(config.epsilon, config.noise_multiplier) for config in configs} == budgets
+
+
+def test_the_help_fits_one_screen_and_leads_to_the_rest(capsys):
+    main(["--help"])
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) <= 30
+    assert max(map(len, lines)) <= 100
+    assert lines[5].split()[0] == "epsilon=3.0"
+    assert any("--help-all" in line for line in lines)

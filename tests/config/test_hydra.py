@@ -95,11 +95,11 @@ def test_a_saved_config_does_not_seed_the_noise_on_other_data(tmp_path):
 
 
 def test_the_place_of_self_decides_who_wins(home):
-    (home / "base.yaml").write_text("seed: 4\nepochs: 9\n")
-    for order, lr in (("_self_, optimizer: adam", 0.01), ("optimizer: adam, _self_", 5)):
-        (home / "main.yaml").write_text(f"defaults: [config, base, {order}]\nlr: 5\nepochs: 3\n")
+    (home / "base.yaml").write_text("seed: 4\ndelta: 0.09\n")
+    for order, lr in (("_self_, method: dp_fedavg", 0.3), ("method: dp_fedavg, _self_", 5)):
+        (home / "main.yaml").write_text(f"defaults: [config, base, {order}]\nlr: 5\ndelta: 0.01\n")
         config = Composer([home], "main").config({})
-        assert (config.lr, config.seed, config.epochs) == (lr, 4, 3)
+        assert (config.lr, config.seed, config.delta) == (lr, 4, 0.01)
 
 
 def test_hydras_keys_work_in_an_experiment(home, tmp_path):

@@ -160,7 +160,10 @@ def test_a_resumed_run_keeps_its_roles_and_never_draws_them_again(tmp_path, tabl
     (folder / "model.safetensors").unlink()
     assert train(tmp_path, VISITS, table) == folder
     torch.testing.assert_close(weights_of(folder), weights, rtol=0, atol=0)
-    assert json.loads((folder / "discovery.json").read_text())["roles"] == roles
+    assert (
+        json.loads((folder / "discovery.json").read_text())["roles"] | {"format_version": 1}
+        == roles
+    )
 
     (folder / "discovery.json").unlink()
     (folder / "result.json").unlink()

@@ -146,4 +146,4 @@ def test_a_run_on_features_saves_the_whole_model(tmp_path, bert):
 def test_seeds_and_methods_share_the_cache(tmp_path, bert):
     for options in ("seed=0", "seed=1", "method=dp_sgd epsilon=1"):
         run(tmp_path / "out", *bert, options)
-    assert len(list(tmp_path.glob("features/*.npy"))) == 3  # training rows, test rows and probes
+    assert len(list(tmp_path.glob("features/*.npy"))) == 4  # two splits, and two sets of probes

@@ -125,7 +125,7 @@ def test_training_from_the_command_line(tmp_path):
     folder = train(
         tmp_path / "runs",
         QUICK,
-        "dataset=image_folder dataset.height=8 dataset.width=8 epochs=10 epsilon=8",
+        "dataset=image_folder dataset.height=8 dataset.width=8 epochs=10 batch_size=128 epsilon=8",
         [f"dataset.path={tmp_path}/images"],
     )
     assert result_of(folder)["secure_noise"]

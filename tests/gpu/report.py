@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-SECONDS, SECONDS_FOR_TESTS = 465, 200
+SECONDS, SECONDS_FOR_TESTS, SECONDS_TO_STOP = 440, 200, 5
 CONTENDERS = "task.contenders=[dp_sgd,dp_kfac_pink,dp_kfac_pink_release,opacus_ghost]"
 BENCHMARKS = [
     "task=benchmark model=cnn",
@@ -48,6 +48,9 @@ def stage(arguments, seconds):
         try:
             output = process.communicate(timeout=seconds)[0]
         except (subprocess.TimeoutExpired, KeyboardInterrupt) as stop:
+            process.send_signal(signal.SIGINT)  # on which pytest prints the failures so far
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.communicate(timeout=SECONDS_TO_STOP)
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             if isinstance(stop, KeyboardInterrupt):
@@ -59,7 +62,8 @@ def stage(arguments, seconds):
 def stages(device, is_simulated, scratch):
     """Yield each one's title and arguments."""
     simulated = ["-m", "tests.gpu.simulated", device]
-    workers = str(min(8, os.cpu_count() or 1))
+    cores = os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count())
+    workers = str(min(8, len(cores)))
     pytest = [*simulated, "pytest"] if is_simulated else ["-m", "pytest", "-n", workers]
     dpkfc = [*simulated, "dpkfc", "fast=true"] if is_simulated else ["launch.py"]
     yield "The machine", ["-c", MACHINE]

@@ -3,12 +3,13 @@
 import pytest
 import torch
 from torch import nn
+from torch.distributions import Categorical
 from torch.nn import functional
 
 import dpkfc
 from dpkfc.benchmark.device import check_device
 from dpkfc.engine.batches import to_device
-from dpkfc.engine.devices import has_float64
+from dpkfc.engine.devices import has_float64, moved
 from dpkfc.errors import UnsupportedModelError
 from dpkfc.privacy.dropout import keyed
 from dpkfc.privacy.noise import GaussianNoise
@@ -90,6 +91,26 @@ def test_dropout_stays_on_the_fast_path(gpu):
     assert (found.norms > 0).all()
 
 
+def test_a_model_may_draw_from_a_generator_of_its_own(gpu):
+    def masked(model, x):
+        keep = torch.empty(6, device=gpu).bernoulli_(generator=torch.Generator(gpu).manual_seed(0))
+        return model.layer(x * keep)
+
+    model = Custom(masked, layer=nn.Linear(6, 3)).to(gpu)
+    found = dpkfc.clipped_sum(model, cross_entropy, torch.randn(5, 6), torch.ones(5).long(), clip=1)
+    assert (found.norms > 0).all()
+
+
+def test_a_clipping_rule_of_ones_own_gives_the_cpus_sum(gpu):
+    def sums(device):
+        rule = {"clipping": lambda norm, clip: clip / (norm + torch.tensor([0.5]))}
+        found = dpkfc.clipped_sum(model.to(device), cross_entropy, *batch, clip=1, **rule)
+        return moved(found.gradients, CPU)
+
+    model, batch = small_cnn(), small_images(5)
+    torch.testing.assert_close(sums(CPU), sums(gpu), rtol=1e-2, atol=1e-3)
+
+
 def by_position(logits, ids):
     return functional.cross_entropy(logits.mT, ids, reduction="none")
 
@@ -124,6 +145,7 @@ LOSSES = {  # each with whether it is valid
     "mean": (lambda model, *x: by_position(*x).mean(1), True),
     "gather": (lambda model, *x: gathered(*x).mean(1), True),
     "one_hot": (lambda model, x, ids: -(x * functional.one_hot(ids, 5)).mean((1, 2)), True),
+    "distribution": (lambda model, x, ids: -Categorical(logits=x).log_prob(ids).mean(1), True),
     "subscript": (lambda model, x, ids: x[:, :, 0].mul(x.new_ones(5)[ids]).mean(1), True),
     "over the batch's tokens": (over_the_batchs_tokens, False),
     "gathered over the batch's mask": (gathered_over_the_batchs_mask, False),

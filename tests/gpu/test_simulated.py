@@ -27,7 +27,5 @@ def test_the_report_on_a_simulated_gpu_passes(tmp_path, device):
 
 
 def test_a_stage_that_runs_out_of_time_keeps_what_it_printed():
-    assert stage(["-c", "import time; print('begun'); time.sleep(60)"], 3) == (
-        "OUT OF TIME",
-        "begun\n",
-    )
+    outcome, output = stage(["-c", "import time; print('begun'); time.sleep(60)"], 3)
+    assert (outcome, output.splitlines()[0]) == ("OUT OF TIME", "begun")

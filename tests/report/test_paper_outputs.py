@@ -13,7 +13,6 @@ from dpkfc.report.figures import MOST_PANELS, _looks, curves_figure, metric_figu
 from dpkfc.report.runs import load_runs
 from dpkfc.report.tables import panel_tables
 from dpkfc.report.view import View
-from dpkfc.runs.folder import command_comment
 from tests.report.sweeps import add_run
 
 AUC = {
@@ -38,7 +37,7 @@ def root(tmp_path):
                 "dataset.path=/home/me/x.csv",
                 "output_root=/home/me",
             ]
-            (run.path / "config.yaml").write_text(command_comment(typed))
+            run.write_config({}, typed)
     add_run(tmp_path / "dp_sgd", "method=nonprivate", test_auc=0.9, test_log_loss=0.1)
     return tmp_path
 

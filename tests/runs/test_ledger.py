@@ -21,7 +21,7 @@ from tests.commands import PLUGINS, QUICK, folders, result_of, run, train
 from tests.processes import spawn
 from tests.tables import HEADER, ROLES, patients, write_table
 
-RUN = f"{QUICK} {ROLES} method=dp_sgd epsilon=1 lr=4"
+RUN = f"{QUICK} {ROLES} method=dp_sgd epsilon=1 lr=4 batch_size=128"
 
 
 @pytest.fixture

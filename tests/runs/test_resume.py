@@ -54,7 +54,11 @@ def interrupted(tmp_path, monkeypatch, *parts, at=4, signal_name="SIGTERM"):
         ),
         ("privacy=tree", "SIGTERM"),
         ("privacy=bisr method=dp_kfac_private", "SIGTERM"),
-        ("privacy=individual privacy.share=0.3 epochs=12 physical_batch_size=2000", "SIGTERM"),
+        (
+            "privacy=individual privacy.share=0.3 epochs=12 batch_size=null "
+            "physical_batch_size=2000",
+            "SIGTERM",
+        ),
         ("method=dp_sgd trainable=lora optimizer=adamw", "SIGTERM"),
     ],
 )

@@ -35,7 +35,15 @@ def refusal(capsys, *arguments):
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["dp_sgd", "dp_kfac_private"])
 @pytest.mark.parametrize(
-    "privacy", ["plrv", "tree", "tree privacy.k=100", "bisr", "shuffle", "individual epochs=20"]
+    "privacy",
+    [
+        "plrv",
+        "tree",
+        "tree privacy.k=100",
+        "bisr",
+        "shuffle",
+        "individual epochs=20 batch_size=null",
+    ],
 )
 def test_every_mechanism_learns_within_its_budget(tmp_path, privacy, method):
     folder = train(tmp_path, QUICK, f"epochs=4 epsilon=8 lr=4 method={method} privacy={privacy}")
@@ -72,7 +80,7 @@ def test_what_cannot_be_accounted_or_built_is_refused(tmp_path, capsys, override
 
 def test_public_rows_leave_the_private_set_and_its_accounting(tmp_path, capsys):
     overrides = "public_share=0.2 public_phase.steps=400 public_phase.patience=1"
-    overrides += " optimizer=adamw public_phase.lr=0.1"
+    overrides += " optimizer=adamw lr=0.01 public_phase.lr=0.1"
     config, whole = config_of(QUICK, overrides), load_private(config_of(QUICK)).train
     private, public = load_private(config).train, load_public(config).train
     assert torch.equal(private.origin[1], ~public.origin[1])
@@ -223,7 +231,7 @@ def analysis(tmp_path, kind, overrides):
 
 
 def test_individual_epsilons_stay_below_the_guarantee(tmp_path):
-    overrides = "privacy=individual privacy.accountant=pld epochs=20 clip=5 lr=0.3"
+    overrides = "privacy=individual privacy.accountant=pld epochs=20 batch_size=null clip=5 lr=0.3"
     table, place = analysis(tmp_path, "individual", overrides)
     assert place == "nonprivate"
     assert table["class"].nunique() == 10

@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ from dpkfc.tasks import rounds, select
 from dpkfc.tasks.search import space_around
 from dpkfc.training.objectives import Classification, Multilabel, Regression
 from tests.commands import config_of, folders, result_of, run, train, words
-from tests.tables import ROLES, VISIT_COLUMNS, VISITS, patients, visits, write_table
+from tests.tables import ROLES, STAYS, VISIT_COLUMNS, VISITS, patients, stays, visits, write_table
 
 SELECT = ROLES, "dataset.classes=[no,yes] task=select task.trials=5 steps=10 wandb.mode=disabled"
 
@@ -205,3 +206,18 @@ def test_what_cannot_be_accounted_is_refused_before_any_charge(
         run(tmp_path, *SELECT, table, overrides)
     assert message in capsys.readouterr().err
     assert not Ledger(ledger_root()).accounts()
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+def test_a_winner_of_the_version_that_lost_its_users_on_a_gpu_is_not_exported(
+    tmp_path, trained, capsys, device
+):
+    command = STAYS, write_table(tmp_path / "a.csv", stays()), "task=select steps=4"
+    folder = train(tmp_path, *command)
+    (folder / "result.json").write_text(json.dumps(result_of(folder) | {"dpkfc_version": "0.1.0"}))
+    (folder / "run.log").write_text(f"training: a run, 4 steps on {device}")
+    run(tmp_path, *command)
+    assert ("Select again" in capsys.readouterr().err) == (device != "cpu")
+    with nullcontext() if device == "cpu" else pytest.raises(SystemExit, match="2"):
+        run(tmp_path, f"task=export task.model={folder} task.output={tmp_path / 'shipped'}")
+    assert (tmp_path / "shipped").exists() == (device == "cpu")

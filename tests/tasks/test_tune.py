@@ -102,18 +102,19 @@ def test_the_space():
         "kfac": {"probes": [64, 256], "brightness": [0, 1], "side": ["input", "both"]},
         "clip": None,
     }
-    ranges = space_around(config_of("optimizer=adambc"), stated).ranges
+    ranges = space_around(config_of("optimizer=adambc lr=0.005"), stated).ranges
     assert {key: type(value).__name__[:3] for key, value in ranges.items()} == {
         **dict.fromkeys(("lr", "kfac.damping", "optimizer.floor", "kfac.brightness"), "Flo"),
         "kfac.probes": "Int",
         "kfac.side": "Cat",
     }
-    diagonal = space_around(config_of("method=adadps kfac.diagonal_damping=0.1"), {})
+    diagonal = space_around(config_of("method=adadps kfac.diagonal_damping=0.1 lr=2 clip=0.1"), {})
     assert list(diagonal.ranges) == ["lr", "clip", "kfac.diagonal_damping"]
     alone = space_around(config_of("method=nonprivate lr=16"), {"lr": [1, 256]})
     assert [point["lr"] for point in alone.opening()] == pytest.approx([16, 64, 4, 8, 128, 32, 2])
-    assert list(space_around(config_of("method=nonprivate"), {}).ranges) == ["lr"]
-    assert space_around(config_of(), {}).overrides({"lr": 3.0, "clip": 1.0}) == {
+    assert list(space_around(config_of("method=nonprivate"), {}).ranges) == ["lr_factor"]
+    assert list(space_around(config_of(), {"lr": [1, 9]}).ranges) == ["kfac.damping", "lr"]
+    assert space_around(config_of("lr=2 clip=0.1"), {}).overrides({"lr": 3.0, "clip": 1.0}) == {
         "lr": 0.3,
         "clip": 1,
     }

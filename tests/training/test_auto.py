@@ -16,6 +16,7 @@ from dpkfc.build.data import load_private
 from dpkfc.build.devices import CPU
 from dpkfc.build.objective import stretched
 from dpkfc.models.trainable import head_of
+from dpkfc.options import flatten
 from dpkfc.privacy.schedule import Schedule
 from dpkfc.runs.progress import no_better_than_a_constant
 from dpkfc.training import auto
@@ -28,7 +29,7 @@ from tests.oracle import cross_entropy
 from tests.tables import ROLES, patients, write_table
 
 TABLE = "dataset=csv dataset.path=x dataset.label=y"
-AUTO, FIXED = ("auto", "auto", "auto", "auto", "dp_sgd"), (4, 0.1, 128, 20, "dp_kfac_pink")
+AUTO = ("auto", "auto", "auto", "auto", "dp_sgd")
 
 
 @pytest.mark.parametrize(
@@ -39,17 +40,14 @@ AUTO, FIXED = ("auto", "auto", "auto", "auto", "dp_sgd"), (4, 0.1, 128, 20, "dp_
         ("epochs=3 method=adadps", ("auto", "auto", "auto", 3, "adadps")),
         ("dataset.text=note", (*AUTO[:4], "dp_kfac_pink")),
         ("privacy=individual", ("auto", "auto", None, "auto", "dp_sgd")),
-        ("lr=4", FIXED),
-        ("clip=0.1", FIXED),
-        ("task=tune", FIXED),
-        ("model=distilbert", (*AUTO[:4], "dp_kfac_pink")),
+        ("task=tune", AUTO),
+        ("model=distilbert dataset.text=note", (*AUTO[:4], "dp_kfac_pink")),
         ("optimizer=adam", AUTO),
-        ("optimizer._target_=torch.optim.RMSprop optimizer.lr=0.5", (0.5, *FIXED[1:])),
-        ("optimizer=adam clip=0.1", (0.01, *FIXED[1:])),
-        ("method=nonprivate", (0.1, *FIXED[1:4], "nonprivate")),
+        ("optimizer._target_=torch.optim.RMSprop optimizer.lr=0.5", (0.5, *AUTO[1:])),
+        ("method=nonprivate", (*AUTO[:4], "nonprivate")),
     ],
 )
-def test_a_command_that_states_its_settings_keeps_its_meaning(overrides, expected):
+def test_a_tables_defaults(overrides, expected):
     config = config_of(TABLE, overrides)
     assert (
         config.lr,
@@ -58,6 +56,15 @@ def test_a_command_that_states_its_settings_keeps_its_meaning(overrides, expecte
         config.epochs,
         config.method.name,
     ) == expected
+
+
+@pytest.mark.parametrize(
+    "data", [TABLE, f"{TABLE} model=mlp", f"{TABLE} task=tune", "dataset=mnist"]
+)
+@pytest.mark.parametrize("key", ["lr", "clip", "batch_size", "epochs", "kfac.damping", "kfac.rank"])
+def test_an_override_changes_its_own_key_alone(data, key):
+    usual, changed = (flatten(config_of(data, x).model_dump()) for x in ("", f"{key}=7"))
+    assert changed == usual | {key: 7}
 
 
 def test_the_rate_leaves_the_intended_noise_in_an_output(tmp_path):
@@ -125,22 +132,24 @@ def test_the_stretched_loss_refuses_more_classes(tmp_path, capsys):
     assert "is for two classes" in capsys.readouterr().err
 
 
-def test_a_head_on_frozen_features_needs_no_rate(tmp_path, capsys):
+def test_a_head_on_frozen_features_needs_no_rate(tmp_path):
     folder = train(
         tmp_path, QUICK, "model=scatter_linear lr=auto clip=auto epochs=10 batch_size=256"
     )
     assert result_of(folder)["test_accuracy"] > 0.75
-    with pytest.raises(SystemExit, match="2"):
-        run(tmp_path, QUICK, "model=cnn lr=auto method=nonprivate")
-    assert "this run has none" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("optimizer", "rate"), [("sgd", 0.1), ("adam", 0.003)])
+def test_a_network_without_noise_gets_the_usual_rate_whatever_epsilon_is(optimizer, rate):
+    configs = [config_of(f"method=nonprivate optimizer={optimizer} epsilon={x}") for x in (1, 8)]
+    one, other = (assemble(config, load_private(config), CPU) for config in configs)
+    assert (one.config.lr, one.training.schedule) == (rate, other.training.schedule)
 
 
 @pytest.mark.parametrize("dataset", ["npz", "image_folder"])
 def test_own_arrays_and_images_need_no_settings(dataset):
-    command = f"dataset={dataset} dataset.path=x"
-    automatic, fixed = config_of(command), config_of(command, "lr=1")
+    automatic = config_of(f"dataset={dataset} dataset.path=x")
     assert {automatic.lr, automatic.clip, automatic.batch_size, automatic.epochs} == {"auto"}
-    assert (fixed.clip, fixed.batch_size, fixed.epochs) == (0.1, 128, 10)
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])
@@ -353,7 +362,7 @@ def damping_of(training):
         ("model=logreg lr=auto", 30),
         ("model=mlp lr=auto clip=auto", 10),
         ("model=logreg lr=auto kfac.trace_damping=0", 0),
-        ("model=logreg", None),
+        ("model=logreg lr=2", None),
     ],
 )
 def test_the_damping_follows_the_noise_under_auto_alone(overrides, multiple):

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
+from dpkfc import migrations
 from dpkfc.data.own.columns import Buckets, Categories, Column, Range
 from dpkfc.data.own.formats import DATES, NUMBER
 from dpkfc.data.spelling import Word, day, listing, word
@@ -62,14 +63,15 @@ class Roles(BaseModel):
         """Read a roles file. Every word in it stays text, so No is not false."""
         try:
             values = yaml.load(path.read_bytes(), _Loader) or {}
-            return validate(cls, values)
+            return validate(cls, migrations.roles(values, path))
         except (OSError, yaml.YAMLError, TypeError, ValueError) as error:
             reason = getattr(error, "strerror", None) or " ".join(str(error).split())
             raise UsageError(f"dataset.roles={path} cannot be used: {reason}") from None
 
     def as_yaml(self) -> str:
         """Write a roles file, with a line for each column."""
-        values = self.model_dump(exclude_defaults=True)
+        values = {"format_version": migrations.ROLES_VERSION}
+        values |= self.model_dump(exclude_defaults=True)
         options: Any = {"sort_keys": False, "allow_unicode": True, "default_flow_style": None}
         return (_UNPROTECTED_HEAD if self.unprotected else _HEAD) + yaml.safe_dump(
             values, width=100, **options

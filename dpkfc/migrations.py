@@ -1,0 +1,64 @@
+"""Bring what earlier versions have stored into today's form. No other module knows their ways."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from dpkfc.files import require_known_version
+
+CONFIG_VERSION = ROLES_VERSION = STATE_VERSION = 1
+BY_POSITION = (
+    "was made by an earlier dpkfc, which held rows out by their position in the file. Deleting one "
+    "row then moves others into training, so its epsilon does not hold for the file"
+)
+
+
+def config(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """Read the keys of a run's config.yaml."""
+    return _without_version(values, path, CONFIG_VERSION)
+
+
+def roles(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """Read the keys of a roles file."""
+    return _without_version(values, path, ROLES_VERSION)
+
+
+def state(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Read what `state_dict()` has returned."""
+    return _without_version(values, "this state", STATE_VERSION)
+
+
+def stated_keys(result: Mapping[str, Any], command: Iterable[str]) -> set[str]:
+    """List the keys that a run's user chose. Version 0.1.0 kept the command at most."""
+    if "stated" in result:
+        return {*result["stated"]}
+    return {word.lstrip("+~").partition("=")[0] for word in command if "=" in word}
+
+
+def predates_the_ledger(result: Mapping[str, Any]) -> bool:
+    """Whether a run is from before rows were held out by content, and their hashes were salted."""
+    return "unit" not in result
+
+
+def fault_of_selection(result: Mapping[str, Any], folder: Path) -> str | None:
+    """Say so if a run won a selection whose score had too little noise for its users."""
+    settings, log = result["settings"], folder / "run.log"
+    is_suspect = result.get("dpkfc_version") == "0.1.0" and result.get("unit") == "user"
+    if not (is_suspect and settings.get("selection.trials")):
+        return None
+    has_backbone = settings["model"].startswith("scatter") or (
+        settings.get("trainable") == "head" and settings["model"] != "logreg"
+    )
+    if not has_backbone and log.exists() and b"steps on cuda" not in log.read_bytes():
+        return None
+    return (
+        "was selected by dpkfc 0.1.0, which scored all of a user's rows under the noise for one, "
+        "so its epsilon does not hold. Select again, under another name"
+    )
+
+
+def _without_version(values: Mapping[str, Any], what: object, newest: int) -> dict[str, Any]:
+    """A file without one is of version 1."""
+    kept = dict(values)
+    require_known_version(what, int(kept.pop("format_version", 1)), newest)
+    return kept

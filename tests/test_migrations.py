@@ -1,0 +1,32 @@
+"""A file from a later version is refused by its format's version, and a release is found again."""
+
+import pytest
+
+from dpkfc.data.own.roles import Roles
+from dpkfc.errors import UsageError
+from dpkfc.runs.folder import RunFolder
+from tests.commands import QUICK, folders, run, train
+from tests.layers import small_cnn
+from tests.oracle import cross_entropy
+from tests.training.test_devices import private_for
+
+
+def test_later_formats_are_refused(tmp_path):
+    for name in ("config.yaml", "roles.yaml"):
+        (tmp_path / name).write_text("format_version: 2\n")
+    private = private_for(small_cnn(), cross_entropy, 4)
+    for read in (
+        RunFolder(tmp_path).config,
+        lambda: Roles.read(tmp_path / "roles.yaml"),
+        lambda: private.load_state_dict(private.state_dict() | {"format_version": 2}),
+    ):
+        with pytest.raises(UsageError, match="Upgrade dpkfc"):
+            read()
+
+
+def test_a_release_outlasts_a_change_of_any_default(tmp_path, monkeypatch):
+    folder = train(tmp_path, QUICK, "release=true")
+    monkeypatch.setattr("dpkfc.config.identity.RESULTS_VERSION", 99)
+    assert train(tmp_path, QUICK, "release=true") == folder
+    run(tmp_path, QUICK.replace("epochs=2", ""), "release=true steps=3")
+    assert len(folders(tmp_path)) == 2
