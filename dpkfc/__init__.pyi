@@ -3,8 +3,6 @@ from .engine.clipping import ClippingRule as ClippingRule
 from .engine.rules.table import register_rule as register_rule
 from .errors import UnsupportedModelError as UnsupportedModelError
 from .errors import UsageError as UsageError
-from .inference.api import fit_posterior as fit_posterior
-from .inference.posterior import Posterior as Posterior
 from .models.trainable import set_trainable as set_trainable
 from .precondition.adadps import AdaDps as AdaDps
 from .precondition.base import Preconditioner as Preconditioner
@@ -22,9 +20,11 @@ from .privacy.mechanisms import Mechanism as Mechanism
 from .privacy.mechanisms import Plrv as Plrv
 from .privacy.mechanisms import Shuffle as Shuffle
 from .privacy.mechanisms import Tree as Tree
+from .releases.posterior.api import fit_posterior as fit_posterior
+from .releases.posterior.posterior import Posterior as Posterior
+from .releases.synthesis.ensembles import Ensemble as Ensemble
 from .shipping.model import Model as Model
 from .shipping.model import load as load
-from .synthesis.ensembles import Ensemble as Ensemble
 from .training.api import clipped_sum as clipped_sum
 from .training.api import make_private as make_private
 from .training.augment import Augment as Augment

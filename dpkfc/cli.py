@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from more_itertools import always_iterable
 
 from dpkfc.allocator import collect_seldom
-from dpkfc.config.compose import Composer
-from dpkfc.config.grid import grid
-from dpkfc.config.help import HYDRA_HELP, all_keys, help_text
-from dpkfc.config.hydra_keys import search_folder
-from dpkfc.config.overrides import parse
-from dpkfc.config.printing import INFO, config_text, info_lines
 from dpkfc.errors import UsageError
+from dpkfc.experiment.config.compose import Composer
+from dpkfc.experiment.config.grid import grid
+from dpkfc.experiment.config.help import HYDRA_HELP, all_keys, help_text
+from dpkfc.experiment.config.hydra_keys import search_folder
+from dpkfc.experiment.config.overrides import parse
+from dpkfc.experiment.config.printing import INFO, config_text, info_lines
 from dpkfc.tasks.dispatch import dispatch
 from dpkfc.terminal import reporting_errors
 from dpkfc.version import __version__

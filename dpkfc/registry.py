@@ -115,12 +115,11 @@ def _reading_paths(annotation: Any) -> Any:
     return Annotated[annotation, as_path] if Path in types_of(annotation) else annotation
 
 
+_OWN = ("tables.table", "images.folders", "images.arrays", "hub")
+_BUILT_IN = ("builtin", "idx", "cifar", "medical", "synthetic", "corpora", "writing", "flair")
 datasets = Registry(
     "dataset",
-    [
-        *("data.builtin", "data.idx", "data.cifar", "data.medical", "data.synthetic"),
-        *("data.own", "data.hub", "data.corpora", "data.writing", "data.flair", "data.docvqa"),
-    ],
+    [*(f"data.{x}" for x in _OWN), *(f"data.benchmarks.{x}" for x in (*_BUILT_IN, "docvqa"))],
 )
 models = Registry(
     "model",
@@ -132,21 +131,21 @@ models = Registry(
         "models.scattering",
         "models.wavelets",
         "models.t5",
-        "inference.regression",
-        "inference.convcnp",
-        "synthesis.mixture",
-        "synthesis.aim",
+        "releases.posterior.regression",
+        "releases.curve.convcnp",
+        "releases.synthesis.mixture",
+        "releases.synthesis.aim",
     ],
 )
-optimizers = Registry("optimizer", ["build.optimizers"])
-preconditioners = Registry("method.preconditioner", ["build.methods"], "method")
-probes = Registry("method.probes", ["build.methods"], "method")
-mechanisms = Registry("privacy", ["build.mechanisms"])
-clippings = Registry("clipping", ["build.steps"], "clipping_options")
-lr_schedules = Registry("lr_schedule", ["build.steps"], "lr_schedule_options")
-losses = Registry("loss", ["build.objective"], "loss_options")
+optimizers = Registry("optimizer", ["experiment.assembly.optimizers"])
+preconditioners = Registry("method.preconditioner", ["experiment.assembly.methods"], "method")
+probes = Registry("method.probes", ["experiment.assembly.methods"], "method")
+mechanisms = Registry("privacy", ["experiment.assembly.mechanisms"])
+clippings = Registry("clipping", ["experiment.assembly.steps"], "clipping_options")
+lr_schedules = Registry("lr_schedule", ["experiment.assembly.steps"], "lr_schedule_options")
+losses = Registry("loss", ["experiment.assembly.objective"], "loss_options")
 metrics = Registry("metrics", [], "metric_options")
-launchers = Registry("launcher", ["sweep.local", "sweep.slurm"])
+launchers = Registry("launcher", ["experiment.sweep.local", "experiment.sweep.slurm"])
 audits = Registry(
     "audit",
     [

@@ -19,10 +19,10 @@ from pathlib import Path
 import yaml
 
 from dpkfc.allocator import keep_freed_memory
-from dpkfc.build.finding import folder_of
-from dpkfc.config.compose import Composer
-from dpkfc.config.grid import grid
-from dpkfc.report.differences import interval
+from dpkfc.experiment.assembly.finding import folder_of
+from dpkfc.experiment.config.compose import Composer
+from dpkfc.experiment.config.grid import grid
+from dpkfc.experiment.report.differences import interval
 from dpkfc.tasks.train import train
 
 Point = dict[str, float]

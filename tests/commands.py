@@ -13,8 +13,8 @@ import torch
 from safetensors.torch import load_file
 
 from dpkfc.cli import main
-from dpkfc.config.compose import Composer
-from dpkfc.config.grid import grid
+from dpkfc.experiment.config.compose import Composer
+from dpkfc.experiment.config.grid import grid
 
 ROOT = Path(__file__).parents[1]
 PLUGINS = ROOT / "tests" / "plugins"

@@ -11,9 +11,9 @@ import submitit  # noqa: F401 (its import resets logging, which under capsys clo
 import torch
 from hypothesis import HealthCheck, settings
 
-from dpkfc.build.devices import choose_device
-from dpkfc.config.yaml_files import COMPOSITIONS
 from dpkfc.errors import UsageError
+from dpkfc.experiment.assembly.devices import choose_device
+from dpkfc.experiment.config.yaml_files import COMPOSITIONS
 from dpkfc.privacy import streams
 from tests.commands import PLUGINS, config_of
 from tests.oracle import PRECONDITIONERS

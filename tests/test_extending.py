@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import dpkfc
-from dpkfc.build.plan import build_plan
-from dpkfc.config.identity import settings
 from dpkfc.engine.clipping import clipping_of
+from dpkfc.experiment.assembly.plan import build_plan
+from dpkfc.experiment.config.identity import settings
 from dpkfc.privacy.accounting import Releases, compose
 from dpkfc.privacy.streams import Streams
 from tests.audit.audits import records

@@ -12,14 +12,14 @@ LAYERS = [  # from the bottom up; those on one line know nothing of each other
     "checks files extras terminal options",
     "registry pretrained engine migrations",
     "precondition privacy",
-    "training data ledger",
-    "models federated",
-    "inference synthesis",
+    "training data",
+    "models evaluation",
+    "releases",
     "runs",
     "shipping",
     "report sweep benchmark",
     "analysis audit config tuning",
-    "build",
+    "assembly",
     "tasks",
     "cli integrations",
 ]
@@ -43,11 +43,14 @@ def imports_of(module):
     return found & FILES.keys()
 
 
-GRAPH = {module: imports_of(module) for module in FILES if module != "dpkfc"}
+GRAPH = {
+    module: imports_of(module) for module in FILES if module not in ("dpkfc", "dpkfc.experiment")
+}
 
 
 def package_of(module):
-    return module.split(".")[1]
+    """The packages inside `experiment` each have their own place."""
+    return module.replace(".experiment.", ".").split(".")[1]
 
 
 def importing(wanted):
@@ -72,4 +75,4 @@ def test_no_modules_import_each_other_in_a_cycle():
 
 
 def test_only_the_builders_and_the_tasks_see_the_whole_config():
-    assert importing("dpkfc.config.schema") == {"config", "build", "tasks"}
+    assert importing("dpkfc.experiment.config.schema") == {"config", "assembly", "tasks"}

@@ -15,8 +15,8 @@ from PIL import Image
 
 import dpkfc
 from dpkfc.integrations.sklearn import PrivateClassifier
-from dpkfc.ledger.place import ledger_root
-from dpkfc.ledger.store import Ledger
+from dpkfc.privacy.ledger.place import ledger_root
+from dpkfc.privacy.ledger.store import Ledger
 from tests import standins
 from tests.commands import QUICK, folders, result_of, run, train
 from tests.layers import small_cnn, small_images

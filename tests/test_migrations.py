@@ -2,9 +2,9 @@
 
 import pytest
 
-from dpkfc.data.own.roles import Roles
+from dpkfc.data.tables.roles import Roles
 from dpkfc.errors import UsageError
-from dpkfc.runs.folder import RunFolder
+from dpkfc.experiment.runs.folder import RunFolder
 from tests.commands import QUICK, folders, run, train
 from tests.layers import small_cnn
 from tests.oracle import cross_entropy
@@ -26,7 +26,7 @@ def test_later_formats_are_refused(tmp_path):
 
 def test_a_release_outlasts_a_change_of_any_default(tmp_path, monkeypatch):
     folder = train(tmp_path, QUICK, "release=true")
-    monkeypatch.setattr("dpkfc.config.identity.RESULTS_VERSION", 99)
+    monkeypatch.setattr("dpkfc.experiment.config.identity.RESULTS_VERSION", 99)
     assert train(tmp_path, QUICK, "release=true") == folder
     run(tmp_path, QUICK.replace("epochs=2", ""), "release=true steps=3")
     assert len(folders(tmp_path)) == 2

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from dpkfc.config.compose import Composer
-from dpkfc.config.grid import grid
-from dpkfc.data import cifar, medical
-from dpkfc.report.comparison import compare
-from dpkfc.report.runs import load_runs
-from dpkfc.report.tables import summary_table
+from dpkfc.data.benchmarks import cifar, medical
+from dpkfc.experiment.config.compose import Composer
+from dpkfc.experiment.config.grid import grid
+from dpkfc.experiment.report.comparison import compare
+from dpkfc.experiment.report.runs import load_runs
+from dpkfc.experiment.report.tables import summary_table
 from tests import standins
 from tests.commands import folders, result_of, run, write_idx
 from tests.data.test_cifar_and_medical import write_cifar

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 import dpkfc
-from dpkfc.ledger.place import ledger_root
-from dpkfc.ledger.store import Ledger
+from dpkfc.privacy.ledger.place import ledger_root
+from dpkfc.privacy.ledger.store import Ledger
 from tests import released
 from tests.commands import PLUGINS, folders, result_of, run, train
 from tests.tables import ROLES, VISIT_COLUMNS, patients, visits, write_table

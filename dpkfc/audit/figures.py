@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 from dpkfc.escape import plain
-from dpkfc.runs.audit_record import Record
+from dpkfc.experiment.runs.audit_record import Record
 
 _CLAIM: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1}
 _MOST_CLASSES = 30

@@ -12,11 +12,11 @@ from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
-from dpkfc.data.download import damaged
-from dpkfc.data.own.examples import Classes, Examples, Labels, TestShare, assemble
-from dpkfc.data.own.storage import Array, store
+from dpkfc.data.benchmarks.download import damaged
+from dpkfc.data.examples import Classes, Examples, Labels, TestShare, assemble
 from dpkfc.data.source import Source
 from dpkfc.data.spelling import column_name, listing, quote, word
+from dpkfc.data.storage import Array, store
 from dpkfc.data.types import Data, DataRequest, Pixels
 from dpkfc.errors import UsageError
 from dpkfc.extras import require

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dpkfc.data.benchmarks.medical import MIXED
 from dpkfc.data.holdout import Keys, keys_of_rows
-from dpkfc.data.medical import MIXED
-from dpkfc.data.text.words import BagOfWords
+from dpkfc.data.texts.words import BagOfWords
 from dpkfc.data.types import Data, Split
 from dpkfc.engine.batches import tensors_of
 from dpkfc.options import Component, names_file

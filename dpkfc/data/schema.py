@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from pydantic import TypeAdapter
 
-from dpkfc.data.own.columns import Columns, ColumnsAndText
 from dpkfc.data.source import Source
-from dpkfc.data.text.tokens import Tokenized
-from dpkfc.data.text.words import BagOfWords
+from dpkfc.data.tables.columns import Columns, ColumnsAndText
+from dpkfc.data.texts.tokens import Tokenized
+from dpkfc.data.texts.words import BagOfWords
 from dpkfc.data.types import Data, Pixels, Split, Tokens
 from dpkfc.engine.batches import Batch, tensors_of
 from dpkfc.files import read_versioned, write_json

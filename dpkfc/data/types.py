@@ -21,7 +21,7 @@ from dpkfc.data.holdout import (
     keys_of_rows,
 )
 from dpkfc.data.source import Source
-from dpkfc.data.text.words import BagOfWords
+from dpkfc.data.texts.words import BagOfWords
 from dpkfc.engine.batches import (
     Batch,
     Fetch,

@@ -19,10 +19,10 @@ from sklearn.utils import check_array, check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from dpkfc.build.finding import folder_of
-from dpkfc.config.compose import Composer
 from dpkfc.data.source import Source
 from dpkfc.data.spelling import word
+from dpkfc.experiment.assembly.finding import folder_of
+from dpkfc.experiment.config.compose import Composer
 from dpkfc.options import flatten
 from dpkfc.shipping.inputs import batches_of
 from dpkfc.shipping.model import finished_result, load

@@ -18,9 +18,9 @@ from transformers.trainer_utils import get_last_checkpoint
 from dpkfc.engine.clipping import Clipping
 from dpkfc.errors import UsageError
 from dpkfc.files import read_versioned, write_json, write_text
-from dpkfc.ledger.named import NamedAccount
 from dpkfc.precondition.base import Preconditioner
 from dpkfc.privacy.accounting import Accountant
+from dpkfc.privacy.ledger.named import NamedAccount
 from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.schedule import Schedule
 from dpkfc.privacy.statement import statement

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from dpkfc.data.own.columns import Range
-from dpkfc.data.own.encoding import table_of
 from dpkfc.data.schema import Schema
+from dpkfc.data.tables.columns import Range
+from dpkfc.data.tables.encoding import table_of
 
 _MOST_FEATURES, _KEPT = 100_000, 200
 

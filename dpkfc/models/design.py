@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dpkfc.data.own.columns import Columns, Range
+from dpkfc.data.tables.columns import Columns, Range
 
 Family: TypeAlias = Literal["linear", "logistic", "poisson"]
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dpkfc.data.own.columns import Categories, Range
-from dpkfc.data.own.encoding import table_of
 from dpkfc.data.schema import Schema
 from dpkfc.data.spelling import date_of, listing
+from dpkfc.data.tables.columns import Categories, Range
+from dpkfc.data.tables.encoding import table_of
 from dpkfc.escape import markdown
 from dpkfc.privacy.rounding import format_epsilon
 

@@ -11,12 +11,12 @@ from pydantic import BaseModel
 
 from dpkfc import registry
 from dpkfc.data.schema import Schema
-from dpkfc.data.text.tokens import Tokenized
+from dpkfc.data.texts.tokens import Tokenized
 from dpkfc.errors import UsageError
+from dpkfc.experiment.runs.checkpoint import WEIGHTS
 from dpkfc.files import expanded, read_versioned, write_json, write_text, writing
 from dpkfc.options import Component, names_file
 from dpkfc.pretrained import from_hub
-from dpkfc.runs.checkpoint import WEIGHTS
 from dpkfc.shipping.card import model_card
 
 VERSION = 1

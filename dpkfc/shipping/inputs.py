@@ -13,15 +13,22 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from dpkfc.data.own import arrays, images
-from dpkfc.data.own.cells import as_text
-from dpkfc.data.own.encoding import InputEncoding, label_cells, label_rows, label_values, table_of
-from dpkfc.data.own.examples import Labels, report, scaled_targets
-from dpkfc.data.own.rows import Chunk, TableFile
-from dpkfc.data.own.storage import Array, locate, store
+from dpkfc.data.examples import Labels, report, scaled_targets
+from dpkfc.data.images import arrays
+from dpkfc.data.images import folders as images
 from dpkfc.data.schema import Schema
 from dpkfc.data.source import Source
 from dpkfc.data.spelling import listing, word
+from dpkfc.data.storage import Array, locate, store
+from dpkfc.data.tables.cells import as_text
+from dpkfc.data.tables.encoding import (
+    InputEncoding,
+    label_cells,
+    label_rows,
+    label_values,
+    table_of,
+)
+from dpkfc.data.tables.rows import Chunk, TableFile
 from dpkfc.engine.batches import IGNORED
 from dpkfc.errors import UsageError
 

@@ -17,13 +17,13 @@ from dpkfc.data.schema import Schema
 from dpkfc.data.spelling import listing
 from dpkfc.engine.batches import fetched, forward, logits_of
 from dpkfc.errors import UsageError
+from dpkfc.experiment.runs.checkpoint import WEIGHTS
+from dpkfc.experiment.runs.folder import FINISHED, RunFolder
 from dpkfc.files import expanded
 from dpkfc.options import Component
-from dpkfc.runs.checkpoint import WEIGHTS
-from dpkfc.runs.folder import FINISHED, RunFolder
+from dpkfc.releases.synthesis.generator import RowGenerator, as_csv, synthetic_set
 from dpkfc.shipping.folder import FILE, Manifest, Parts, read_statement
 from dpkfc.shipping.inputs import NewRows, Reader
-from dpkfc.synthesis.generator import RowGenerator, as_csv, synthetic_set
 from dpkfc.training.objectives import OBJECTIVES
 
 _BATCH = 256

@@ -5,26 +5,26 @@ from typing import Annotated, Any, Literal
 
 import torch
 
-from dpkfc.analysis import studies
-from dpkfc.analysis.individual import individual_epsilons
-from dpkfc.analysis.planning import Landscape
-from dpkfc.build.assemble import Assembly, assemble
-from dpkfc.build.data import load_with_roles
-from dpkfc.build.devices import choose_device
-from dpkfc.build.finding import digest_of
-from dpkfc.build.methods import build_source
-from dpkfc.build.objective import build_loss
-from dpkfc.build.plan import build_plan
-from dpkfc.config.compose import varied
-from dpkfc.config.identity import label, settings
-from dpkfc.config.schema import Config
 from dpkfc.errors import UsageError
+from dpkfc.experiment.analysis import studies
+from dpkfc.experiment.analysis.individual import individual_epsilons
+from dpkfc.experiment.analysis.planning import Landscape
+from dpkfc.experiment.assembly.assemble import Assembly, assemble
+from dpkfc.experiment.assembly.data import load_with_roles
+from dpkfc.experiment.assembly.devices import choose_device
+from dpkfc.experiment.assembly.finding import digest_of
+from dpkfc.experiment.assembly.methods import build_source
+from dpkfc.experiment.assembly.objective import build_loss
+from dpkfc.experiment.assembly.plan import build_plan
+from dpkfc.experiment.config.compose import varied
+from dpkfc.experiment.config.identity import label, settings
+from dpkfc.experiment.config.schema import Config
+from dpkfc.experiment.runs.folder import require_writable
 from dpkfc.files import write_json
 from dpkfc.precondition.probes import ProbeSource
 from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.streams import Streams
 from dpkfc.registry import option, tasks
-from dpkfc.runs.folder import require_writable
 from dpkfc.training.steps import PrivateTraining
 
 CAVEAT = "Reads private data without noise: no privacy guarantee."
@@ -85,8 +85,8 @@ def analyze(
         else:
             tables = studies.spectrum(subject, named, rows, widest, lanczos_steps, lanczos_starts)
 
-    from dpkfc.analysis.figures import DRAW
-    from dpkfc.report.artifacts import write_artifacts
+    from dpkfc.experiment.analysis.figures import DRAW
+    from dpkfc.experiment.report.artifacts import write_artifacts
 
     name = f"{kind}-{label(config)}-{digest_of(config, config.public, options)}"
     folder = config.sweep_folder / ("analyses" if is_public else "nonprivate") / name

@@ -7,18 +7,18 @@ from typing import Annotated
 
 from dpkfc import registry
 from dpkfc.audit.findings import REFUTATION_LEVEL, Finding, Rows
-from dpkfc.build.data import load_private, load_with_roles
-from dpkfc.build.devices import choose_device
-from dpkfc.build.finding import digest_of
-from dpkfc.build.record import tracked_run
-from dpkfc.config.identity import label, settings
-from dpkfc.config.schema import Config
 from dpkfc.errors import RunsFailedError, UsageError
+from dpkfc.experiment.assembly.data import load_private, load_with_roles
+from dpkfc.experiment.assembly.devices import choose_device
+from dpkfc.experiment.assembly.finding import digest_of
+from dpkfc.experiment.assembly.record import tracked_run
+from dpkfc.experiment.config.identity import label, settings
+from dpkfc.experiment.config.schema import Config
+from dpkfc.experiment.runs.audit_record import FOLDER, Record
+from dpkfc.experiment.runs.folder import RunFolder, finite, require_writable
+from dpkfc.experiment.runs.group import launched_as
+from dpkfc.experiment.runs.tracker import Tracker
 from dpkfc.registry import option, tasks
-from dpkfc.runs.audit_record import FOLDER, Record
-from dpkfc.runs.folder import RunFolder, finite, require_writable
-from dpkfc.runs.group import launched_as
-from dpkfc.runs.tracker import Tracker
 from dpkfc.tasks.audited import AuditedRun, StillRunningError
 from dpkfc.tasks.multirun import validated
 from dpkfc.terminal import print_table
@@ -95,7 +95,7 @@ def _folder(config: Config) -> Path:
 
 def _run(config: Config, folder: Path, confidence: float) -> Record:
     from dpkfc.audit.figures import draw
-    from dpkfc.report.artifacts import write_artifacts
+    from dpkfc.experiment.report.artifacts import write_artifacts
 
     # The node that submits jobs may have no GPU.
     here = (

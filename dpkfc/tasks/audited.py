@@ -11,37 +11,37 @@ from torch import Tensor
 
 from dpkfc import registry
 from dpkfc.audit.target import Target
-from dpkfc.build.assemble import Assembly, assemble, build_model
-from dpkfc.build.data import load_private
-from dpkfc.build.devices import CPU
-from dpkfc.build.discovery import as_trained
-from dpkfc.build.methods import build_source
-from dpkfc.build.objective import build_loss, evaluator_of, objective_of
-from dpkfc.build.training import build_training
-from dpkfc.config.schema import Config
 from dpkfc.data import Split
 from dpkfc.data.edits import Edit
-from dpkfc.data.own.columns import Range
-from dpkfc.data.own.encoding import table_of
-from dpkfc.data.own.ids import Ids
-from dpkfc.data.own.rows import TableFile
-from dpkfc.data.own.storage import locate
 from dpkfc.data.source import Source
+from dpkfc.data.storage import locate
+from dpkfc.data.tables.columns import Range
+from dpkfc.data.tables.encoding import table_of
+from dpkfc.data.tables.ids import Ids
+from dpkfc.data.tables.rows import TableFile
 from dpkfc.engine.batches import Fetch, LossFn, fetched, forward, logits_of, to_device
 from dpkfc.engine.independence import evaluating
 from dpkfc.errors import RunsFailedError, UsageError
+from dpkfc.evaluation.answers import answer_scores, answers_of
+from dpkfc.experiment.assembly.assemble import Assembly, assemble, build_model
+from dpkfc.experiment.assembly.data import load_private
+from dpkfc.experiment.assembly.devices import CPU
+from dpkfc.experiment.assembly.discovery import as_trained
+from dpkfc.experiment.assembly.methods import build_source
+from dpkfc.experiment.assembly.objective import build_loss, evaluator_of, objective_of
+from dpkfc.experiment.assembly.training import build_training
+from dpkfc.experiment.config.schema import Config
+from dpkfc.experiment.runs.audit_record import FOLDER
+from dpkfc.experiment.runs.checkpoint import WEIGHTS, load_checkpoint
 from dpkfc.models.trainable import without_adapters
 from dpkfc.options import Component
 from dpkfc.precondition.probes import ProbeSource
 from dpkfc.privacy.streams import Streams
-from dpkfc.runs.audit_record import FOLDER
-from dpkfc.runs.checkpoint import WEIGHTS, load_checkpoint
+from dpkfc.releases.posterior.variational import Variational
+from dpkfc.releases.single import SingleRelease
 from dpkfc.tasks.rounds import PlannedRun, run_round, runs_here
 from dpkfc.tasks.train import set_aside
-from dpkfc.training.answers import answer_scores, answers_of
-from dpkfc.training.single import SingleRelease
 from dpkfc.training.steps import Training
-from dpkfc.training.variational import Variational
 
 
 class StillRunningError(Exception):

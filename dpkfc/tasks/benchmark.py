@@ -8,25 +8,25 @@ from typing import Annotated, Literal
 import torch
 from torch import nn
 
-from dpkfc.benchmark.device import check_device
-from dpkfc.benchmark.timing import Measurement, measure
-from dpkfc.benchmark.trainers import Trainer, opacus_trainer, our_trainer
-from dpkfc.build.assemble import build_model
-from dpkfc.build.data import load_with_roles
-from dpkfc.build.devices import choose_device
-from dpkfc.build.objective import autocast_of, build_loss
-from dpkfc.build.plan import size_of_run
-from dpkfc.build.training import build_training
-from dpkfc.config.identity import settings
-from dpkfc.config.schema import Config, Method
 from dpkfc.data import Data
 from dpkfc.engine.examples import synthetic_like
 from dpkfc.errors import UsageError
+from dpkfc.experiment.assembly.assemble import build_model
+from dpkfc.experiment.assembly.data import load_with_roles
+from dpkfc.experiment.assembly.devices import choose_device
+from dpkfc.experiment.assembly.objective import autocast_of, build_loss
+from dpkfc.experiment.assembly.plan import size_of_run
+from dpkfc.experiment.assembly.training import build_training
+from dpkfc.experiment.benchmark.device import check_device
+from dpkfc.experiment.benchmark.timing import Measurement, measure
+from dpkfc.experiment.benchmark.trainers import Trainer, opacus_trainer, our_trainer
+from dpkfc.experiment.config.identity import settings
+from dpkfc.experiment.config.schema import Config, Method
+from dpkfc.experiment.runs.folder import require_writable, timestamp
+from dpkfc.experiment.runs.progress import describe_device
 from dpkfc.files import write_json, writing
 from dpkfc.privacy.streams import Streams
 from dpkfc.registry import option, tasks
-from dpkfc.runs.folder import require_writable, timestamp
-from dpkfc.runs.progress import describe_device
 from dpkfc.terminal import print_table
 
 _METHODS: dict[str, tuple[str | None, str | None]] = {  # (preconditioner, probes)

@@ -2,12 +2,12 @@
 
 from typing import Annotated
 
-from dpkfc.build.mechanisms import build_mechanism
-from dpkfc.build.plan import build_plan
-from dpkfc.build.steps import build_clipping
-from dpkfc.config.identity import settings
-from dpkfc.config.schema import Config
 from dpkfc.errors import UsageError
+from dpkfc.experiment.assembly.mechanisms import build_mechanism
+from dpkfc.experiment.assembly.plan import build_plan
+from dpkfc.experiment.assembly.steps import build_clipping
+from dpkfc.experiment.config.identity import settings
+from dpkfc.experiment.config.schema import Config
 from dpkfc.privacy.mechanisms import Plrv
 from dpkfc.privacy.plrv_paper import published_epsilon
 from dpkfc.privacy.rounding import format_epsilon

@@ -11,34 +11,34 @@ import numpy as np
 from pydantic import PositiveInt, TypeAdapter, ValidationError
 from torch import nn
 
-from dpkfc.build.assemble import assemble
-from dpkfc.build.devices import choose_device
-from dpkfc.build.finding import as_stored
-from dpkfc.build.objective import evaluator_of
-from dpkfc.build.plan import user_level
-from dpkfc.build.record import describe, initial_result, statement_of, tracked_run
-from dpkfc.build.sites import OUR_VERSION, hash_of, terms_of
-from dpkfc.build.training import require_guarantee
-from dpkfc.config.identity import Fingerprints
-from dpkfc.config.schema import Config
 from dpkfc.data import Data, Split
 from dpkfc.data.schema import Schema
 from dpkfc.data.spelling import listing
 from dpkfc.engine.batches import Fetch, map_batch, trainable_parameters
 from dpkfc.errors import UsageError
-from dpkfc.federated.coordinator import Federation
-from dpkfc.federated.wire import Letter, packed
+from dpkfc.experiment.assembly.assemble import assemble
+from dpkfc.experiment.assembly.devices import choose_device
+from dpkfc.experiment.assembly.finding import as_stored
+from dpkfc.experiment.assembly.objective import evaluator_of
+from dpkfc.experiment.assembly.plan import user_level
+from dpkfc.experiment.assembly.record import describe, initial_result, statement_of, tracked_run
+from dpkfc.experiment.assembly.sites import OUR_VERSION, hash_of, terms_of
+from dpkfc.experiment.assembly.training import require_guarantee
+from dpkfc.experiment.config.identity import Fingerprints
+from dpkfc.experiment.config.schema import Config
+from dpkfc.experiment.runs.checkpoint import LATEST
+from dpkfc.experiment.runs.folder import RunFolder, require_writable
+from dpkfc.experiment.runs.recorder import Recorder
+from dpkfc.experiment.runs.scoring import Scorer
+from dpkfc.experiment.runs.session import Session
+from dpkfc.experiment.runs.signals import interrupted_by_signals
 from dpkfc.files import read_versioned, write_json
 from dpkfc.options import Node, flatten
 from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.schedule import RoundSchedule
 from dpkfc.registry import datasets, option, tasks
-from dpkfc.runs.checkpoint import LATEST
-from dpkfc.runs.folder import RunFolder, require_writable
-from dpkfc.runs.recorder import Recorder
-from dpkfc.runs.scoring import Scorer
-from dpkfc.runs.session import Session
-from dpkfc.runs.signals import interrupted_by_signals
+from dpkfc.releases.federated.coordinator import Federation
+from dpkfc.releases.federated.wire import Letter, packed
 from dpkfc.tasks.train import claim, is_complete, session_options
 from dpkfc.terminal import warn
 from dpkfc.training.loop import Hook
@@ -58,7 +58,7 @@ def coordinate(
     timeout: Annotated[float, option("seconds that a round waits for a site", gt=0)] = 600.0,
 ) -> None:
     """Train a model across real sites, without a row of theirs."""
-    from dpkfc.federated import flower
+    from dpkfc.releases.federated import flower
 
     if not (named := {path.stem: path for path in sorted(public_keys.glob("*.pub"))}):
         raise UsageError(

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import torch
 from torch.nn import functional
 
-from dpkfc.config.schema import Config
-from dpkfc.data.own.encoding import table_of
 from dpkfc.data.spelling import date_of
+from dpkfc.data.tables.encoding import table_of
+from dpkfc.experiment.config.schema import Config
 from dpkfc.privacy.rounding import format_epsilon
 from dpkfc.registry import option, tasks
 from dpkfc.shipping.model import finished_result, load
@@ -21,8 +21,8 @@ def curve(
     config: Config, *, points: Annotated[int, option("along each input", ge=2, le=1000)] = 101
 ) -> None:
     """Encode a small table once, and write its curve with a band, as a table and as a figure."""
-    from dpkfc.report import inference
-    from dpkfc.report.artifacts import write_artifacts
+    from dpkfc.experiment.report import inference
+    from dpkfc.experiment.report.artifacts import write_artifacts
 
     run = trained(config, "convcnp").path
     model, epsilon = load(run), finished_result(run)["epsilon"]

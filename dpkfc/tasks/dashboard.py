@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Annotated
 
-from dpkfc.config.schema import Config
+from dpkfc.experiment.config.schema import Config
+from dpkfc.experiment.report.dashboard import publish, workspace
 from dpkfc.registry import option, tasks
-from dpkfc.report.dashboard import publish, workspace
 from dpkfc.terminal import print_table
 
 

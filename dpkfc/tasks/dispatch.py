@@ -3,8 +3,8 @@
 from more_itertools import unique_everseen
 
 from dpkfc import registry
-from dpkfc.config.schema import Config
 from dpkfc.errors import UsageError
+from dpkfc.experiment.config.schema import Config
 
 _READ_SWEEPS = ("status", "report", "dashboard")
 _FITS = ("posterior", "synthesize", "curve")  # a run, and then files that follow from its weights

@@ -6,20 +6,20 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from dpkfc import migrations
-from dpkfc.build.data import ledger_of, load_private
-from dpkfc.build.record import label_exposure
-from dpkfc.config.builders import load_builders
-from dpkfc.config.schema import Config
-from dpkfc.config.targets import is_target
 from dpkfc.data import schema as schemas
 from dpkfc.data.schema import Schema
 from dpkfc.errors import UsageError
-from dpkfc.ledger.account import Total
+from dpkfc.experiment.assembly.data import ledger_of, load_private
+from dpkfc.experiment.assembly.record import label_exposure
+from dpkfc.experiment.config.builders import load_builders
+from dpkfc.experiment.config.schema import Config
+from dpkfc.experiment.config.targets import is_target
+from dpkfc.experiment.runs.checkpoint import WEIGHTS, has_intact_weights
+from dpkfc.experiment.runs.folder import RunFolder
 from dpkfc.options import flatten, validate
+from dpkfc.privacy.ledger.account import Total
 from dpkfc.privacy.statement import with_subject
 from dpkfc.registry import option, tasks
-from dpkfc.runs.checkpoint import WEIGHTS, has_intact_weights
-from dpkfc.runs.folder import RunFolder
 from dpkfc.shipping.model import finished_result, parts_of_run
 from dpkfc.terminal import warn
 

@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from dpkfc.build.budget import subject_of
-from dpkfc.build.data import ledger_of
-from dpkfc.config.schema import Config
 from dpkfc.data.overlap import place_of_file
-from dpkfc.data.own.reader import marks_of
-from dpkfc.data.own.rows import TableFile
-from dpkfc.data.own.storage import locate
 from dpkfc.data.source import Source
-from dpkfc.ledger.account import Account
-from dpkfc.ledger.store import Subject
+from dpkfc.data.storage import locate
+from dpkfc.data.tables.reader import marks_of
+from dpkfc.data.tables.rows import TableFile
+from dpkfc.experiment.assembly.budget import subject_of
+from dpkfc.experiment.assembly.data import ledger_of
+from dpkfc.experiment.config.schema import Config
+from dpkfc.privacy.ledger.account import Account
+from dpkfc.privacy.ledger.store import Subject
 from dpkfc.privacy.rounding import format_epsilon
 from dpkfc.registry import tasks
 from dpkfc.terminal import print_table

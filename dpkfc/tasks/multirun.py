@@ -8,23 +8,23 @@ from shlex import quote
 from typing import Protocol
 
 from dpkfc import registry
-from dpkfc.build.assemble import assemble
-from dpkfc.build.budget import preview
-from dpkfc.build.data import load_private
-from dpkfc.build.devices import CPU, check_device_name, choose_device
-from dpkfc.build.finding import as_stored, fingerprints, require_resumable
-from dpkfc.build.plugins import warn_of_changed_code
-from dpkfc.config.compose import KEYS, typed_overrides
-from dpkfc.config.identity import label, run_id, settings
-from dpkfc.config.schema import Config
 from dpkfc.errors import RunsFailedError, UsageError
 from dpkfc.escape import plain
+from dpkfc.experiment.assembly.assemble import assemble
+from dpkfc.experiment.assembly.budget import preview
+from dpkfc.experiment.assembly.data import load_private
+from dpkfc.experiment.assembly.devices import CPU, check_device_name, choose_device
+from dpkfc.experiment.assembly.finding import as_stored, fingerprints, require_resumable
+from dpkfc.experiment.assembly.plugins import warn_of_changed_code
+from dpkfc.experiment.config.compose import KEYS, typed_overrides
+from dpkfc.experiment.config.identity import label, run_id, settings
+from dpkfc.experiment.config.schema import Config
+from dpkfc.experiment.report.settings import differing, shown
+from dpkfc.experiment.runs.folder import RunFolder, require_writable
+from dpkfc.experiment.runs.group import launched_as
+from dpkfc.experiment.runs.status import SUBMISSIONS, RunState, inspect
+from dpkfc.experiment.sweep.submission import Submission, freeze
 from dpkfc.files import private_files
-from dpkfc.report.settings import differing, shown
-from dpkfc.runs.folder import RunFolder, require_writable
-from dpkfc.runs.group import launched_as
-from dpkfc.runs.status import SUBMISSIONS, RunState, inspect
-from dpkfc.sweep.submission import Submission, freeze
 from dpkfc.tasks import worker
 from dpkfc.tasks.train import needs_weights, set_aside
 from dpkfc.terminal import print_table

@@ -3,12 +3,12 @@
 from functools import partial
 from importlib.util import find_spec
 
-from dpkfc.config.schema import Config
+from dpkfc.experiment.config.schema import Config
 from dpkfc.extras import how_to_install
-from dpkfc.inference.posterior import Posterior
-from dpkfc.inference.regression import Regression
 from dpkfc.privacy.rounding import format_epsilon
 from dpkfc.registry import tasks
+from dpkfc.releases.posterior.posterior import Posterior
+from dpkfc.releases.posterior.regression import Regression
 from dpkfc.shipping.model import finished_result, load
 from dpkfc.tasks.train import trained
 from dpkfc.terminal import print_table
@@ -17,8 +17,8 @@ from dpkfc.terminal import print_table
 @tasks.register("posterior")
 def posterior(config: Config) -> None:
     """Fit a Bayesian regression, and give its coefficients, draws, forest plot and traces."""
-    from dpkfc.report.artifacts import write_artifacts
-    from dpkfc.report.inference import forest
+    from dpkfc.experiment.report.artifacts import write_artifacts
+    from dpkfc.experiment.report.inference import forest
 
     run = trained(config, "posterior").path
     model, epsilon = load(run).module, finished_result(run)["epsilon"]

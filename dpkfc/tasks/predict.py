@@ -7,16 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from dpkfc.build.devices import choose_device
-from dpkfc.config.schema import Config
 from dpkfc.data.spelling import DecimalMark, Word
 from dpkfc.engine.batches import IGNORED
 from dpkfc.errors import UsageError
 from dpkfc.escape import spreadsheet
+from dpkfc.experiment.assembly.devices import choose_device
+from dpkfc.experiment.config.schema import Config
+from dpkfc.experiment.runs.folder import finite
+from dpkfc.experiment.runs.progress import no_better_than_a_constant, score_lines
 from dpkfc.files import private_files, write_json, write_text
 from dpkfc.registry import option, tasks
-from dpkfc.runs.folder import finite
-from dpkfc.runs.progress import no_better_than_a_constant, score_lines
 from dpkfc.shipping.inputs import NewRows, Reader
 from dpkfc.shipping.model import Model, load
 from dpkfc.terminal import print_table, warn

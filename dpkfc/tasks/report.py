@@ -5,15 +5,15 @@ from typing import Annotated
 
 from pydantic import Field
 
-from dpkfc.config.schema import Config
 from dpkfc.escape import plain
+from dpkfc.experiment.config.schema import Config
+from dpkfc.experiment.report.audits import load_audits
+from dpkfc.experiment.report.comparison import Comparison, compare
+from dpkfc.experiment.report.runs import load_runs
+from dpkfc.experiment.report.tables import MINUS, audit_tables, panel_tables, summary_table
+from dpkfc.experiment.report.view import View
 from dpkfc.files import private_files
 from dpkfc.registry import option, tasks
-from dpkfc.report.audits import load_audits
-from dpkfc.report.comparison import Comparison, compare
-from dpkfc.report.runs import load_runs
-from dpkfc.report.tables import MINUS, audit_tables, panel_tables, summary_table
-from dpkfc.report.view import View
 from dpkfc.terminal import print_table
 
 _MOST_FLAGS = 10
@@ -60,7 +60,9 @@ def report(
     comparison = compare(load_runs(homes, bool(audits), with_lost_steps), audits, view)
     paths = []
     if not configs[0].dry_run:
-        from dpkfc.report.files import write_report  # pandas and seaborn are slow to import
+        from dpkfc.experiment.report.files import (
+            write_report,  # pandas and seaborn are slow to import
+        )
 
         with private_files(any(run.result.get("secure_noise") for run in comparison.runs)):
             paths = write_report(comparison, name, homes[0].with_name(name[:200]) / "report")

@@ -5,12 +5,12 @@ import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dpkfc.build.finding import folder_of
-from dpkfc.build.plugins import warn_of_changed_code
-from dpkfc.config.schema import Config
 from dpkfc.errors import RunsFailedError, UsageError
-from dpkfc.runs.folder import RunFolder
-from dpkfc.runs.status import inspect
+from dpkfc.experiment.assembly.finding import folder_of
+from dpkfc.experiment.assembly.plugins import warn_of_changed_code
+from dpkfc.experiment.config.schema import Config
+from dpkfc.experiment.runs.folder import RunFolder
+from dpkfc.experiment.runs.status import inspect
 from dpkfc.tasks.multirun import launch, validated
 from dpkfc.tasks.train import train
 

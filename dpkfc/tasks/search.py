@@ -5,20 +5,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from dpkfc.build.data import load_private
-from dpkfc.build.finding import require_same_defaults
-from dpkfc.build.objective import evaluator_of
-from dpkfc.config.builders import PARTS, options_under
-from dpkfc.config.compose import Point, varied
-from dpkfc.config.identity import settings
-from dpkfc.config.schema import Config
 from dpkfc.errors import UsageError
+from dpkfc.experiment.assembly.data import load_private
+from dpkfc.experiment.assembly.finding import require_same_defaults
+from dpkfc.experiment.assembly.objective import evaluator_of
+from dpkfc.experiment.config.builders import PARTS, options_under
+from dpkfc.experiment.config.compose import Point, varied
+from dpkfc.experiment.config.identity import settings
+from dpkfc.experiment.config.schema import Config
+from dpkfc.experiment.runs.folder import RunFolder
+from dpkfc.experiment.runs.status import inspect
+from dpkfc.experiment.tuning.space import Space, space_of
+from dpkfc.experiment.tuning.study import Study
 from dpkfc.options import flatten
-from dpkfc.runs.folder import RunFolder
-from dpkfc.runs.status import inspect
 from dpkfc.tasks.rounds import PlannedRun
-from dpkfc.tuning.space import Space, space_of
-from dpkfc.tuning.study import Study
 
 FOLDER = "tuning"
 VALIDATION = 0.1

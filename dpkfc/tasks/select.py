@@ -11,27 +11,27 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel
 
 from dpkfc import migrations
-from dpkfc.build.budget import claim_of, preview
-from dpkfc.build.data import ledger_of, load_private
-from dpkfc.build.finding import digest_of, fingerprints, require_same_defaults
-from dpkfc.build.plan import build_plan
-from dpkfc.build.record import warn_of_exposure
-from dpkfc.config.compose import Point, varied
-from dpkfc.config.schema import Config
 from dpkfc.data.spelling import column_name
 from dpkfc.errors import RunsFailedError, UsageError
+from dpkfc.experiment.assembly.budget import claim_of, preview
+from dpkfc.experiment.assembly.data import ledger_of, load_private
+from dpkfc.experiment.assembly.finding import digest_of, fingerprints, require_same_defaults
+from dpkfc.experiment.assembly.plan import build_plan
+from dpkfc.experiment.assembly.record import warn_of_exposure
+from dpkfc.experiment.config.compose import Point, varied
+from dpkfc.experiment.config.schema import Config
+from dpkfc.experiment.runs.folder import RunFolder, require_writable
+from dpkfc.experiment.runs.progress import WIDTH, no_better_than_a_constant, summary
+from dpkfc.experiment.tuning.space import Space
 from dpkfc.files import private_files, read_versioned, write_json, writing
 from dpkfc.options import flatten
 from dpkfc.privacy.rounding import format_epsilon
 from dpkfc.privacy.streams import Streams
 from dpkfc.registry import option, tasks
-from dpkfc.runs.folder import RunFolder, require_writable
-from dpkfc.runs.progress import WIDTH, no_better_than_a_constant, summary
 from dpkfc.tasks.multirun import validated
 from dpkfc.tasks.rounds import PlannedRun, run_round
 from dpkfc.tasks.search import VALIDATION, space_around
 from dpkfc.terminal import warn
-from dpkfc.tuning.space import Space
 
 VERSION = 1
 _FILE, _TRIALS = "draw.json", "trials"

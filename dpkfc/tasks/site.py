@@ -6,26 +6,26 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from dpkfc.build.assemble import Assembly, assemble
-from dpkfc.build.budget import preview
-from dpkfc.build.data import load_private
-from dpkfc.build.devices import choose_device
-from dpkfc.build.finding import as_stored, fingerprints, require_resumable
-from dpkfc.build.objective import evaluator_of
-from dpkfc.build.record import initial_result, open_record, tracked_run
-from dpkfc.build.sites import hash_of, terms_of
-from dpkfc.config.schema import Config
 from dpkfc.data.schema import Schema
 from dpkfc.engine.batches import device_of
 from dpkfc.errors import UsageError
-from dpkfc.federated.site import REFUSALS, Site
-from dpkfc.federated.wire import Letter
+from dpkfc.experiment.assembly.assemble import Assembly, assemble
+from dpkfc.experiment.assembly.budget import preview
+from dpkfc.experiment.assembly.data import load_private
+from dpkfc.experiment.assembly.devices import choose_device
+from dpkfc.experiment.assembly.finding import as_stored, fingerprints, require_resumable
+from dpkfc.experiment.assembly.objective import evaluator_of
+from dpkfc.experiment.assembly.record import initial_result, open_record, tracked_run
+from dpkfc.experiment.assembly.sites import hash_of, terms_of
+from dpkfc.experiment.config.schema import Config
+from dpkfc.experiment.runs.folder import RunFolder, require_writable
+from dpkfc.experiment.runs.recorder import Recorder
+from dpkfc.experiment.runs.scoring import Scorer
+from dpkfc.experiment.runs.signals import interrupted_by_signals
 from dpkfc.files import private_files
 from dpkfc.registry import option, tasks
-from dpkfc.runs.folder import RunFolder, require_writable
-from dpkfc.runs.recorder import Recorder
-from dpkfc.runs.scoring import Scorer
-from dpkfc.runs.signals import interrupted_by_signals
+from dpkfc.releases.federated.site import REFUSALS, Site
+from dpkfc.releases.federated.wire import Letter
 from dpkfc.tasks.train import claim, is_complete, session_options
 from dpkfc.terminal import warn
 
@@ -39,7 +39,7 @@ def site(
     authority: Annotated[Path | None, option("the certificate that vouches for it")] = None,
 ) -> None:
     """Answer a coordinator's rounds from this site's own file, within its own budget."""
-    from dpkfc.federated import flower
+    from dpkfc.releases.federated import flower
 
     require_writable(config.sweep_folder)
     config = as_stored(config)

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from dpkfc.config.schema import Config
+from dpkfc.experiment.config.schema import Config
+from dpkfc.experiment.runs.status import RunState, states_of
 from dpkfc.privacy.rounding import format_epsilon
 from dpkfc.registry import tasks
-from dpkfc.runs.status import RunState, states_of
 from dpkfc.terminal import print_table
 
 

@@ -5,20 +5,20 @@ from typing import Annotated
 
 import torch
 
-from dpkfc.build.data import load_private
-from dpkfc.build.discovery import as_trained
-from dpkfc.build.finding import folder_of
-from dpkfc.config.schema import Config
 from dpkfc.data.spelling import listing
 from dpkfc.errors import UsageError
+from dpkfc.experiment.assembly.data import load_private
+from dpkfc.experiment.assembly.discovery import as_trained
+from dpkfc.experiment.assembly.finding import folder_of
+from dpkfc.experiment.config.schema import Config
+from dpkfc.experiment.runs.folder import RunFolder, require_writable
 from dpkfc.files import private_files, write_text, writing
 from dpkfc.privacy.streams import Streams
 from dpkfc.registry import option, tasks
-from dpkfc.runs.folder import RunFolder, require_writable
+from dpkfc.releases.synthesis.cells import in_file
+from dpkfc.releases.synthesis.generator import as_csv, synthetic_set
 from dpkfc.shipping.folder import STATEMENT
 from dpkfc.shipping.model import Model, load, parts_of
-from dpkfc.synthesis.cells import in_file
-from dpkfc.synthesis.generator import as_csv, synthetic_set
 from dpkfc.tasks.train import trained
 from dpkfc.terminal import warn
 
@@ -95,7 +95,7 @@ def _write_sets(source: Path, output: Path, sets: int, rows: int | None, seed: i
 
 
 def _compare(config: Config, run: RunFolder, model: Model) -> None:
-    from dpkfc.report.synthetic import comparison_page
+    from dpkfc.experiment.report.synthetic import comparison_page
 
     data, generator = load_private(as_trained(config, run)), model.generator
     coins, coding = torch.Generator().manual_seed(config.seed), generator.coding

@@ -7,36 +7,42 @@ from pathlib import Path
 from typing import Any
 
 from dpkfc import migrations
-from dpkfc.build.assemble import assemble, build_model
-from dpkfc.build.budget import preview
-from dpkfc.build.data import load_private
-from dpkfc.build.devices import CPU, choose_device
-from dpkfc.build.discovery import as_trained, discover, with_roles
-from dpkfc.build.finding import (
+from dpkfc.engine.ranks import Ranks
+from dpkfc.errors import UsageError
+from dpkfc.experiment.assembly.assemble import assemble, build_model
+from dpkfc.experiment.assembly.budget import preview
+from dpkfc.experiment.assembly.data import load_private
+from dpkfc.experiment.assembly.devices import CPU, choose_device
+from dpkfc.experiment.assembly.discovery import as_trained, discover, with_roles
+from dpkfc.experiment.assembly.finding import (
     as_stored,
     fingerprints,
     folder_of,
     require_resumable,
     was_split_by_position,
 )
-from dpkfc.build.objective import evaluator_of
-from dpkfc.build.plugins import warn_of_changed_code
-from dpkfc.build.record import initial_result, open_record, tracked_run
-from dpkfc.config.schema import Config
-from dpkfc.engine.ranks import Ranks
-from dpkfc.errors import UsageError
+from dpkfc.experiment.assembly.objective import evaluator_of
+from dpkfc.experiment.assembly.plugins import warn_of_changed_code
+from dpkfc.experiment.assembly.record import initial_result, open_record, tracked_run
+from dpkfc.experiment.config.schema import Config
+from dpkfc.experiment.runs.checkpoint import (
+    LATEST,
+    WEIGHTS,
+    has_intact_weights,
+    load_checkpoint,
+    save_weights,
+)
+from dpkfc.experiment.runs.folder import FINISHED, RunFolder, require_writable
+from dpkfc.experiment.runs.group import launched_as, process_group
+from dpkfc.experiment.runs.options import SessionOptions
+from dpkfc.experiment.runs.progress import WIDTH, summary
+from dpkfc.experiment.runs.recorder import Recorder
+from dpkfc.experiment.runs.scoring import Scorer
+from dpkfc.experiment.runs.session import Session
+from dpkfc.experiment.runs.signals import deferring_signals
 from dpkfc.files import NewerFormatError, private_files
 from dpkfc.models.trainable import without_adapters
 from dpkfc.registry import tasks
-from dpkfc.runs.checkpoint import LATEST, WEIGHTS, has_intact_weights, load_checkpoint, save_weights
-from dpkfc.runs.folder import FINISHED, RunFolder, require_writable
-from dpkfc.runs.group import launched_as, process_group
-from dpkfc.runs.options import SessionOptions
-from dpkfc.runs.progress import WIDTH, summary
-from dpkfc.runs.recorder import Recorder
-from dpkfc.runs.scoring import Scorer
-from dpkfc.runs.session import Session
-from dpkfc.runs.signals import deferring_signals
 from dpkfc.terminal import warn
 from dpkfc.training.steps import Training
 

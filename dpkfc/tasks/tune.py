@@ -6,21 +6,21 @@ from pathlib import Path
 from shlex import quote
 from typing import Annotated, Any
 
-from dpkfc.build.budget import preview
-from dpkfc.build.finding import digest_of
-from dpkfc.config.compose import folders_of, varied
-from dpkfc.config.identity import label
-from dpkfc.config.schema import Config
-from dpkfc.config.winner import experiment_file
 from dpkfc.errors import RunsFailedError, UsageError
+from dpkfc.experiment.assembly.budget import preview
+from dpkfc.experiment.assembly.finding import digest_of
+from dpkfc.experiment.config.compose import folders_of, varied
+from dpkfc.experiment.config.identity import label
+from dpkfc.experiment.config.schema import Config
+from dpkfc.experiment.config.winner import experiment_file
+from dpkfc.experiment.runs.folder import require_writable
+from dpkfc.experiment.tuning.study import Trial
 from dpkfc.files import private_files, write_text, writing
 from dpkfc.registry import option, tasks
-from dpkfc.runs.folder import require_writable
 from dpkfc.tasks.multirun import validated
 from dpkfc.tasks.rounds import run_round, runs_here
 from dpkfc.tasks.search import FOLDER, Search, space_around
 from dpkfc.terminal import print_table
-from dpkfc.tuning.study import Trial
 
 CAVEAT = "Tuning is not charged to epsilon: each trial spends the whole of it again."
 
@@ -88,8 +88,8 @@ def _conclude(searches: Sequence[Search], config: Config) -> None:
 
 def _write(search: Search, best: Trial, home: Path) -> str:
     """Returns the name of the experiment."""
-    from dpkfc.report.artifacts import write_artifacts
-    from dpkfc.tuning.figure import draw
+    from dpkfc.experiment.report.artifacts import write_artifacts
+    from dpkfc.experiment.tuning.figure import draw
 
     config, study = search.config, search.study
     digest = digest_of(config, study.metric, repr(study.space))[:6]

@@ -11,27 +11,27 @@ from natsort import natsorted
 from torch import Tensor
 
 from dpkfc import registry
-from dpkfc.build.assemble import assemble
-from dpkfc.build.data import load_with_roles
-from dpkfc.build.devices import CPU
-from dpkfc.build.finding import digest_of
-from dpkfc.build.sites import rows_of_sites
-from dpkfc.config.schema import Config
 from dpkfc.data import Split
-from dpkfc.data.own.columns import Categories, Columns, Range
 from dpkfc.data.schema import FILE, Schema
 from dpkfc.data.source import Source
 from dpkfc.data.spelling import column_name, listing, word
+from dpkfc.data.tables.columns import Categories, Columns, Range
 from dpkfc.errors import UsageError
 from dpkfc.escape import spreadsheet
+from dpkfc.experiment.assembly.assemble import assemble
+from dpkfc.experiment.assembly.data import load_with_roles
+from dpkfc.experiment.assembly.devices import CPU
+from dpkfc.experiment.assembly.finding import digest_of
+from dpkfc.experiment.assembly.sites import rows_of_sites
+from dpkfc.experiment.config.schema import Config
 from dpkfc.files import expanded, private_files, write_text, writing
 from dpkfc.models.design import Design, Family
 from dpkfc.privacy.streams import Streams
 from dpkfc.registry import option, tasks
+from dpkfc.releases.synthesis.cells import in_file
+from dpkfc.releases.synthesis.generator import as_csv, synthetic_set
+from dpkfc.releases.synthesis.twins import Rows, combine, fit, log_likelihood
 from dpkfc.shipping.inputs import Reader
-from dpkfc.synthesis.cells import in_file
-from dpkfc.synthesis.generator import as_csv, synthetic_set
-from dpkfc.synthesis.twins import Rows, combine, fit, log_likelihood
 from dpkfc.terminal import print_table
 
 Kind = Annotated[Family | None, option("null is logistic for two categories, else linear")]

@@ -5,19 +5,19 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from dpkfc.build.finding import fingerprints
-from dpkfc.build.plugins import outside_code, plugin_places
-from dpkfc.build.record import initial_result
-from dpkfc.config.builders import load_builders
-from dpkfc.config.compose import folders_of
-from dpkfc.config.schema import Config
 from dpkfc.errors import UsageError
+from dpkfc.experiment.assembly.finding import fingerprints
+from dpkfc.experiment.assembly.plugins import outside_code, plugin_places
+from dpkfc.experiment.assembly.record import initial_result
+from dpkfc.experiment.config.builders import load_builders
+from dpkfc.experiment.config.compose import folders_of
+from dpkfc.experiment.config.schema import Config
+from dpkfc.experiment.runs.folder import FINISHED, RunFolder
+from dpkfc.experiment.runs.group import launched_as
+from dpkfc.experiment.runs.recorder import record_failure
+from dpkfc.experiment.runs.tracker import mode_of
 from dpkfc.files import private_files, read_versioned
 from dpkfc.options import flatten, validate
-from dpkfc.runs.folder import FINISHED, RunFolder
-from dpkfc.runs.group import launched_as
-from dpkfc.runs.recorder import record_failure
-from dpkfc.runs.tracker import mode_of
 from dpkfc.tasks.train import stored_result, train
 
 JOB_VERSION = 1

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import dpkfc
-from dpkfc.analysis.factors import Factors, agreement, eigenvalues, measure_factors
-from dpkfc.analysis.hessian import Hessian, lanczos_quadrature
-from dpkfc.analysis.studies import Subject, signal_to_noise
+from dpkfc.experiment.analysis.factors import Factors, agreement, eigenvalues, measure_factors
+from dpkfc.experiment.analysis.hessian import Hessian, lanczos_quadrature
+from dpkfc.experiment.analysis.studies import Subject, signal_to_noise
 from dpkfc.privacy.streams import Streams
 from tests.commands import QUICK, run
 from tests.oracle import cross_entropy, loop

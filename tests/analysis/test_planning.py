@@ -3,8 +3,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from dpkfc.analysis.planning import Landscape
 from dpkfc.engine.clipping import Clipping
+from dpkfc.experiment.analysis.planning import Landscape
 from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.schedule import Schedule
 

@@ -5,9 +5,9 @@ import dpkfc
 from dpkfc import registry
 from dpkfc.audit import bounds, canaries, neighbours
 from dpkfc.audit.mechanism import mechanism
-from dpkfc.build.data import load_private
-from dpkfc.config.compose import Composer
 from dpkfc.errors import UsageError
+from dpkfc.experiment.assembly.data import load_private
+from dpkfc.experiment.config.compose import Composer
 from dpkfc.tasks.audited import AuditedRun
 from tests.audit import faults
 from tests.audit.audits import SMALL, failed, finding_of

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from dpkfc.audit import bounds
-from dpkfc.build.data import load_private
 from dpkfc.data import Split
 from dpkfc.data.edits import Edit
 from dpkfc.engine.batches import take
 from dpkfc.errors import UsageError
+from dpkfc.experiment.assembly.data import load_private
 from dpkfc.tasks.audited import AuditedRun
 from dpkfc.training.objectives import OBJECTIVES
 from tests.audit import faults

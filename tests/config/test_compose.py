@@ -3,11 +3,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dpkfc.cli import main
-from dpkfc.config.compose import Composer
-from dpkfc.config.grid import grid
-from dpkfc.config.identity import Fingerprints, run_id
-from dpkfc.config.schema import Config
 from dpkfc.errors import UsageError
+from dpkfc.experiment.config.compose import Composer
+from dpkfc.experiment.config.grid import grid
+from dpkfc.experiment.config.identity import Fingerprints, run_id
+from dpkfc.experiment.config.schema import Config
 from dpkfc.options import GROUPS, keys_of
 from tests.commands import PLUGINS, config_of, words
 

@@ -9,8 +9,8 @@ import torch
 import yaml
 
 from dpkfc.cli import main
-from dpkfc.config.compose import Composer
 from dpkfc.errors import UsageError
+from dpkfc.experiment.config.compose import Composer
 from tests.commands import QUICK, ROOT, config_of, folders, result_of, run, train, weights_of
 from tests.tables import ROLES
 

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 import torch
 
-from dpkfc.config.compose import Composer
-from dpkfc.data import DataRequest, cifar, medical
+from dpkfc.data import DataRequest
+from dpkfc.data.benchmarks import cifar, medical
 from dpkfc.errors import UsageError
+from dpkfc.experiment.config.compose import Composer
 from dpkfc.training.metrics import of_classes
 from tests.commands import QUICK, metrics_of, result_of, train
 

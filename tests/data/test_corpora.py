@@ -12,10 +12,10 @@ import pytest
 import torch
 from PIL import Image
 
-from dpkfc.build.data import load_private
 from dpkfc.data.spelling import bucket
-from dpkfc.data.text.words import BagOfWords
+from dpkfc.data.texts.words import BagOfWords
 from dpkfc.errors import UsageError
+from dpkfc.experiment.assembly.data import load_private
 from tests import standins
 from tests.commands import QUICK, config_of, finish, folders, result_of, start
 

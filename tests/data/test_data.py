@@ -9,11 +9,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dpkfc.build.data import load_private
-from dpkfc.data import Data, Pixels, Split, idx
-from dpkfc.data.download import download
+from dpkfc.data import Data, Pixels, Split
+from dpkfc.data.benchmarks import idx
+from dpkfc.data.benchmarks.download import download
 from dpkfc.data.public import PublicProbes
 from dpkfc.errors import UsageError
+from dpkfc.experiment.assembly.data import load_private
 from tests.commands import config_of, idx_bytes, write_idx
 
 IMAGES = "train-images-idx3-ubyte"

@@ -10,14 +10,14 @@ import torch
 import yaml
 from scipy import stats
 
-from dpkfc.build.data import load_private
-from dpkfc.build.plan import build_plan
-from dpkfc.data.own import discovery
-from dpkfc.data.own.cells import Cells
-from dpkfc.data.own.columns import Categories, content_of
-from dpkfc.data.own.roles import Roles
 from dpkfc.data.source import Source
+from dpkfc.data.tables import discovery
+from dpkfc.data.tables.cells import Cells
+from dpkfc.data.tables.columns import Categories, content_of
+from dpkfc.data.tables.roles import Roles
 from dpkfc.errors import UsageError
+from dpkfc.experiment.assembly.data import load_private
+from dpkfc.experiment.assembly.plan import build_plan
 from dpkfc.privacy.accounting import Releases, compose
 from dpkfc.privacy.guarantee import Guarantee
 from dpkfc.privacy.histograms import noisy_counts

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch import nn
 
-from dpkfc.build.assemble import assemble
-from dpkfc.build.data import load_private
-from dpkfc.build.devices import CPU
 from dpkfc.errors import UnsupportedModelError, UsageError
+from dpkfc.experiment.assembly.assemble import assemble
+from dpkfc.experiment.assembly.data import load_private
+from dpkfc.experiment.assembly.devices import CPU
 from dpkfc.models.classifier import Classifier
 from dpkfc.models.features import Features
 from tests import standins

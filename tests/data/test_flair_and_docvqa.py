@@ -9,10 +9,10 @@ import torch
 from PIL import Image
 from sklearn.metrics import average_precision_score
 
-from dpkfc.build.data import load_private
-from dpkfc.data.inert_pickle import read_objects
+from dpkfc.data.benchmarks.inert_pickle import read_objects
 from dpkfc.errors import UsageError
-from dpkfc.training.answers import answer_scores
+from dpkfc.evaluation.answers import answer_scores
+from dpkfc.experiment.assembly.data import load_private
 from dpkfc.training.objectives import Multilabel
 from tests.audit.audits import records
 from tests.commands import config_of, result_of, run, train

@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from dpkfc import registry
-from dpkfc.build.data import load_private, load_public
-from dpkfc.config.compose import Composer
-from dpkfc.config.grid import grid
-from dpkfc.config.schema import BENCHMARKS
 from dpkfc.data import Data, Split
 from dpkfc.data.holdout import held_by_content
 from dpkfc.errors import UsageError
+from dpkfc.experiment.assembly.data import load_private, load_public
+from dpkfc.experiment.config.compose import Composer
+from dpkfc.experiment.config.grid import grid
+from dpkfc.experiment.config.schema import BENCHMARKS
 from tests.commands import PLUGINS, config_of, words
 from tests.tables import ROLES, patients, write_table
 

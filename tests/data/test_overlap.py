@@ -1,7 +1,7 @@
 import pytest
 
-from dpkfc.build.finding import fingerprints
 from dpkfc.errors import UsageError
+from dpkfc.experiment.assembly.finding import fingerprints
 from tests.commands import config_of
 
 NOTES = "dataset=csv dataset.path=private.csv dataset.label=ill dataset.text=note public=csv"

@@ -4,9 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dpkfc.data import DataRequest, Pixels
-from dpkfc.data.own import storage
-from dpkfc.data.own.arrays import npz
+from dpkfc.data import DataRequest, Pixels, storage
+from dpkfc.data.images.arrays import npz
 from dpkfc.errors import UsageError
 from tests.commands import QUICK, result_of, train
 

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from dpkfc.data import DataRequest, Pixels
-from dpkfc.data.own.images import image_folder
+from dpkfc.data.images.folders import image_folder
 from dpkfc.errors import UsageError
 from tests.commands import QUICK, result_of, train
 

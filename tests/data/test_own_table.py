@@ -13,17 +13,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dpkfc.build.data import load_private
-from dpkfc.config.compose import Composer
-from dpkfc.config.grid import grid
-from dpkfc.data import DataRequest
-from dpkfc.data.own import storage
-from dpkfc.data.own.cells import Cells
-from dpkfc.data.own.table import table
+from dpkfc.data import DataRequest, storage
 from dpkfc.data.source import Source
 from dpkfc.data.spelling import MISSING, bucket, column_name, number, word
-from dpkfc.data.text.words import BagOfWords, words_of
+from dpkfc.data.tables.cells import Cells
+from dpkfc.data.tables.table import table
+from dpkfc.data.texts.words import BagOfWords, words_of
 from dpkfc.errors import UsageError
+from dpkfc.experiment.assembly.data import load_private
+from dpkfc.experiment.config.compose import Composer
+from dpkfc.experiment.config.grid import grid
 from tests.commands import QUICK, result_of, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*one example or none")

@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.feature_extraction.text import TfidfVectorizer
 
-from dpkfc.build.data import load_private
-from dpkfc.build.finding import fingerprints
-from dpkfc.config.identity import run_id
-from dpkfc.data.text.tokens import Tokenized
-from dpkfc.data.text.words import DocumentCounts
+from dpkfc.data.texts.tokens import Tokenized
+from dpkfc.data.texts.words import DocumentCounts
+from dpkfc.experiment.assembly.data import load_private
+from dpkfc.experiment.assembly.finding import fingerprints
+from dpkfc.experiment.config.identity import run_id
 from tests import standins
 from tests.commands import QUICK, config_of, train
 

@@ -6,12 +6,12 @@ import torch
 from torch.nn import functional
 
 from dpkfc import UsageError
-from dpkfc.build.assemble import build_model
-from dpkfc.build.data import load_private
-from dpkfc.build.devices import CPU
-from dpkfc.data.writing import DART, E2E
-from dpkfc.training.evaluation import Evaluator
-from dpkfc.training.generation import overlap_scores, write_texts
+from dpkfc.data.benchmarks.writing import DART, E2E
+from dpkfc.evaluation.evaluator import Evaluator
+from dpkfc.evaluation.generation import overlap_scores, write_texts
+from dpkfc.experiment.assembly.assemble import build_model
+from dpkfc.experiment.assembly.data import load_private
+from dpkfc.experiment.assembly.devices import CPU
 from dpkfc.training.objectives import NextToken
 from tests.commands import config_of, metrics_of, result_of, run, train
 from tests.standins import write_gpt2

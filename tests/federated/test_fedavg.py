@@ -5,9 +5,9 @@ import signal
 import pytest
 import torch
 
-from dpkfc.build.assemble import assemble
-from dpkfc.build.data import load_private
 from dpkfc.errors import UsageError
+from dpkfc.experiment.assembly.assemble import assemble
+from dpkfc.experiment.assembly.data import load_private
 from tests.commands import assert_same_run, config_of, result_of, run, train, weights_of
 from tests.oracle import cross_entropy
 from tests.tables import STAYS, stays, write_table
@@ -121,7 +121,7 @@ def test_a_stopped_run_resumes_exactly_with_its_clip_norm(tmp_path, monkeypatch,
     command = (*command, "sites.rate=0.25") if "sites" in options else command
     reference = train(tmp_path / "whole", *command)
     with monkeypatch.context() as patch:
-        patch.setattr("dpkfc.runs.folder.RunFolder.add_round", stop_at(7))
+        patch.setattr("dpkfc.experiment.runs.folder.RunFolder.add_round", stop_at(7))
         with pytest.raises(SystemExit):
             run(tmp_path / "cut", *command)
     assert_same_run(train(tmp_path / "cut", *command), reference)

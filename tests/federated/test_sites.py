@@ -17,12 +17,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dpkfc
-from dpkfc.build.assemble import assemble
-from dpkfc.build.data import load_private
-from dpkfc.build.sites import hash_of, terms_of
-from dpkfc.federated.site import Site
-from dpkfc.federated.wire import Letter, packed, unpacked
-from dpkfc.runs.folder import RunFolder
+from dpkfc.experiment.assembly.assemble import assemble
+from dpkfc.experiment.assembly.data import load_private
+from dpkfc.experiment.assembly.sites import hash_of, terms_of
+from dpkfc.experiment.runs.folder import RunFolder
+from dpkfc.releases.federated.site import Site
+from dpkfc.releases.federated.wire import Letter, packed, unpacked
 from dpkfc.tasks.coordinate import _Remote
 from tests.commands import config_of, folders, result_of, run, train, wait_until, weights_of
 from tests.processes import spawn
@@ -278,7 +278,7 @@ def test_three_real_sites_match_the_simulation_once_they_agree(study, tmp_path):
 
 
 def ask_once(home, address):
-    from dpkfc.federated import flower
+    from dpkfc.releases.federated import flower
 
     link = flower.Link({"west": home / "west.pub"}, timeout=60)
     with link.serving(address, None, None):
@@ -286,7 +286,7 @@ def ask_once(home, address):
 
 
 def answer_too_late(home, address):
-    from dpkfc.federated import flower
+    from dpkfc.releases.federated import flower
 
     def answer(request):
         (home / "asked").touch()

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from dpkfc.build.assemble import assemble
-from dpkfc.build.data import load_private
-from dpkfc.build.devices import CPU
-from dpkfc.federated import fedavg
+from dpkfc.experiment.assembly.assemble import assemble
+from dpkfc.experiment.assembly.data import load_private
+from dpkfc.experiment.assembly.devices import CPU
+from dpkfc.releases.federated import fedavg
 from tests.commands import config_of
 
 

@@ -7,10 +7,10 @@ from torch.distributions import Categorical
 from torch.nn import functional
 
 import dpkfc
-from dpkfc.benchmark.device import check_device
 from dpkfc.engine.batches import to_device
 from dpkfc.engine.devices import has_float64, moved
 from dpkfc.errors import UnsupportedModelError
+from dpkfc.experiment.benchmark.device import check_device
 from dpkfc.privacy.dropout import keyed
 from dpkfc.privacy.noise import GaussianNoise
 from dpkfc.privacy.streams import Streams

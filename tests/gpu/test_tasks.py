@@ -12,8 +12,8 @@ import torch
 from scipy import stats
 
 from dpkfc import registry
+from dpkfc.experiment.runs import scoring
 from dpkfc.privacy import streams
-from dpkfc.runs import scoring
 from tests import standins
 from tests.commands import PLUGINS, folders, result_of, run, train, weights_of
 from tests.data.test_flair_and_docvqa import documents, write_docvqa, write_t5

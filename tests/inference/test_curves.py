@@ -7,8 +7,8 @@ import torch
 from scipy.stats import norm
 
 import dpkfc
-from dpkfc.inference.curves import CurveNetwork
 from dpkfc.privacy.accounting import calibrate
+from dpkfc.releases.curve.network import CurveNetwork
 from tests.commands import result_of, run, train, weights_of
 
 ROLES = (

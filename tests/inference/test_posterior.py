@@ -7,11 +7,11 @@ from torch.distributions import Categorical, Dirichlet, HalfNormal, Normal
 from torch.nn import functional
 
 import dpkfc
-from dpkfc.build.assemble import assemble
-from dpkfc.build.data import load_private
 from dpkfc.errors import UsageError
-from dpkfc.inference.api import _OwnModel
-from dpkfc.training.variational import ElboAscent
+from dpkfc.experiment.assembly.assemble import assemble
+from dpkfc.experiment.assembly.data import load_private
+from dpkfc.releases.posterior.api import _OwnModel
+from dpkfc.releases.posterior.variational import ElboAscent
 from tests.audit.audits import audit
 from tests.commands import assert_same_run, config_of, folders, result_of, run, train
 from tests.federated.test_fedavg import stop_at
@@ -216,7 +216,8 @@ def test_a_stopped_fit_resumes_exactly(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         stop = stop_at(25)
         patch.setattr(
-            "dpkfc.runs.recorder.Recorder.before_step", lambda _, n: stop(None, {"step": n})
+            "dpkfc.experiment.runs.recorder.Recorder.before_step",
+            lambda _, n: stop(None, {"step": n}),
         )
         with pytest.raises(SystemExit):
             run(tmp_path / "cut", *command)

@@ -16,8 +16,8 @@ from torch.utils import data
 import dpkfc
 from dpkfc.integrations import opacus as ours
 from dpkfc.integrations.opacus import BatchMemoryManager, ModuleValidator, PrivacyEngine
-from dpkfc.ledger.place import ledger_root
-from dpkfc.ledger.store import Ledger
+from dpkfc.privacy.ledger.place import ledger_root
+from dpkfc.privacy.ledger.store import Ledger
 from tests.layers import Custom, small_cnn, small_images
 from tests.oracle import cross_entropy, loop, transforms_of
 

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from dpkfc.build.assemble import assemble, build_model
-from dpkfc.build.data import load_private
-from dpkfc.build.devices import CPU
 from dpkfc.data import Pixels
 from dpkfc.errors import UsageError
+from dpkfc.experiment.assembly.assemble import assemble, build_model
+from dpkfc.experiment.assembly.data import load_private
+from dpkfc.experiment.assembly.devices import CPU
 from dpkfc.models.backbones import Refit
 from tests import standins
 from tests.commands import QUICK, config_of, train, weights_of

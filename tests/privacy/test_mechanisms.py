@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dpkfc import Bisr, Shuffle, Tree
-from dpkfc.analysis.individual import gdp_epsilon
 from dpkfc.engine.clipping import Clipping
+from dpkfc.experiment.analysis.individual import gdp_epsilon
 from dpkfc.privacy import correlation
 from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.streams import Streams

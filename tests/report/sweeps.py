@@ -3,11 +3,11 @@
 import functools
 from pathlib import Path
 
-from dpkfc.build.record import initial_result
-from dpkfc.config.compose import Composer
-from dpkfc.config.grid import grid
-from dpkfc.config.identity import Fingerprints
-from dpkfc.runs.folder import RunFolder
+from dpkfc.experiment.assembly.record import initial_result
+from dpkfc.experiment.config.compose import Composer
+from dpkfc.experiment.config.grid import grid
+from dpkfc.experiment.config.identity import Fingerprints
+from dpkfc.experiment.runs.folder import RunFolder
 
 _composer = Composer()
 

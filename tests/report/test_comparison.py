@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dpkfc.experiment.report.comparison import compare
+from dpkfc.experiment.report.runs import load_runs
+from dpkfc.experiment.report.tables import MINUS, panel_tables
 from dpkfc.files import write_json
-from dpkfc.report.comparison import compare
-from dpkfc.report.runs import load_runs
-from dpkfc.report.tables import MINUS, panel_tables
 from tests.report.sweeps import add_run
 
 SGD, PINK, PUBLIC = "method=dp_sgd", "method=dp_kfac_pink", "method=dp_kfac_public"

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from dpkfc.cli import main
-from dpkfc.report.dashboard import workspace
+from dpkfc.experiment.report.dashboard import workspace
 from tests.report import wandb_files
 
 ROOT = Path(__file__).parents[2]

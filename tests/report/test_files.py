@@ -13,9 +13,9 @@ from markdown_it import MarkdownIt
 
 from dpkfc import escape
 from dpkfc.cli import main
-from dpkfc.report.comparison import compare
-from dpkfc.report.figures import curves_figure, metric_figure, pictures
-from dpkfc.report.runs import load_runs
+from dpkfc.experiment.report.comparison import compare
+from dpkfc.experiment.report.figures import curves_figure, metric_figure, pictures
+from dpkfc.experiment.report.runs import load_runs
 from tests.report.sweeps import add_run
 
 HOSTILE = "=<script>$\\frac{$ | a_b & 5% *c*"

@@ -8,11 +8,11 @@ import pytest
 from PIL import Image
 
 from dpkfc.cli import main
-from dpkfc.report.comparison import compare
-from dpkfc.report.figures import MOST_PANELS, _looks, curves_figure, metric_figure
-from dpkfc.report.runs import load_runs
-from dpkfc.report.tables import panel_tables
-from dpkfc.report.view import View
+from dpkfc.experiment.report.comparison import compare
+from dpkfc.experiment.report.figures import MOST_PANELS, _looks, curves_figure, metric_figure
+from dpkfc.experiment.report.runs import load_runs
+from dpkfc.experiment.report.tables import panel_tables
+from dpkfc.experiment.report.view import View
 from tests.report.sweeps import add_run
 
 AUC = {

@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dpkfc.errors import UsageError
-from dpkfc.ledger.account import Entry
-from dpkfc.ledger.store import Claim, Ledger, Subject
 from dpkfc.privacy.accounting import Releases, compose
+from dpkfc.privacy.ledger.account import Entry
+from dpkfc.privacy.ledger.store import Claim, Ledger, Subject
 from dpkfc.privacy.rounding import format_epsilon
 from tests.commands import PLUGINS, QUICK, folders, result_of, run, train
 from tests.processes import spawn

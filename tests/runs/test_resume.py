@@ -9,10 +9,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dpkfc.runs.checkpoint import load_checkpoint, save_checkpoint
-from dpkfc.runs.folder import RunFolder
-from dpkfc.runs.scoring import Scorer
-from dpkfc.runs.status import states_of
+from dpkfc.experiment.runs.checkpoint import load_checkpoint, save_checkpoint
+from dpkfc.experiment.runs.folder import RunFolder
+from dpkfc.experiment.runs.scoring import Scorer
+from dpkfc.experiment.runs.status import states_of
 from tests.commands import (
     PLUGINS,
     QUICK,

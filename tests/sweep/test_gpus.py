@@ -5,8 +5,8 @@ import warnings
 import pytest
 
 from dpkfc.errors import UsageError
-from dpkfc.runs.group import Seat, check_seats
-from dpkfc.sweep.slurm import slurm
+from dpkfc.experiment.runs.group import Seat, check_seats
+from dpkfc.experiment.sweep.slurm import slurm
 
 
 @pytest.mark.parametrize(("tasks", "asked"), [(1, (None, 1)), (4, (4, None))])

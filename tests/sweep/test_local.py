@@ -9,10 +9,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from dpkfc.runs.folder import RunFolder
-from dpkfc.runs.status import states_of
-from dpkfc.sweep.local import orders
-from dpkfc.sweep.submission import Job, Submission
+from dpkfc.experiment.runs.folder import RunFolder
+from dpkfc.experiment.runs.status import states_of
+from dpkfc.experiment.sweep.local import orders
+from dpkfc.experiment.sweep.submission import Job, Submission
 from tests.commands import (
     PLUGINS,
     QUICK,
@@ -100,7 +100,7 @@ def test_no_run_sees_what_an_earlier_one_did_to_its_process(tmp_path):
         for name, device in zip("abc", ("auto", "auto", "cuda:1"), strict=True)
     ]
     subprocess.run(
-        [sys.executable, "-m", "dpkfc.sweep.pool"],
+        [sys.executable, "-m", "dpkfc.experiment.sweep.pool"],
         input=json.dumps(orders(Submission(tmp_path, jobs, "nosy"), 1, ["4", "7"])).encode(),
         env=os.environ | {"PYTHONPATH": f"{tmp_path}:{ROOT}", "CUDA_VISIBLE_DEVICES": "4,7"},
         check=True,
@@ -181,7 +181,7 @@ def test_a_refused_rerun_puts_the_results_back(tmp_path):
 
 
 def test_a_held_run_is_seen_where_there_is_no_fcntl(tmp_path, monkeypatch):
-    monkeypatch.setattr("dpkfc.runs.folder.sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr("dpkfc.experiment.runs.folder.sys", SimpleNamespace(platform="win32"))
     monkeypatch.setitem(sys.modules, "fcntl", None)
     held = RunFolder(tmp_path / "run")
     assert not held.is_busy()

@@ -13,8 +13,8 @@ import pytest
 import torch
 from submitit.core.utils import FailedJobError
 
-from dpkfc.runs.status import states_of
-from dpkfc.sweep.queue import Feeder, array_limit, job_name, queued_jobs, wait_for
+from dpkfc.experiment.runs.status import states_of
+from dpkfc.experiment.sweep.queue import Feeder, array_limit, job_name, queued_jobs, wait_for
 from tests.commands import (
     LAUNCH,
     PLUGINS,

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dpkfc
-from dpkfc.build.assemble import assemble
-from dpkfc.build.data import load_private
-from dpkfc.data.own.columns import Columns, Range
 from dpkfc.data.source import Source, Written
-from dpkfc.synthesis.cells import Coding
+from dpkfc.data.tables.columns import Columns, Range
+from dpkfc.experiment.assembly.assemble import assemble
+from dpkfc.experiment.assembly.data import load_private
+from dpkfc.releases.synthesis.cells import Coding
 from tests.audit.audits import audit
 from tests.commands import config_of, folders, result_of, run, train
 from tests.tables import patients, stays, write_table

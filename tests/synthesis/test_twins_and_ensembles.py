@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 import dpkfc
-from dpkfc.synthesis.twins import Rows, combine, fit, rubin
+from dpkfc.releases.synthesis.twins import Rows, combine, fit, rubin
 from tests.commands import run, train, weights_of
 
 ROLES = (

@@ -3,9 +3,9 @@ import json
 import pytest
 import torch
 
-from dpkfc.benchmark.device import check_device
-from dpkfc.benchmark.meters import peak_bytes_of
 from dpkfc.errors import UsageError
+from dpkfc.experiment.benchmark.device import check_device
+from dpkfc.experiment.benchmark.meters import peak_bytes_of
 from dpkfc.privacy.noise import GaussianNoise
 from tests.audit import faults
 from tests.commands import QUICK, result_of, run, train

@@ -5,7 +5,7 @@ import json
 import pytest
 import safetensors
 
-from dpkfc.build.data import load_private, load_public, load_source
+from dpkfc.experiment.assembly.data import load_private, load_public, load_source
 from tests.commands import QUICK, config_of, metrics_of, result_of, run, train
 from tests.report import wandb_files
 from tests.tables import ROLES, patients, write_table

@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 import torch
 
-from dpkfc.build.data import load_private, load_public
-from dpkfc.build.parent import history
 from dpkfc.errors import UsageError
+from dpkfc.experiment.assembly.data import load_private, load_public
+from dpkfc.experiment.assembly.parent import history
 from dpkfc.privacy.accounting import epsilon_bound
 from tests.commands import (
     PLUGINS,

@@ -10,13 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from dpkfc.build.plan import build_plan
 from dpkfc.cli import main
-from dpkfc.ledger.place import ledger_root
-from dpkfc.ledger.store import Ledger
+from dpkfc.experiment.assembly.plan import build_plan
+from dpkfc.experiment.runs.scoring import _merits
 from dpkfc.privacy.accounting import Releases, compose, renyi_divergence
+from dpkfc.privacy.ledger.place import ledger_root
+from dpkfc.privacy.ledger.store import Ledger
 from dpkfc.privacy.selection import Selection
-from dpkfc.runs.scoring import _merits
 from dpkfc.tasks import rounds, select
 from dpkfc.tasks.search import space_around
 from dpkfc.training.objectives import Classification, Multilabel, Regression

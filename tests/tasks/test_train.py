@@ -9,10 +9,10 @@ import torch
 import yaml
 
 from dpkfc import registry
-from dpkfc.build.assemble import build_model
-from dpkfc.build.data import load_private
-from dpkfc.build.devices import CPU
-from dpkfc.config.compose import Composer
+from dpkfc.experiment.assembly.assemble import build_model
+from dpkfc.experiment.assembly.data import load_private
+from dpkfc.experiment.assembly.devices import CPU
+from dpkfc.experiment.config.compose import Composer
 from dpkfc.privacy.accounting import epsilon_bound
 from dpkfc.privacy.rounding import format_epsilon
 from tests.commands import (

@@ -3,7 +3,7 @@ import os
 import pandas as pd
 import pytest
 
-from dpkfc.config.identity import settings
+from dpkfc.experiment.config.identity import settings
 from dpkfc.tasks.search import space_around
 from tests.commands import PLUGINS, QUICK, config_of, folders, metrics_of, result_of, run
 

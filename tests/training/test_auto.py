@@ -11,14 +11,14 @@ from sklearn import metrics as oracle
 from torch import nn
 
 import dpkfc
-from dpkfc.build.assemble import assemble, build_model
-from dpkfc.build.data import load_private
-from dpkfc.build.devices import CPU
-from dpkfc.build.objective import stretched
+from dpkfc.experiment.assembly.assemble import assemble, build_model
+from dpkfc.experiment.assembly.data import load_private
+from dpkfc.experiment.assembly.devices import CPU
+from dpkfc.experiment.assembly.objective import stretched
+from dpkfc.experiment.runs.progress import no_better_than_a_constant
 from dpkfc.models.trainable import head_of
 from dpkfc.options import flatten
 from dpkfc.privacy.schedule import Schedule
-from dpkfc.runs.progress import no_better_than_a_constant
 from dpkfc.training import auto
 from dpkfc.training.metrics import of_classes, of_numbers
 from dpkfc.training.rehearsal import tolerated_noise

@@ -9,13 +9,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import dpkfc
-from dpkfc.benchmark.meters import Operations
-from dpkfc.build import devices
-from dpkfc.build.assemble import build_model
-from dpkfc.build.data import load_private
-from dpkfc.build.devices import choose_device
 from dpkfc.engine.batches import take, to_device
 from dpkfc.errors import UsageError
+from dpkfc.experiment.assembly import devices
+from dpkfc.experiment.assembly.assemble import build_model
+from dpkfc.experiment.assembly.data import load_private
+from dpkfc.experiment.assembly.devices import choose_device
+from dpkfc.experiment.benchmark.meters import Operations
 from dpkfc.privacy.noise import GaussianNoise
 from dpkfc.privacy.streams import Streams
 from tests.commands import config_of

@@ -15,8 +15,8 @@ from dpkfc.engine.one_pass import OnePassEngine
 from dpkfc.engine.views import View
 from dpkfc.errors import SlowPathWarning
 from dpkfc.privacy.schedule import Schedule
+from dpkfc.releases.sgd.pretraining import pretrain
 from dpkfc.training.gradient import PlainGradient
-from dpkfc.training.pretraining import pretrain
 from dpkfc.training.steps import Training
 from tests.engine.test_layers import CASES
 from tests.layers import Custom, random_targets, small_cnn, small_images

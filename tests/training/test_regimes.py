@@ -6,8 +6,8 @@ from torch import nn
 
 import dpkfc
 from dpkfc.privacy.accounting import epsilon_bound
+from dpkfc.releases.sgd.continual import Patience, mix_in, reset_moments
 from dpkfc.training import loop
-from dpkfc.training.continual import Patience, mix_in, reset_moments
 
 
 def linear(rows, **options):

@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 
 import dpkfc
-from dpkfc.build.data import load_private
 from dpkfc.errors import UsageError
+from dpkfc.experiment.assembly.data import load_private
 from tests.audit import faults
 from tests.audit.audits import audit, failed, finding_of
 from tests.commands import config_of, folders, result_of, run, train, write_idx

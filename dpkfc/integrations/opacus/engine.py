@@ -18,9 +18,9 @@ from dpkfc.integrations.opacus.accountant import Accountant
 from dpkfc.integrations.opacus.steps import Steps, clipping_for
 from dpkfc.integrations.opacus.validator import ModuleValidator
 from dpkfc.integrations.opacus.wrappers import DPOptimizer, GradSampleModule
-from dpkfc.ledger.named import NamedAccount
 from dpkfc.precondition.base import Preconditioner
 from dpkfc.privacy import accounting
+from dpkfc.privacy.ledger.named import NamedAccount
 from dpkfc.privacy.plan import PrivacyPlan, require_delta
 from dpkfc.privacy.schedule import Schedule
 from dpkfc.training.loader import PrivateLoader, options_of

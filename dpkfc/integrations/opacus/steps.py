@@ -15,8 +15,8 @@ from dpkfc.checks import require_number
 from dpkfc.engine.clipping import Clipping, LayerClipping
 from dpkfc.errors import UsageError
 from dpkfc.integrations.opacus.accountant import Accountant
-from dpkfc.ledger.named import NamedAccount
 from dpkfc.privacy.accounting import Releases
+from dpkfc.privacy.ledger.named import NamedAccount
 from dpkfc.privacy.streams import Streams
 from dpkfc.training.loader import Draw
 from dpkfc.training.optimizers import announce_noise

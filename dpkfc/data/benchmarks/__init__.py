@@ -1,0 +1,1 @@
+"""The built-in public data sets, and their downloads."""

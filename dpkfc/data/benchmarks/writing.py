@@ -1,0 +1,180 @@
+"""E2E and DART, from their authors' files: facts go in, and a sentence comes out."""
+
+import csv
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Literal, TypeAlias
+
+import torch
+
+from dpkfc.data.benchmarks.download import damaged, download
+from dpkfc.data.texts.tokens import PADDING, Tokenized
+from dpkfc.data.types import Data, DataRequest, Prompts, Split
+from dpkfc.engine.batches import IGNORED
+from dpkfc.errors import UsageError
+from dpkfc.extras import require
+from dpkfc.privacy.streams import Streams
+from dpkfc.registry import datasets, option
+
+Pair: TypeAlias = tuple[str, str]  # a source, and one reference
+TestSplit = Annotated[Literal["test", "dev"], option("the file to score on; tune on dev")]
+Rows = Annotated[int | None, option("a random part of the training pairs; null is all", gt=0)]
+TestSources = Annotated[int | None, option("a random part of the test's sources", gt=0)]
+
+
+@dataclass(frozen=True)
+class Publisher:
+    """Describes where a data-to-text set's files are, and how to parse them."""
+
+    address: str
+    files: Mapping[str, tuple[str, str | None]]  # by split: a name, and its SHA-256 if we know it
+    parse: Callable[[str], Iterator[Pair]]
+
+    def pairs(self, folder: Path, split: str) -> list[Pair]:
+        """Read a split's (source, reference) pairs, and download its file if it is missing."""
+        name, checksum = self.files[split]
+
+        def is_intact(content: bytes) -> bool:
+            if checksum:
+                return hashlib.sha256(content).hexdigest() == checksum
+            return not isinstance(self._read(content), str)
+
+        if not (path := folder / name).exists():
+            download(path, [self.address + name], is_intact)
+        try:
+            found = self._read(path.read_bytes())
+        except OSError as error:
+            found = str(error.strerror)
+        if isinstance(found, str):
+            raise damaged(path, found)
+        return found
+
+    def _read(self, content: bytes) -> list[Pair] | str:
+        """Its pairs, or what is wrong with it."""
+        try:
+            return list(self.parse(content.decode("utf-8-sig"))) or "it has no texts"
+        except (ValueError, csv.Error, RecursionError) as error:
+            return str(error)
+
+
+def _e2e(text: str) -> Iterator[Pair]:
+    rows = (row for row in csv.reader(text.splitlines(keepends=True), strict=True) if any(row))
+    if [name.strip().lower() for name in next(rows, [])] != ["mr", "ref"]:
+        raise ValueError("its header is not mr, ref")
+    for number, row in enumerate(rows, 1):
+        if len(row) != 2 or not (facts := re.findall(r"\s*([^,\[]+)\[(.*?)\]", row[0])):
+            raise ValueError(f"row {number} is not a list of name[value] and a reference")
+        yield ", ".join(f"{name}: {value}" for name, value in facts), " ".join(row[1].split())
+
+
+def _dart(text: str) -> Iterator[Pair]:
+    if not isinstance(records := json.loads(text), list):
+        raise ValueError("it is no list of records")
+    for number, record in enumerate(records, 1):
+        try:
+            facts = ", ".join(": ".join(triple) for triple in record["tripleset"])
+            yield from ((facts, " ".join(x["text"].split())) for x in record["annotations"])
+        except (KeyError, TypeError, AttributeError):
+            raise ValueError(f"record {number} lacks a tripleset or annotations") from None
+
+
+E2E = Publisher(
+    "https://raw.githubusercontent.com/tuetschek/e2e-dataset/master/",
+    {
+        "train": (
+            "trainset.csv",
+            "f27d48df45815288ab15619d47a79028c300fbb7f42e373668aba0b98c1d57c6",
+        ),
+        "dev": ("devset.csv", "fc26b78cdb849c80545f513b223d1e051138b43882eeb79e3eb153e689c864f9"),
+        "test": (
+            "testset_w_refs.csv",
+            "edc8db685e39bb9824d5bd70c18b1c9b0412d14b527aa960e2d1c8251ee15ccd",
+        ),
+    },
+    _e2e,
+)
+DART = Publisher(  # the files have changed under one version number, so this names a commit
+    "https://raw.githubusercontent.com/Yale-LILY/dart/34b3c872da4811523e334f1631e54ca8105dffab/data/v1.1.1/",
+    {
+        "train": ("dart-v1.1.1-full-train.json", None),
+        "dev": (
+            "dart-v1.1.1-full-dev.json",
+            "56606eac12baa7f0ddb81c61890f9f1a95bace4df8f8989852786358fe5d2b88",
+        ),
+        "test": ("dart-v1.1.1-full-test.json", None),
+    },
+    _dart,
+)
+
+
+def _register(name: str, publisher: Publisher) -> None:
+    @datasets.register(name)
+    def build(
+        request: DataRequest,
+        *,
+        rows: Rows = None,
+        test_split: TestSplit = "test",
+        test_sources: TestSources = None,
+    ) -> Data:
+        if not isinstance(encoder := request.text, Tokenized):
+            raise UsageError(f"dataset={name} needs a model that writes, such as model=distilgpt2")
+        if encoder.tokenizer.eos_token_id is None:
+            raise UsageError(f"{encoder.source} has no token to end a text. Use model=distilgpt2.")
+        for module in ("sacrebleu", "rouge_score"):  # now, and not after training
+            require(module, "nlp")
+        train, references = publisher.pairs(request.folder, "train"), dict[str, list[str]]()
+        for source, reference in publisher.pairs(request.folder, test_split):
+            references.setdefault(source, []).append(reference)
+        train = [train[n] for n in _some(len(train), rows, request.split_seed)]
+        sources = list(references)
+        sources = [sources[n] for n in _some(len(sources), test_sources, request.split_seed)]
+        test = [(source, text) for source in sources for text in references[source]]
+        ids, wanted = _prompt_ids(encoder, sources), [references[source] for source in sources]
+        tokens = replace(encoder.tokens, last=encoder.tokenizer.eos_token_id, next_token=True)
+        return Data(
+            _encoded(encoder, train),
+            _encoded(encoder, test),
+            classes=tokens.vocabulary,
+            tokens=tokens,
+            decode=encoder.decode,
+            encoder=encoder,
+            prompts=Prompts(sources, ids, wanted, encoder.tokenizer, encoder.length),
+        )
+
+
+_register("e2e", E2E)
+_register("dart", DART)
+
+
+def _some(count: int, kept: int | None, seed: int) -> list[int]:
+    generator = torch.Generator().manual_seed(Streams.create(seed).seed("part"))
+    return sorted(torch.randperm(count, generator=generator)[:kept].tolist())
+
+
+def _ids(encoder: Tokenized, texts: Sequence[str]) -> list[list[int]]:
+    """A text that spells a special token stays text."""
+    options = {"add_special_tokens": False, "split_special_tokens": True}
+    return encoder.tokenizer(list(texts), **options)["input_ids"]
+
+
+def _prompt_ids(encoder: Tokenized, sources: Sequence[str]) -> list[list[int]]:
+    """At most three quarters of a row, and then the end token."""
+    most, end = 3 * encoder.length // 4 - 1, encoder.tokenizer.eos_token_id
+    return [[*ids[:most], end] for ids in _ids(encoder, sources)]
+
+
+def _encoded(encoder: Tokenized, pairs: Sequence[Pair]) -> Split:
+    """Only the reference and its end token have a loss."""
+    sources, references = zip(*pairs, strict=True)
+    inputs = torch.full((len(pairs), encoder.length), PADDING, dtype=torch.int32)
+    targets = torch.full(inputs.shape, IGNORED)
+    parts = zip(_prompt_ids(encoder, sources), _ids(encoder, references), strict=True)
+    for row, (prompt, text) in enumerate(parts):
+        whole = torch.tensor([*prompt, *text, encoder.tokenizer.eos_token_id][: encoder.length])
+        inputs[row, : len(whole)] = whole
+        targets[row, len(prompt) : len(whole)] = whole[len(prompt) :]
+    return Split(inputs, targets)

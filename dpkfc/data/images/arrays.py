@@ -1,0 +1,263 @@
+"""`dataset=npz`: NumPy arrays of images or features."""
+
+import math
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from tokenize import TokenError
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from numpy.lib import format as npy
+
+from dpkfc.data.examples import (
+    Classes,
+    Examples,
+    Labels,
+    Objective,
+    Rows,
+    TestPath,
+    TestShare,
+    assemble,
+    divide,
+    report,
+    scaled_targets,
+    stated_classes,
+)
+from dpkfc.data.holdout import Keys, keys_of_rows
+from dpkfc.data.source import Layout, Source
+from dpkfc.data.spelling import listing, word
+from dpkfc.data.storage import Array, chunks, locate, require_within, store
+from dpkfc.data.tables.ids import keys_of_ids
+from dpkfc.data.tables.roles import checked_ends
+from dpkfc.data.types import Data, DataRequest, Pixels
+from dpkfc.errors import UsageError
+from dpkfc.registry import datasets, option
+
+_INPUTS = ("x", "images", "features", "data", "inputs", "arr_0")
+_LABELS = ("y", "labels", "label", "targets", "target", "arr_1")
+TRAIN, TEST, PLAIN = ("{}_train", "train_{}"), ("{}_test", "test_{}"), ("{}",)
+DAMAGE = (OSError, EOFError, ValueError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error)
+
+
+@datasets.register("npz")
+def npz(
+    request: DataRequest,
+    *,
+    path: Annotated[str, option("a file from numpy.savez")],
+    arrays: Annotated[list[str], option("names, as [X,Y] or [X,Y,TEST_X,TEST_Y]")] = [],  # noqa: B006
+    layout: Annotated[Layout | None, option("channels_first or channels_last")] = None,
+    objective: Objective = "classification",
+    target_range: Annotated[list[float] | None, option("of a regression, as [LOW,HIGH]")] = None,
+    user: Annotated[str | None, option("the array that says whose each row is")] = None,
+    test_path: TestPath = None,
+    test_share: TestShare = 0.2,
+    classes: Classes = None,
+) -> Data:
+    """Read inputs and targets from arrays."""
+    if len(arrays) not in (0, 2, 4):
+        raise UsageError("dataset.arrays must be [X,Y] or [X,Y,TEST_X,TEST_Y].")
+    ends = None
+    if objective == "regression":
+        ends = checked_ends(target_range or [], "target_range")
+    file = Archive(locate(path))
+    test_file = file if test_path is None else Archive(locate(test_path))
+    read = Archive.examples if objective == "classification" else partial(Archive.rows, ends=ends)
+    train: Any = read(file, arrays[:2] or file.pair(TRAIN + PLAIN), layout)
+    if test_path is None:
+        names = arrays[2:] if arrays else file.pair(TEST)
+        test: Any = read(file, names, layout) if names else None
+    else:
+        test = read(test_file, arrays[-2:] or test_file.pair(TEST + PLAIN), layout)
+    if test and test.inputs.dtype != train.inputs.dtype:
+        raise UsageError(f"{test_file.path}: only one split holds uint8 images. Save both alike.")
+    if user is not None:
+        train = replace(train, users=file.users([user], len(train.inputs)))
+    if user is not None and test:
+        stem = re.sub("_train|train_", "", user)
+        names = [*(form.format(stem) for form in TEST), *[user] * (test_file is not file)]
+        test = replace(test, users=test_file.users(names, len(test.inputs)))
+    for archive in dict.fromkeys([file, test_file]):
+        if archive.unread:
+            report(f"{archive.path}: did not read {listing(archive.unread)}")
+    if objective == "classification":
+        data = assemble(train, test, test_share, request, classes)
+    else:
+        count = train.targets.shape[1]
+        labels = None if ends else tuple(stated_classes(classes or range(count), least=1))
+        if len(labels or "y") != count:
+            raise UsageError(
+                f"{file.path} has {count} targets a row, where {len(labels or 'y')} fit."
+            )
+        splits = divide(train, test, test_share, request)
+        data = Data(
+            *splits,
+            count,
+            class_names=labels,
+            marks=train.keys,
+            target_range=ends,
+            objective=objective,
+        )
+    pixels = Pixels() if train.inputs.dtype == np.uint8 else None
+    return replace(data, pixels=pixels, source=Source(layout=layout))
+
+
+class Archive:
+    """Read piece by piece, where `numpy.load` would bring each array into memory whole."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            with zipfile.ZipFile(path) as archive:
+                self.names = [name.removesuffix(".npy") for name in archive.namelist()]
+        except DAMAGE as error:
+            raise UsageError(f"{path} cannot be read: {error}. Save it with numpy.savez.") from None
+        self.path, self.unread = path, list(self.names)
+
+    def pair(self, patterns: tuple[str, ...]) -> list[str]:
+        """Find the names of the inputs and labels under the first pattern that fits, if any."""
+        for pattern in patterns:
+            inputs, labels = (
+                [name for name in self.names if name.lower() in map(pattern.format, stems)]
+                for stems in (_INPUTS, _LABELS)
+            )
+            if len(inputs) == len(labels) == 1:
+                return inputs + labels
+        return []
+
+    def inputs(self, layout: Layout | None) -> Array:
+        """Read the inputs alone, from the only array or from the one with a usual name."""
+        names = [x for x in self.names if x.lower() in _INPUTS or len(self.names) == 1]
+        if len(names) != 1:
+            raise UsageError(f"{self.path} holds {listing(self.names, 20)}. Name the inputs x.")
+        return stored_inputs(self._array(names[0]), layout, f"{self.path}: {names[0]}")
+
+    def examples(self, names: list[str], layout: Layout | None) -> Examples:
+        """Read inputs with one class each."""
+        stored, labels, where = self._both(names, layout)
+        collected = Labels(self.path)
+        for name, row in zip(_label_names(labels, where), np.asarray(stored), strict=True):
+            collected.append(name, row.tobytes())
+        return Examples(stored, collected)
+
+    def rows(
+        self, names: list[str], layout: Layout | None, ends: tuple[float, float] | None
+    ) -> Rows:
+        """Read inputs with a number each, whose range is `ends`, or else with rows of 0 and 1."""
+        stored, labels, where = self._both(names, layout)
+        values = np.array(stored_inputs(labels.reshape(len(labels), -1), None, where))
+        if not (ends or np.isin(values, (0, 1)).all()):
+            raise UsageError(f"{where} must hold only 0 and 1 for dataset.objective=multilabel.")
+        targets = scaled_targets(values, ends) if ends else torch.from_numpy(values)
+        keys = keys_of_rows([torch.from_numpy(stored), torch.from_numpy(values)])
+        return Rows(self.path, stored, targets, keys)
+
+    def users(self, names: list[str], count: int) -> Keys:
+        """Read an id for each of `count` rows, from the first of these arrays that is there."""
+        if not (found := [name for name in names if name in self.names]):
+            raise UsageError(
+                f"{self.path} has no array {names[0]} with the rows' users. It holds "
+                f"{listing(self.names, 20)}."
+            )
+        if (ids := self._array(found[0])).size != count:
+            raise UsageError(f"{self.path}: {found[0]} has {ids.size} ids for {count} rows.")
+        return keys_of_ids(ids.ravel().astype(str).tolist(), found[0], self.path)
+
+    def _both(self, names: list[str], layout: Layout | None) -> tuple[Array, Array, str]:
+        if not (names and set(names) <= set(self.names)):
+            raise UsageError(
+                f"{self.path} holds {listing(self.names, 20) or 'nothing'}. Say which are the "
+                "inputs and the labels, as dataset.arrays=[X,Y]."
+            )
+        inputs, labels = map(self._array, names)
+        where = [f"{self.path}: {name}" for name in names]
+        if len(inputs) != len(labels):
+            raise UsageError(f"{where[0]} has {len(inputs)} rows, and {names[1]} {len(labels)}.")
+        return stored_inputs(inputs, layout, where[0]), labels, where[1]
+
+    def _array(self, name: str) -> Array:
+        self.unread = [other for other in self.unread if other != name]
+        where = f"{self.path}: {name}"
+        try:
+            with zipfile.ZipFile(self.path) as archive, archive.open(f"{name}.npy") as member:
+                old = npy.read_magic(member) == (1, 0)
+                header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
+                shape, fortran, dtype = header(member)
+                if dtype.kind not in "biufSU":
+                    raise UsageError(
+                        f"{where} has dtype {dtype}, and nothing is unpickled. Save it with "
+                        ".astype(float), or .astype(str) for labels."
+                    )
+                if not shape or 0 in shape:
+                    raise UsageError(f"{where} has shape {shape}, so it holds no examples.")
+                require_within("examples", shape[0], where)
+                require_within("values an example", math.prod(shape[1:]), where)
+                require_within("bytes", math.prod(shape) * dtype.itemsize, where)
+                blocks = iter(lambda: member.read(2**22), b"")
+                flat = store((np.frombuffer(block, np.uint8) for block in blocks), (), np.uint8)
+                return flat.view(dtype).reshape(shape, order="F" if fortran else "C")
+        except UsageError:
+            raise
+        except (KeyError, *DAMAGE) as error:
+            raise UsageError(f"{where} is damaged: {error}. Save it again.") from None
+
+
+def stored_inputs(array: Array, layout: Layout | None, where: str) -> Array:
+    """Store uint8 images with their channels first, and any other numbers as float32."""
+    if array.dtype.kind in "SU":
+        raise UsageError(f"{where} holds text, not numbers. For text, use dataset=csv.")
+    if array.dtype != np.uint8 or array.ndim < 3:
+        if array.ndim == 4 and layout == "channels_last":
+            array = array.transpose(0, 3, 1, 2)
+        features = array[:, None] if array.ndim == 1 else array
+        return store(_finite(features, where), features.shape[1:], np.float32)
+    if array.ndim > 4:
+        raise UsageError(f"{where} has shape {array.shape}, but images have 3 or 4 dimensions.")
+    if array.ndim == 3:
+        array = array[:, None]
+    elif (layout or _evident_layout(array.shape, where)) == "channels_last":
+        array = array.transpose(0, 3, 1, 2)
+    shape = array.shape[1:]
+    return store((array[chunk] for chunk in chunks(len(array), shape)), shape, np.uint8)
+
+
+def _evident_layout(shape: tuple[int, ...], where: str) -> Layout:
+    first, last = shape[1] <= 4, shape[3] <= 4
+    if first == last:
+        raise UsageError(
+            f"{where} has shape {shape}, which does not show where the channels are. Set "
+            "dataset.layout=channels_first or channels_last."
+        )
+    return "channels_first" if first else "channels_last"
+
+
+def _finite(array: Array, where: str) -> Iterator[Array]:
+    for chunk in chunks(len(array), array.shape[1:]):
+        with np.errstate(over="ignore"):
+            values = array[chunk].astype(np.float32)
+        if not (finite := np.isfinite(values)).all():
+            row, *rest = np.unravel_index(finite.argmin(), finite.shape)
+            index = (chunk.start + row, *rest)
+            raise UsageError(
+                f"{where}[{', '.join(map(str, index))}] is {array[index]}, which is no finite "
+                f"float32. Mend or remove row {index[0]}."
+            )
+        yield values
+
+
+def _label_names(array: Array, where: str) -> Iterator[str]:
+    for row, cells in enumerate(np.asarray(array)):
+        if cells.size == 1:
+            cell = cells.item()
+        elif cells.ndim == 1 and np.count_nonzero(cells) == 1 and 1 in cells.tolist():
+            cell = cells.argmax()
+        else:
+            raise UsageError(f"{where}[{row}] is neither one label nor a one-hot row.")
+        name = word(cell.decode(errors="backslashreplace") if isinstance(cell, bytes) else cell)
+        if not name or (isinstance(cell, float) and not cell.is_integer()):
+            raise UsageError(f"{where}[{row}] is {cell!r}, which is no class. Mend or remove it.")
+        yield name

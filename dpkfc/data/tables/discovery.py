@@ -1,0 +1,351 @@
+"""Find the roles of a table's columns from two rounds of noisy counts.
+
+In the first round each cell falls into one bin of its column: a signed power of two for a number or
+a date, or its own word. The second round looks closer at the bins that stood out. Each cell is read
+alone, and all that is returned follows from the noisy counts.
+"""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from dpkfc.data.examples import in_order
+from dpkfc.data.holdout import Keys
+from dpkfc.data.spelling import date_of, word
+from dpkfc.data.storage import Array
+from dpkfc.data.tables.cells import Cells, hashes
+from dpkfc.data.tables.formats import DATES, NUMBER, formats_of, usual_format
+from dpkfc.data.tables.roles import Roles
+from dpkfc.data.tables.rows import Chunk
+from dpkfc.data.types import Data, Discovery, Split
+from dpkfc.privacy.guarantee import NoisySum
+from dpkfc.privacy.histograms import NoisyCounts, noisy_counts
+
+_POWERS = 2.0 ** np.arange(-24, 64)
+_EDGES = np.concatenate([-_POWERS[::-1], [0], _POWERS])  # bin n is [edge n, edge n + 1)
+_BINS = len(_EDGES) - 1
+_WHOLE, _FRACTION, _DATE = range(3)  # each kind of value has its own bins
+_HOLDS_DATES = (_EDGES[:-1] >= -(2**18)) & (_EDGES[1:] <= 2**18)  # the years 1252 to 2687
+_STANDS_OUT = 4.0  # deviations
+_MOST_INTEGERS = 128  # a span that is counted value by value
+_MOST_CODES = 20
+_PADDED = re.compile(r"0[0-9]+")  # a code such as 02139, whose zeros are part of its spelling
+_CODE_NAME = re.compile(r"(?:^|_)(?:id|code|type|diag|icd\d*|zip|postcode)(?:_?\d+)?$")
+_FORMAT_DEMAND, _FORMAT_WEIGHT = 0.02, 0.4  # most of a column's cells share one, so it stands out
+_ALL_BUT_CONSTANT = 0.98  # the share of the rows in a column's only category
+
+
+@dataclass(frozen=True)
+class _Column:
+    """The cells of one column, in the rows that may be read."""
+
+    chunks: Sequence[Chunk]
+    name: str
+    rows: Array
+    by_word: bool  # as for labels: numbers are words too
+    as_spelled: bool = False  # each spelling of a word is counted apart, and so can be shown
+
+    def each(self, of: Callable[[Cells], Array]) -> Array:
+        cells = (chunk[self.name] for chunk in self.chunks)
+        return np.concatenate([of(x)[x.codes] for x in cells])[self.rows]
+
+    def keys_of(self, cells: Cells) -> Keys:
+        """0 for a cell that is no candidate for a category."""
+        keys = hashes(cells.words) if self.by_word else cells.meanings
+        if self.as_spelled:
+            texts = np.array([x.strip() for x in cells.texts.to_pylist()], object)
+            is_padded = np.array([bool(_PADDED.fullmatch(x)) for x in texts], bool)
+            places = np.flatnonzero(np.isnan(cells.numbers) | is_padded)
+            (keys := keys.copy())[places] = hashes(texts[places].tolist())
+        return np.where(
+            cells.missing | (~np.isnan(cells.days) & (not self.by_word)), np.uint64(0), keys
+        )
+
+    def values(self, kind: int) -> Array:
+        found = self.each(
+            lambda x: np.where(x.missing, np.nan, x.days if kind == _DATE else x.numbers)
+        )
+        return found[~np.isnan(found)]
+
+    def words(self, with_numbers: bool) -> tuple[Keys, Array]:
+        keys = self.each(
+            lambda x: np.where(np.isnan(x.numbers) | with_numbers, self.keys_of(x), np.uint64(0))
+        )
+        return np.unique(keys[keys != 0], return_counts=True)
+
+    def spelled(self, keys: Keys) -> list[str]:
+        """Name the categories behind some keys, in a way that no row's spelling changes.
+
+        Of several spellings of one, the last key's is kept.
+        """
+        names: dict[int, str] = {}
+        for cells in (chunk[self.name] for chunk in self.chunks):
+            own = self.keys_of(cells)
+            for place in np.flatnonzero(np.isin(own, keys)).tolist():
+                value = math.nan if self.by_word else float(cells.numbers[place]) + 0.0
+                text = cells.text(place).strip() if self.as_spelled else word(cells.text(place))
+                is_word = math.isnan(value) or (self.as_spelled and _PADDED.fullmatch(text))
+                names[int(own[place])] = text if is_word else word(value)
+        if not self.as_spelled:
+            return in_order(names.values())
+        texts = [names[key] for key in keys.tolist()]
+        spellings = {word(x.lstrip("0") or 0 if _PADDED.fullmatch(x) else x): x for x in texts}
+        return [spellings[name] for name in in_order(spellings)]
+
+
+@dataclass
+class _Tally:
+    """Counts one text for each row, such as its format, and keeps those that stand out."""
+
+    texts: Array
+    common: list[str] = field(default_factory=list)  # the commonest first
+
+    def second_counts(self) -> Array:
+        self._names, counts = np.unique(self.texts[self.texts != ""], return_counts=True)
+        return counts.astype(float)
+
+    def read_second(self, noisy: NoisyCounts) -> None:
+        order = (-noisy.counts).argsort()
+        self.common = self._names[order][noisy.counts[order] > noisy.threshold].tolist()
+
+
+@dataclass
+class _Finding:
+    """What the counts so far say of one column. `role` and `value` are keys of a roles file."""
+
+    column: _Column
+    is_target: bool = False  # of a regression
+    role: str = "ignore"
+    value: Any = None
+    _kind: int = _FRACTION
+    _edges: Array | None = None  # of the second round's bins
+    _keys: Keys | None = None  # of the words that are being counted
+
+    @property
+    def is_numeric(self) -> bool:
+        return self._edges is not None
+
+    def first_counts(self) -> Array:
+        column, fixed = self.column, np.zeros((3, _BINS))
+        if not column.by_word:
+            numbers = column.values(_FRACTION)
+            is_whole = numbers == numbers.round()
+            for kind, values in enumerate(
+                (numbers[is_whole], numbers[~is_whole], column.values(_DATE))
+            ):
+                fixed[kind] = _histogram(values, _EDGES)
+        self._keys, counts = column.words(with_numbers=column.by_word)
+        return np.append(fixed, counts)
+
+    def read_first(self, noisy: NoisyCounts) -> None:
+        fixed, level = noisy.counts[: 3 * _BINS].reshape(3, _BINS), noisy.level(_STANDS_OUT)
+        numbers = fixed[_WHOLE] + fixed[_FRACTION]
+        clear = (fixed[:_DATE].max(0) > level) | (numbers > level * math.sqrt(2))
+        dates = (fixed[_DATE] > level) & _HOLDS_DATES
+        in_words = self._read_words(noisy.counts[3 * _BINS :], noisy.threshold)
+        in_numbers, in_dates = numbers[clear].sum(), fixed[_DATE, dates].sum()
+        if self.column.by_word:
+            return
+        are_codes = in_words > in_numbers / 9 or _CODE_NAME.search(self.column.name)
+        if in_dates > max(in_numbers, in_words) and not self.is_target:
+            self._kind, self._edges = _DATE, _refined(dates)
+        elif clear.any() and are_codes and not self.is_target:
+            self._keys = self.column.words(with_numbers=True)[0]  # numbers and words are all codes
+        elif clear.any():
+            self._edges = edges = _refined(clear)
+            fractions = fixed[_FRACTION, clear]
+            is_whole = (
+                fractions.sum() < noisy.level(3 * math.sqrt(clear.sum()))
+                and fractions.sum() < in_numbers / 4
+            )
+            if is_whole and edges[-1] - edges[0] <= _MOST_INTEGERS:
+                # One further bin at each end takes the values beyond.
+                self._kind, self._edges = _WHOLE, np.arange(edges[0] // 1 - 1, edges[-1] + 2)
+
+    def second_counts(self) -> Array | None:
+        if self._edges is not None:
+            return _histogram(self.column.values(self._kind), self._edges)
+        return None if self._keys is None else self.column.words(with_numbers=True)[1].astype(float)
+
+    def read_second(self, noisy: NoisyCounts) -> None:
+        if (edges := self._edges) is None:
+            self._read_words(noisy.counts, noisy.threshold)
+        elif self._kind == _WHOLE and not self.is_target and (codes := _codes(noisy)).any():
+            self.role, self.value = "categories", [word(float(x)) for x in edges[:-1][codes]]
+        else:
+            # A power of two spans decades of dates, so a tail of noise would cost them more.
+            first, last = _bulk(noisy, 3.5 if self._kind == _DATE else 2.5)
+            low, high = edges[first], edges[last + 1] - (self._kind == _WHOLE and last > first)
+            self.role, self.value = "ranges", [float(low), float(high)]
+            if self._kind == _DATE:
+                self.role, self.value = "dates", [date_of(low // 1), date_of(high // 1 + 1)]
+
+    def _read_words(self, counts: Array, threshold: float) -> float:
+        assert self._keys is not None
+        keys, self._keys = self._keys[counts.argsort()][np.sort(counts) > threshold], None
+        is_constant = len(keys) == 1 and counts.max() > _ALL_BUT_CONSTANT * len(self.column.rows)
+        is_constant &= not self.column.as_spelled  # a synthetic table keeps such a column
+        if len(keys) and not self.is_target and (self.column.by_word or not is_constant):
+            self.role, self.value = "categories", self.column.spelled(keys)
+        return float(counts[counts > threshold].sum())
+
+
+@dataclass(frozen=True, eq=False)
+class TableDiscovery(Discovery):
+    """The `Discovery` of a table, whose unresolved rows hold their own numbers.
+
+    Attributes:
+        features: the columns without a role.
+        label: the label's column, if its classes or its range are to be found too.
+        formless: for synthesis, the columns with a role whose format is to be found. Spellings,
+            and the other columns' formats, are then found as well.
+    """
+
+    chunks: Sequence[Chunk]
+    features: Sequence[str]
+    label: str | None
+    is_regression: bool
+    stated: Roles
+    encode: Callable[[Roles], Data]
+    formless: Sequence[str] | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.features, *filter(None, [self.label])]
+
+    @property
+    def demand(self) -> float:
+        return len(self.columns) + _FORMAT_DEMAND * len(self.formless or ())
+
+    def run(self, rows: Split, stages: Sequence[NoisySum], failure: float) -> dict[str, Any]:
+        numbers = np.asarray(rows.inputs)[:, 0]
+        spelled = self.formless is not None
+        findings = {
+            x: _Finding(_Column(self.chunks, x, numbers, False, spelled)) for x in self.features
+        }
+        weights = dict.fromkeys(findings, 1.0)
+        if self.label:  # a run cannot do without it, so it gets less noise
+            column = _Column(self.chunks, self.label, numbers, not self.is_regression)
+            findings[self.label] = _Finding(column, self.is_regression)
+            weights[self.label] = math.sqrt(max(2, len(self.features) / 4))
+        _release(
+            [(x.first_counts(), x.read_first, weights[n]) for n, x in findings.items()],
+            stages[0],
+            failure,
+        )
+        tallies = self._tallies(findings, numbers) if spelled else {}
+        parts: list[tuple[Any, float]] = [(x, weights[name]) for name, x in findings.items()]
+        parts += [(tally, _FORMAT_WEIGHT) for tally in tallies.values()]
+        _release([(x.second_counts(), x.read_second, w) for x, w in parts], stages[1], failure)
+        return _with_formats(self._roles(findings), tallies).model_dump(exclude_defaults=True)
+
+    def _tallies(self, findings: dict[str, _Finding], rows: Array) -> dict[str, _Tally]:
+        """Each numeric column's formats, and under "" what a row's first empty cell holds."""
+
+        def each(name: str, of: Callable[[Cells], Any]) -> Array:
+            return _Column(self.chunks, name, rows, False).each(lambda x: np.array(of(x), object))
+
+        def blanks(cells: Cells) -> Array:
+            texts = [f"={text.strip()}" for text in cells.texts.to_pylist()]
+            return np.where(cells.missing, np.array(texts, object), "")
+
+        numeric = [name for name, found in findings.items() if found.is_numeric]
+        tallies = {x: _Tally(each(x, formats_of)) for x in (*numeric, *(self.formless or ()))}
+        first = np.full(len(rows), "", object)
+        for name in (*findings, *self.stated.features):
+            first = np.where(first == "", each(name, blanks), first)
+        return tallies | {"": _Tally(first)}
+
+    def resolve(self, found: dict[str, Any]) -> Data:
+        return self.encode(Roles(**found))
+
+    def _roles(self, findings: dict[str, _Finding]) -> Roles:
+        roles: dict[str, Any] = {
+            "ranges": {},
+            "dates": {},
+            "categories": {},
+            "other": [],
+            "ignore": [],
+        }
+        for name, found in findings.items():
+            if name == self.label and not self.is_regression:
+                roles["classes"] = found.value
+                roles["other"] += [name] * (len(found.value or ()) == 1)  # it, against the rest
+            elif found.role != "ignore":
+                roles[found.role][name] = found.value
+                roles["other"] += [name] * (name != self.label)
+            elif name != self.label:
+                roles["ignore"].append(name)
+        return self.stated.over(Roles(**roles))
+
+
+def _release(
+    parts: Sequence[tuple[Array | None, Callable[[NoisyCounts], None], float]],
+    stage: NoisySum,
+    failure: float,
+) -> None:
+    """Make one round from (counts, what reads them, their weight)."""
+    if kept := [part for part in parts if part[0] is not None]:
+        exact, readers, weights = zip(*kept, strict=True)
+        for read, noisy in zip(
+            readers, noisy_counts(exact, weights, stage, failure / 2), strict=True
+        ):
+            read(noisy)
+
+
+def _with_formats(roles: Roles, tallies: dict[str, _Tally]) -> Roles:
+    """A number gets the most decimals that are common, and a date its commonest format."""
+    formats = {}
+    for name, tally in tallies.items():
+        numbers = [x for x in tally.common if NUMBER.fullmatch(x)]
+        if name in roles.ranges:
+            formats[name] = max(numbers, key=len, default=usual_format(*roles.ranges[name]))
+        elif name in roles.dates:
+            formats[name] = next((x for x in tally.common if x not in numbers), DATES[0])
+    blank = next((x[1:] for x in tallies[""].common), None) if tallies else None
+    return roles.over(Roles(formats=formats, blank=blank))
+
+
+def _histogram(values: Array, edges: Array) -> Array:
+    """The bins at the ends also take the values beyond them."""
+    bins = (edges.searchsorted(values, "right") - 1).clip(0, len(edges) - 2)
+    return np.bincount(bins, minlength=len(edges) - 1).astype(float)
+
+
+def _refined(clear: Array) -> Array:
+    """Cut each bin that stood out into equal parts, about 64 in all."""
+    parts = 2 ** max(2, round(math.log2(64 / clear.sum())))
+    cuts = [np.linspace(_EDGES[n], _EDGES[n + 1], parts + 1) for n in np.flatnonzero(clear)]
+    edges = np.unique(cuts)
+    edges = edges[(edges == 0) | (abs(edges) > _POWERS[0])]
+    # With one edge all is zero, but for a few values of unknown size.
+    return edges if len(edges) > 1 else np.array([0.0, 1.0])
+
+
+def _bulk(noisy: NoisyCounts, deviations: float) -> tuple[int, int]:
+    """Find the first and last bin, after cutting tails that are noise or a two-hundredth of all."""
+    counts = noisy.counts
+    least = np.maximum(
+        noisy.level(deviations) * np.sqrt(np.arange(1, len(counts) + 1)), counts.sum() / 200
+    )
+    first, from_end = ((x.cumsum() > least).argmax() for x in (counts, counts[::-1]))
+    ends = int(first), int(len(counts) - 1 - from_end)
+    return min(ends), max(ends)
+
+
+def _codes(noisy: NoisyCounts) -> Array:
+    """Mark the common values of whole numbers that look like codes, or none for a quantity.
+
+    A quantity's counts rise to one peak and fall again. Codes are few, or their counts jump about.
+    """
+    clear = noisy.counts > noisy.level(3.5)
+    clear[[0, -1]] = False
+    counts = noisy.counts * clear
+    rest = noisy.counts.sum() - counts.sum()
+    are_few = clear.sum() <= 4 and rest < noisy.level(2 * math.sqrt(len(counts)))
+    jumps = abs(np.diff(counts)).sum() > 2.5 * counts.max() and clear.sum() <= _MOST_CODES
+    return clear & bool((are_few or jumps) and rest < counts.sum() / 9)

@@ -1,0 +1,1 @@
+"""From a command to its runs: configs, their assembly, run folders, sweeps and reports."""

@@ -1,0 +1,95 @@
+"""Replace `lr=auto`, `clip=auto` and an open damping by numbers."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+from torch import nn
+
+from dpkfc import registry
+from dpkfc.data import Data
+from dpkfc.data.tables.columns import Columns
+from dpkfc.data.tables.encoding import table_of
+from dpkfc.data.texts.words import BagOfWords
+from dpkfc.engine.batches import trainable_parameters
+from dpkfc.errors import UsageError
+from dpkfc.experiment.assembly.methods import build_preconditioner, build_source
+from dpkfc.experiment.assembly.objective import objective_of
+from dpkfc.experiment.assembly.plan import plan_for
+from dpkfc.experiment.assembly.sites import noise_factor
+from dpkfc.experiment.assembly.steps import build_lr_schedule
+from dpkfc.experiment.config.schema import Config
+from dpkfc.models.features import Features
+from dpkfc.precondition.probes import PublicData
+from dpkfc.releases.posterior.variational import Variational
+from dpkfc.training import auto
+from dpkfc.training.untuned import Untuned
+
+_BATCH_VALUES = 2**23  # of the inputs, in one physical batch
+
+
+def with_numbers(config: Config, data: Data, model: nn.Module, features: Features | None) -> Config:
+    """Choose the automatic settings for `model`, from the plan and from probes."""
+    if _damping_follows_noise(config, data):
+        plan = plan_for(config.model_copy(update={"clip": 1.0}), data)
+        kfac = config.kfac.model_copy(update={"trace_damping": auto.trace_damping(model, plan)})
+        config = config.model_copy(update={"kfac": kfac})
+    if "auto" in (config.lr, config.clip):
+        config = _chosen(config, data, model, features)
+    return config.model_copy(update={"lr": float(config.lr) * config.lr_factor, "lr_factor": 1.0})
+
+
+def _damping_follows_noise(config: Config, data: Data) -> bool:
+    """Sites each have their own noise, and must agree on one preconditioner."""
+    is_kronecker = config.method.preconditioner in ("kfac", "private_kfac")
+    is_open = config.method.private and is_kronecker and config.kfac.trace_damping is None
+    return (
+        is_open and (config.lr == "auto" or data.train.users is not None) and not config.has_sites
+    )
+
+
+def _chosen(config: Config, data: Data, model: nn.Module, features: Features | None) -> Config:
+    if isinstance(model, Variational) and config.lr != "auto":
+        return config.model_copy(update={"clip": float(f"{model.usual_clip * 1.005:.3g}")})
+    if config.method.fedavg or data.objective == "density" or isinstance(model, Variational):
+        raise UsageError(
+            "lr=auto and clip=auto are not for local steps or posteriors. Give numbers."
+        )
+    untuned = _untuned(config, data, model, features)
+    if config.clip == "auto":
+        loss = config.loss or (untuned.loss() if config.method.private else None)
+        clip = untuned.clip() if config.method.private else 1.0  # which then clips nothing
+        config = config.model_copy(update={"clip": clip, "loss": loss})
+    if config.lr == "auto":
+        parameters = [*trainable_parameters(model).values()]
+        optimizer = registry.optimizers.build(config.optimizer, parameters, 1.0)
+        plan = plan_for(config, data) if config.method.private else None
+        sites = noise_factor(config, data) if plan else 1.0
+        rate = untuned.rate(optimizer, plan, build_lr_schedule(config), sites, config.loss)
+        config = config.model_copy(update={"lr": rate, "lr_over_noise": False})
+    if config.batch_size == "auto" and auto.is_linear(model) and not features:
+        limit = max(config.physical_batch_size, _BATCH_VALUES // math.prod(data.shape))
+        config = config.model_copy(update={"physical_batch_size": limit})
+    return config
+
+
+def _untuned(config: Config, data: Data, model: nn.Module, features: Features | None) -> Untuned:
+    """Tell the rule what is public of the data."""
+    name = "pink" if data.probes or math.prod(data.shape) > 1 else "white"
+    probes = partial(build_source, config, name, data, features)
+    untuned = Untuned(model, probes, objective_of(data))
+    if isinstance(data.encoder, BagOfWords):
+        return replace(untuned, inputs="words")
+    if isinstance(data.encoder, Columns):
+        return replace(untuned, inputs="table", longest=partial(_longest, config, data, model))
+    return replace(untuned, inputs="table") if data.discovery or table_of(data.encoder) else untuned
+
+
+def _longest(config: Config, data: Data, model: nn.Module) -> float:
+    """A preconditioner stretches rows that its probes lack, as those with missing cells."""
+    assert isinstance(data.encoder, Columns)
+    built, transforms = build_preconditioner(config, data), []
+    if built and not (built.releases(1) or built.reads_private_data):
+        state = built.estimate(model, objective_of(data).loss, 0, config.physical_batch_size)
+        transforms = built.transforms(state)
+    return auto.output_scale(model, PublicData(data.encoder.long_rows(128)), transforms)

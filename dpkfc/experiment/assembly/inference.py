@@ -1,0 +1,113 @@
+"""Posteriors, generators and curves: what is checked before they spend, and their optimizer."""
+
+import math
+
+import numpy as np
+import torch
+from torch import nn
+
+from dpkfc import registry
+from dpkfc.data import Data
+from dpkfc.data.tables.columns import Range
+from dpkfc.data.tables.discovery import TableDiscovery
+from dpkfc.data.tables.encoding import table_of
+from dpkfc.engine.batches import IGNORED
+from dpkfc.errors import UsageError
+from dpkfc.experiment.config.schema import Config
+from dpkfc.privacy.accounting import calibrate
+from dpkfc.privacy.plan import PrivacyPlan
+from dpkfc.privacy.schedule import Schedule
+from dpkfc.releases.posterior.regression import Regression
+from dpkfc.releases.posterior.variational import ElboAscent, Variational
+from dpkfc.releases.single import SingleRelease
+
+_MOST_CATEGORIES, _MOST_CLASSES = 1000, 20
+_LEAST_SIGNAL = 8  # mu x rows over the root of the columns; below it the noise drowns a mean
+
+
+def check_inference(config: Config, data: Data, model: nn.Module) -> None:
+    """Raise for what such a model cannot do. After a paid discovery, nothing is refused."""
+    if not isinstance(model, Variational | SingleRelease):
+        if data.objective == "density":
+            raise UsageError("dataset.objective=density needs model=mixture or model=aim")
+        return
+    refused = {
+        f"method={config.method.name}": config.method.preconditioner
+        or config.method.fedavg
+        or (isinstance(model, SingleRelease) and not config.method.private),
+        f"optimizer={config.optimizer.name}": config.optimizer.name in ("disk", "adambc"),
+        "parent.path": config.parent.path,
+        "public training": config.trains_on_public,
+        "loss": config.loss,
+        "sites": config.has_sites,
+        f"trainable={config.trainable}": config.trainable != "all",
+    }
+    for name in (name for name, is_set in refused.items() if is_set):
+        raise UsageError(f"{name} does not work with model={config.model.name}. Leave it out.")
+    if isinstance(model, SingleRelease):
+        model.require_libraries()
+    if config._found:
+        return
+    pending = data.discovery if isinstance(data.discovery, TableDiscovery) else None
+    table = table_of(data.encoder)
+    stated = pending.stated.columns() if pending else table.columns if table else {}
+    for name in (
+        n for n, x in stated.items() if not isinstance(x, Range) and x.slots > _MOST_CATEGORIES
+    ):
+        raise UsageError(
+            f"column {name} has {stated[name].slots:,} categories, and the limit here is "
+            f"{_MOST_CATEGORIES:,}. Group them, or list the column in dataset.ignore."
+        )
+    _require_rows(config, data, len(stated) + len(pending.features if pending else ()) or 1)
+    if isinstance(model, Regression):
+        _require_outcome(model, data, pending)
+
+
+def _require_rows(config: Config, data: Data, columns: int) -> None:
+    if config.method.private and config.epsilon:
+        least = math.ceil(
+            _LEAST_SIGNAL * math.sqrt(columns) * calibrate(config.epsilon, 1.0, 1, config.delta)
+        )
+        if data.train.units < least:
+            raise UsageError(
+                f"{data.train.units} {data.train.unit}s are too few for "
+                f"epsilon={config.epsilon:g}: with {columns} columns, the result would be noise "
+                f"below about {least}. Raise epsilon, or use fewer columns."
+            )
+
+
+def _require_outcome(model: Regression, data: Data, pending: TableDiscovery | None) -> None:
+    """This reads the labels without noise, and only to refuse, as a reader does with a bad cell."""
+    if model.family == "logistic":
+        kinds = data.classes
+        if pending and pending.label:
+            cells = (chunk[pending.label] for chunk in pending.chunks)
+            kinds = len(np.unique(np.concatenate([x.meanings for x in cells])))
+        if kinds > _MOST_CLASSES:
+            raise UsageError(
+                f"the label has more than {_MOST_CLASSES} values, too many for a logistic "
+                "regression. For a quantity set dataset.objective=regression, and for a count add "
+                "model.family=poisson."
+            )
+    elif model.family == "poisson":
+        (low, high), targets = data.target_range or (-1, 1), data.train.targets.double()
+        counts = low + (targets[targets != IGNORED] + 1) * (high - low) / 2
+        if (counts < -0.5).any() or not torch.allclose(counts, counts.round(), 1e-6, 1e-6 * high):
+            raise UsageError(
+                "a Poisson regression needs counts, and the label has fractions or negative "
+                "numbers. Use model.family=linear."
+            )
+
+
+def elbo_ascent(
+    config: Config, model: Variational, schedule: Schedule, plan: PrivacyPlan | None
+) -> ElboAscent:
+    """Make the optimizer of a posterior, around the one that the config names."""
+    noise = math.sqrt(plan.noise_variance) / plan.divisor if plan else 0.0
+    model.prepare(schedule.dataset_size, noise / math.sqrt(schedule.steps / 2))
+    rows = schedule.dataset_size * (plan.mechanism.group if plan else 1)
+
+    def inner(tensors: list[nn.Parameter]) -> torch.optim.Optimizer:
+        return registry.optimizers.build(config.optimizer, tensors, config.lr)
+
+    return ElboAscent(model, inner, rows, schedule.steps, config.seed)

@@ -1,0 +1,45 @@
+"""The mechanisms that `privacy=` names."""
+
+from dpkfc.errors import UsageError
+from dpkfc.experiment.config.builders import build
+from dpkfc.experiment.config.schema import Config, Privacy
+from dpkfc.privacy.mechanisms import POISSON, Bisr, Individual, Mechanism, Plrv, Shuffle, Tree
+from dpkfc.privacy.single import Concentrated, Functional
+from dpkfc.registry import mechanisms
+
+_OF_MODELS = {"aim": Concentrated(), "convcnp": Functional()}
+
+mechanisms.register("gaussian")(lambda privacy: POISSON)
+mechanisms.register("shuffle")(lambda privacy: Shuffle())
+mechanisms.register("tree")(lambda privacy: Tree(privacy.honaker, privacy.k))
+mechanisms.register("bisr")(lambda privacy: Bisr(privacy.bands))
+mechanisms.register("individual")(lambda privacy: Individual(privacy.share))
+
+
+@mechanisms.register("plrv")
+def plrv(privacy: Privacy) -> Mechanism:
+    """Build PLRV-O noise of the shape `privacy.k`."""
+    if privacy.k is None:
+        raise UsageError("privacy=plrv needs privacy.k, such as 1000")
+    return Plrv(privacy.k)
+
+
+def build_mechanism(config: Config) -> Mechanism:
+    """Build a config's mechanism."""
+    privacy = config.privacy
+    if own := _OF_MODELS.get(config.model.name):
+        if privacy.name != "gaussian" or privacy.sampling != "users" or config.has_sites:
+            raise UsageError(
+                f"model={config.model.name} has a mechanism of its own. Leave privacy and sites "
+                "out."
+            )
+        return own
+    mechanism: Mechanism = build(config, mechanisms, privacy.name, privacy)
+    if not isinstance(mechanism, Mechanism):
+        raise UsageError(f"the builder of privacy={privacy.name} must return a dpkfc.Mechanism")
+    if privacy.k is not None and mechanism.plrv_shape is None:
+        raise UsageError(
+            f"privacy.k asks for PLRV noise, which privacy={privacy.name} has no accounting for. "
+            "Use privacy=plrv or privacy=tree."
+        )
+    return mechanism

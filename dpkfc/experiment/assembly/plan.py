@@ -1,0 +1,90 @@
+"""The schedule and the privacy plan that a config asks for."""
+
+from dataclasses import replace
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from dpkfc.data import Data
+from dpkfc.errors import UsageError
+from dpkfc.experiment.assembly import parent
+from dpkfc.experiment.assembly.data import load_private
+from dpkfc.experiment.assembly.mechanisms import build_mechanism
+from dpkfc.experiment.assembly.steps import build_clipping
+from dpkfc.experiment.config.builders import build
+from dpkfc.experiment.config.schema import Config
+from dpkfc.precondition.probes import WhiteNoise
+from dpkfc.privacy.calibrations import calibrations_in
+from dpkfc.privacy.plan import History, PrivacyPlan, UserLevel
+from dpkfc.privacy.schedule import RoundSchedule, Schedule
+from dpkfc.registry import preconditioners
+from dpkfc.training.refresh import factor_releases
+from dpkfc.training.sizes import batch_and_epochs
+
+FAST_STEPS = 3
+
+
+def size_of_run(config: Config, rows: int) -> tuple[int, int, Any]:
+    """Work out the rows, the batch size and the epochs, as a schedule takes them."""
+    stated = config.batch_size or rows, "auto" if config.steps else config.epochs
+    budget = config.epsilon if config.method.private else None, config.delta
+    batch_size, epochs = batch_and_epochs(rows, *stated, *budget, is_convex(config))
+    a_step = Fraction(batch_size, rows)
+    epochs = config.steps * a_step if config.steps else epochs
+    return rows, batch_size, min(FAST_STEPS * a_step, epochs) if config.fast else epochs
+
+
+def is_convex(config: Config) -> bool:
+    """Whether a run trains a linear model, or one on a table that is treated as such."""
+    is_on_columns = config.dataset.name == "csv" and config.text.tokenizer is None
+    return config.trainable == "head" or config.model.name == "logreg" or is_on_columns
+
+
+def user_level(config: Config, has_users: bool) -> UserLevel | None:
+    """Say how a step reads users' rows, or return None if a row is the unit."""
+    if has_users:
+        return UserLevel.create(config.dataset.rows_per_user, config.privacy.sampling)
+    if config.dataset.rows_per_user or config.privacy.sampling != "users":
+        raise UsageError(
+            "dataset.rows_per_user and privacy.sampling need users. Name them with dataset.user."
+        )
+    return None
+
+
+def plan_for(config: Config, data: Data) -> PrivacyPlan:
+    """Plan a run on this data."""
+    size = None if data.discovery else data.train.units
+    return build_plan(config, size, has_users=data.train.users is not None)
+
+
+def build_plan(
+    config: Config, size: int | None = None, steps: int | None = None, has_users: bool = False
+) -> PrivacyPlan:
+    """Plan a run's batches and noise. It needs no model, and with a `size` in units no data."""
+    data, mechanism = None if size else load_private(config), build_mechanism(config)
+    units = data.train.units if data else size or 0
+    has_users |= data.train.users is not None if data else bool(config.dataset.user_column)
+    schedule: Schedule = RoundSchedule.at_rate(units, config.sites.rate, config.sites.rounds)
+    if not config.has_sites:
+        schedule = mechanism.schedule(*size_of_run(config, units))
+    elif config.fast:
+        steps = min(FAST_STEPS, schedule.steps)
+    stated = None if config.fast or config.has_sites else config.steps
+    schedule = replace(schedule, steps=steps or stated or schedule.steps)
+    name = config.method.preconditioner  # its releases do not depend on its probes
+    preconditioner = name and build(config, preconditioners, name, config, WhiteNoise((1,)))
+    with calibrations_in(Path(str(config.cache_root), "calibrations")):
+        return PrivacyPlan.create(
+            schedule,
+            build_clipping(config),
+            epsilon=config.epsilon,
+            noise_multiplier=config.noise_multiplier,
+            delta=config.delta,
+            accountant=config.privacy.accountant,
+            factor_releases=factor_releases(preconditioner or None, schedule),
+            mechanism=mechanism,
+            earlier=History() if config.method.is_oracle else parent.history(config),
+            discovered_columns=data.discovery.demand if data and data.discovery else 0,
+            users=user_level(config, has_users),
+            trials=config.selection.trials,
+        )

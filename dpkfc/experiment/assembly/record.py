@@ -1,0 +1,272 @@
+"""What a run puts on record before its first step: its result, charge, statement and lineage."""
+
+import shutil
+import warnings
+from collections.abc import Sequence
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import Any
+
+import torch
+
+from dpkfc.data import Data
+from dpkfc.data.overlap import origin_of
+from dpkfc.data.schema import Schema
+from dpkfc.data.spelling import listing
+from dpkfc.data.texts.words import BagOfWords
+from dpkfc.errors import UsageError
+from dpkfc.experiment.assembly.budget import claim_of
+from dpkfc.experiment.assembly.data import (
+    ledger_of,
+    load_private,
+    load_source,
+    public_name,
+    text_encoder,
+)
+from dpkfc.experiment.assembly.parent import may_be_split_by_position, write_lineage
+from dpkfc.experiment.assembly.plugins import plugin_code
+from dpkfc.experiment.config.builders import with_defaults
+from dpkfc.experiment.config.identity import RESULTS_VERSION, Fingerprints, label, run_id, settings
+from dpkfc.experiment.config.schema import Config
+from dpkfc.experiment.runs.folder import RunFolder
+from dpkfc.experiment.runs.tracker import TrackedRun
+from dpkfc.files import write_json, write_text
+from dpkfc.privacy.ledger.account import Total
+from dpkfc.privacy.plan import PrivacyPlan
+from dpkfc.privacy.statement import statement
+from dpkfc.version import __version__
+
+_LABELS = (
+    "The classes were read from the rows without noise, so the weights' shape and the class names "
+    "can show that a row with a rare label is there"
+)
+_LOCAL_STEPS = (
+    "Each gradient below is an update from local steps. If the clip norm adapts, the count that it "
+    "follows shares each sum's noise, and costs nothing more."
+)
+_SITES = (
+    "Each site makes the releases below on its own rows, with all of the noise, and divides by its "
+    "own expected batch. So the guarantee holds against the coordinator and the other sites too."
+)
+_SEVERAL_SITES = "A person at several sites, who is charged by each. Each site's size is public."
+_OLD_PARENT = (
+    "An earlier run on this data was made by a dpkfc that held rows out by position. If it held "
+    "any out, its epsilon does not hold for the file, and neither does this one."
+)
+
+
+def initial_result(config: Config, data: Fingerprints) -> dict[str, Any]:
+    """Make `result.json` with every key, as far as the config alone can fill it."""
+    private = config.method.private and not config.method.is_oracle
+    return {
+        "status": "running",
+        "run_id": run_id(config, data),
+        "name": config.name,
+        "experiment": config.experiment,
+        "dataset": config.dataset.name,
+        "model": config.model.name,
+        "method": config.method.name,
+        "seed": config.seed,
+        "epsilon_target": config.epsilon if private else None,
+        "unit": "user" if config.dataset.user_column else "example",
+        "delta": config.delta if private else None,
+        **dict.fromkeys(("epsilon", "epsilon_total", "accountant", "adjacency", "error")),
+        **dict.fromkeys(("sampling_rate", "steps_planned", "class_names", "weights_sha256")),
+        "noise_multiplier": None,
+        **dict.fromkeys(("test_accuracy", "test_loss", "validation_accuracy", "validation_loss")),
+        "steps": 0,
+        "steps_lost": 0,
+        "secure_noise": config.release,
+        "seconds": 0.0,
+        "settings": settings(config) | ({"public_data": data.public[:8]} if data.public else {}),
+        "stated": sorted(config._stated & settings(config).keys()),
+        "data_fingerprint": data.private,
+        "plugin_code": plugin_code(config),
+        "results_version": RESULTS_VERSION,
+        "dpkfc_version": __version__,
+    }
+
+
+def open_record(
+    config: Config, used: Config, folder: RunFolder, plan: PrivacyPlan | None
+) -> dict[str, Any]:
+    """Charge the ledger, describe the run in its folder, and return what to add to its result.
+
+    `used` is `config` with the roles and the automatic settings that were found for it. `plan` is
+    None for a run without a guarantee.
+    """
+    data, words = load_private(used), None
+    total = reserve(config, folder, plan) if plan and config.release else None
+    if isinstance(encoder := text_encoder(config), BagOfWords) and encoder.idf is not None:
+        words, fitted = config.public, {"slots": encoder.slots, "idf": encoder.idf.tolist()}
+        write_json(folder.path / "words.json", {"format_version": 1} | fitted)
+    text = statement_of(config, plan, _unprotected(config), words, bool(total))
+    write_lineage(config, folder.path, plan)
+    _announce(used, total)
+    charged = {"epsilon_total": total.epsilon, "ledger": asdict(total)} if total else {}
+    return charged | describe(config, used, data, folder, text) | label_exposure(load_source(used))
+
+
+def statement_of(
+    config: Config,
+    plan: PrivacyPlan | None,
+    unprotected: Sequence[str] = (),
+    words: str | None = None,
+    has_ledger: bool = False,
+) -> str:
+    """Write a run's privacy statement, apart from its subject."""
+    probes = " and ".join(
+        public_name(config) if source == "public" else f"`{source}` probes"
+        for source in config.method.sources
+    )
+    remarks = [_LOCAL_STEPS] * config.method.fedavg + [_SITES] * config.has_sites
+    return statement(
+        plan.guarantee(plan.schedule.steps) if plan else None,
+        secure=config.release,
+        probes=probes,
+        words=words,
+        unprotected=[*unprotected, *[_SEVERAL_SITES] * config.has_sites],
+        has_ledger=has_ledger,
+        remarks=remarks,
+    )
+
+
+def describe(
+    config: Config, used: Config, data: Data, folder: RunFolder, text: str
+) -> dict[str, Any]:
+    """Write a run's statement, config and schema, and return what its result says of the data."""
+    write_text(folder.path / "privacy.md", text)
+    folder.write_config(with_defaults(config), config._command)
+    Schema.of(data).save(folder.path)
+    chosen = [f"lr={used.lr} clip={used.clip}"] * ("auto" in (config.lr, config.clip))
+    if used.loss != config.loss:
+        chosen.append(f"loss={used.loss}")
+    if used.kfac.trace_damping != config.kfac.trace_damping:
+        chosen.append(f"kfac.trace_damping={used.kfac.trace_damping}")
+    if chosen:
+        print("chosen from the noise:", *chosen)
+    return {
+        "class_names": data.class_names,
+        "objective": data.objective,
+        "unit": data.train.unit,
+        "subject": {
+            "data": origin_of(config.dataset)[0].partition(".")[0] or config.dataset.name,
+            "date": f"{datetime.now(UTC):%Y-%m-%d}",
+            f"trained_{_units(data)}": data.train.units,
+            f"held_out_{_units(data)}": sum(x.units for x in (data.test, data.validation) if x),
+        },
+        "lr": used.lr,
+        "clip": used.clip if config.method.private else None,
+    }
+
+
+def _units(data: Data) -> str:
+    """How many rows users have is private."""
+    return "rows" if data.train.users is None else "users"
+
+
+def label_exposure(data: Data) -> dict[str, bool]:
+    """Say whether the labels were read without noise, and whether one unit alone holds one."""
+    is_lone = False
+    if data.labels_unprotected:
+        pairs = (
+            x.targets if x.owners is None else torch.stack([x.targets, x.owners]).unique(dim=1)[0]
+            for x in data.splits.values()
+        )
+        labels = torch.cat([*pairs])
+        is_lone = bool(labels.bincount(minlength=data.classes).min() <= 1)
+    return {"labels_unprotected": data.labels_unprotected, "has_lone_label": is_lone}
+
+
+def tracked_run(config: Config) -> TrackedRun:
+    """Describe a run to W&B. Of a user's files, only options that are plain numbers may go."""
+    is_open, is_benchmark = config.wandb.share_held_out, config.dataset.is_benchmark
+    values = {
+        key: value
+        for key, value in settings(config).items()
+        if is_benchmark
+        or not key.startswith(("dataset.", "public_options.", "parent."))
+        or (key.count(".") == 1 and isinstance(value, int | float))
+    }
+    tags = [config.method.name, config.dataset.name, config.experiment]
+    hidden = config.release and not is_open, not (is_benchmark or is_open)
+    return TrackedRun(
+        config.wandb, label(config), config.name, config.task.name, tags, values, *hidden
+    )
+
+
+def reserve(config: Config, folder: RunFolder, plan: PrivacyPlan) -> Total:
+    """Charge a run to its data's account, unless it is already.
+
+    The folder learns of the entry first, so that no kill can make a resume pay again.
+    """
+    claim = claim_of(config, plan, folder.path, folder.reservation())
+    folder.charge(folder.charged_steps() or 0, claim.entries[-1].reservation)
+    try:
+        return ledger_of(config).reserve(claim)
+    except UsageError:  # another run has taken what was left
+        if [path.name for path in folder.path.iterdir()] == ["ledger.json"]:
+            shutil.rmtree(folder.path)
+        raise
+
+
+def _announce(config: Config, total: Total | None) -> None:
+    """Say what was read and charged, and what will not be protected."""
+    data, is_own = load_private(config), not config.dataset.is_benchmark
+    if is_own:
+        uses = {"to train on": data.train.units, "held out for testing": data.test.units}
+        uses |= {"for validation": data.validation.units} if data.validation else {}
+        read = sum(split.units for split in load_source(config).splits.values())
+        uses |= {"public or unused": rest} if (rest := read - sum(uses.values())) > 0 else {}
+        names = f": {listing(data.class_names, 20)}" if data.class_names else ""
+        print(
+            f"read {read:,} {_units(data)}: " + ", ".join(f"{n:,} {use}" for use, n in uses.items())
+        )
+        if data.target_range:
+            print("a regression, from {:g} to {:g}".format(*data.target_range))
+        elif data.objective != "density":
+            print(f"{data.classes} classes{names}")
+    if total:
+        print(f"account {total.account} in {config.ledger_root}, with this run: {total}")
+    warn_of_exposure(config)
+
+
+def warn_of_exposure(config: Config) -> None:
+    """Warn of what a run will leave unprotected."""
+    if not (config.dataset.is_benchmark or config.release):
+        warnings.warn(
+            "release=false on data that is no built-in benchmark: the noise follows from the seed, "
+            "so anyone can regenerate it, held-out metrics go to W&B, and the ledger is not "
+            "charged. Do not share these weights if the data is sensitive.",
+            stacklevel=1,
+        )
+    elif load_private(config).labels_unprotected:
+        warnings.warn(
+            f"the labels are unprotected. {_LABELS}. State them, as in 'dataset.classes=[no,yes]'.",
+            stacklevel=1,
+        )
+    if config.release and may_be_split_by_position(config):
+        warnings.warn(_OLD_PARENT, stacklevel=1)
+
+
+def _unprotected(config: Config) -> list[str]:
+    lines = [f"The set of labels. {_LABELS}."] if load_private(config).labels_unprotected else []
+    if config.public_share or config.trains_on_public:
+        lines.append(f"All of {public_name(config)}.")
+    if config.shots:
+        lines.append(
+            "The choice of the shots, which read every label. The guarantee is for the chosen rows."
+        )
+    if (config.dataset.model_extra or {}).get("roles"):
+        lines.append(
+            "The roles of the columns, which came from a file. If an earlier run discovered them "
+            "on this data, that cost is in epsilon_total, and not in this run's epsilon."
+        )
+    if config.parent.path:
+        lines.append("Other data that the earlier runs saw; their own statements cover it.")
+        lines += [_OLD_PARENT] if config.release and may_be_split_by_position(config) else []
+    if config.privacy.name == "individual" and not config.release:
+        lines.append("The checkpoints, which hold what each example has spent.")
+    if config.diagnostics:
+        lines.append("The metrics under `nonprivate/`, read from training data without noise.")
+    return lines

@@ -1,0 +1,179 @@
+"""Group runs. A panel is one data set and model, and a cell's runs differ in their seed alone."""
+
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from more_itertools import map_reduce
+from natsort import natsort_keygen, ns
+
+from dpkfc.experiment.report.runs import Run
+from dpkfc.experiment.report.settings import (
+    ACCOUNTING,
+    BUDGET,
+    PROBLEM,
+    Settings,
+    differing,
+    frozen,
+    labelled,
+    only,
+    without,
+)
+from dpkfc.experiment.report.view import View
+from dpkfc.experiment.runs.metric_names import LOWER_IS_BETTER, METRIC_NAMES, TEXT_METRIC_NAMES
+from dpkfc.privacy.rounding import format_epsilon
+
+_natural = natsort_keygen(alg=ns.FLOAT)  # so that lr=2 comes before lr=10
+
+
+def mean_and_deviation(values: Sequence[float]) -> tuple[float, float]:
+    """Compute the mean and the sample deviation, which is NaN for one value."""
+    return statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else math.nan
+
+
+@dataclass(frozen=True)
+class Cell:
+    """The runs that differ in their seed alone."""
+
+    label: str  # the method, and whatever sets this variant of it apart
+    settings: Settings
+    runs: dict[int, Run]  # by seed
+    key: str  # its label before any display name
+    place: int  # in the order of the methods
+
+    @cached_property
+    def epsilon(self) -> float:
+        """The target, or what was spent if there is none. Infinite without a guarantee."""
+        spent = [run.result["epsilon"] for run in self.runs.values()]
+        return math.inf if None in spent else float(max(self.settings.get("epsilon") or 0, *spent))
+
+    @property
+    def budget(self) -> str:
+        """Its epsilon as a table shows it."""
+        text = format_epsilon(self.epsilon) if math.isfinite(self.epsilon) else "no guarantee"
+        noise = self.settings.get("noise_multiplier")
+        return text if noise is None else f"{text} (noise {noise})"
+
+    def values(self, metric: str) -> dict[int, float]:
+        """List a metric by seed."""
+        values = {seed: run.result.get(metric) for seed, run in self.runs.items()}
+        return {seed: value for seed, value in values.items() if value is not None}
+
+    def shown(self, metric: str) -> dict[int, float]:
+        """List a metric by seed, an accuracy in percent."""
+        return {seed: scale_of(metric) * value for seed, value in self.values(metric).items()}
+
+
+@dataclass(frozen=True)
+class Panel:
+    """The cells of one data set and model."""
+
+    title: str
+    heading: str  # of its figure and its table for a paper
+    cells: list[Cell]  # by epsilon, and then in the order of the methods
+    view: View
+
+    @cached_property
+    def metric(self) -> str:
+        """The metric that its runs are compared by: the wanted one, else accuracy or RMSE."""
+        names = self.view.metric, "accuracy", "rmse"
+        return next(x for x in names if x and any(cell.values(f"test_{x}") for cell in self.cells))
+
+    @property
+    def sign(self) -> int:
+        """1 if a higher metric is better, and -1 if a lower one is."""
+        stated = self.view.lower_is_better if self.metric == self.view.metric else None
+        return -1 if (self.metric in LOWER_IS_BETTER if stated is None else stated) else 1
+
+    def trivial(self, metric: str) -> float | None:
+        """The score of the best constant prediction, as it is shown, if the runs have one."""
+        key = metric.replace("_", "_constant_", 1)
+        scores = [score for cell in self.cells for score in cell.shown(key).values()]
+        return statistics.fmean(scores) if scores else None
+
+    @property
+    def metrics(self) -> list[str]:
+        """That metric's key for each split that has it, the test set first."""
+        keys = f"test_{self.metric}", f"validation_{self.metric}"
+        return [key for key in keys if any(cell.values(key) for cell in self.cells)]
+
+
+def scale_of(metric: str) -> int:
+    """Say what a metric is multiplied by when it is shown."""
+    return 100 if metric.endswith("accuracy") else 1
+
+
+def digits_of(metric: str) -> int:
+    """Say how many decimals a metric is shown with."""
+    return 2 if scale_of(metric) > 1 or metric.partition("_")[2] in TEXT_METRIC_NAMES else 3
+
+
+def words_of(metric: str, with_unit: bool = False) -> str:
+    """Spell out a metric's key, such as test_pr_auc."""
+    split, _, name = metric.partition("_")
+    unit = " (%)" * (with_unit and scale_of(metric) > 1)
+    return f"{split} {(METRIC_NAMES | TEXT_METRIC_NAMES).get(name, name.replace('_', ' '))}{unit}"
+
+
+def repeats(runs: Iterable[Run]) -> list[list[Run]]:
+    """Group the runs that are one experiment under several ids, the newest first."""
+    same = map_reduce(runs, lambda run: (frozen(run.settings), run.result["data_fingerprint"]))
+    return [
+        sorted(group, key=lambda run: (run.written_at, run.run_id), reverse=True)
+        for group in same.values()
+    ]
+
+
+def panels(runs: Iterable[Run], view: View) -> list[Panel]:
+    """Group finished runs, which must hold no repeats."""
+    problems = [
+        (only(alike[0].settings, PROBLEM), _by_data(alike))
+        for alike in map_reduce(runs, lambda run: frozen(only(run.settings, PROBLEM))).values()
+    ]
+    found = []
+    for namesakes in map_reduce(problems, lambda p: (p[0]["dataset"], p[0]["model"])).values():
+        keys = differing([problem for problem, _ in namesakes])
+        for problem, by_data in namesakes:
+            named = sorted({*keys, "fast"}) if problem.get("fast") else keys
+            for data, members in by_data.items():
+                title = labelled(
+                    f"{problem['dataset']}, {problem['model']}",
+                    problem | {"data": data[:8]},
+                    [*named, "data"] if len(by_data) > 1 else named,
+                )
+                found.append(Panel(title, title, _cells(members, view), view))
+    if view.title is not None:
+        found = [replace(x, heading=view.title + f" ({x.title})" * (len(found) > 1)) for x in found]
+    return sorted(found, key=lambda panel: _natural(panel.title))
+
+
+def _by_data(runs: list[Run]) -> dict[str, list[Run]]:
+    return map_reduce(runs, lambda run: str(run.result["data_fingerprint"]))
+
+
+def _cells(runs: list[Run], view: View) -> list[Cell]:
+    groups = list(map_reduce(runs, lambda run: frozen(without(run.settings, ["seed"]))).values())
+    # Epsilons that are accounted differently must say so, even across methods.
+    accounting = differing([own for g in groups if (own := only(g[0].settings, ACCOUNTING))])
+    cells = []
+    for method, variants in map_reduce(groups, lambda g: str(g[0].settings["method"])).items():
+        keys = differing([without(g[0].settings, ["seed", *BUDGET]) for g in variants])
+        publics = {
+            (g[0].settings.get("public"), g[0].settings.get("public_data")) for g in variants
+        }
+        if len(publics) == len(dict(publics)):
+            keys = [key for key in keys if key != "public_data"]  # the name tells them apart
+        for group in variants:
+            settings = without(group[0].settings, ["seed"])
+            label = labelled(method, settings, sorted({*keys, *(settings.keys() & accounting)}))
+            name, place = view.name_of(method, label), view.place_of(method, label)
+            cells.append(Cell(name, settings, {run.seed: run for run in group}, label, place))
+    return sorted(cells, key=lambda cell: (cell.epsilon, cell.budget, method_order(cell)))
+
+
+def method_order(cell: Cell) -> tuple[int, Any]:
+    """Sort cells by their method's place, and then by name."""
+    return cell.place, _natural(cell.key)

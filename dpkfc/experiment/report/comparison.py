@@ -1,0 +1,134 @@
+"""Decide which runs count, and flag whatever is missing."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from dpkfc.errors import UsageError
+from dpkfc.experiment.report.audits import Audit
+from dpkfc.experiment.report.cells import Panel, panels, repeats
+from dpkfc.experiment.report.differences import Pairing, pairings
+from dpkfc.experiment.report.runs import Run
+from dpkfc.experiment.report.view import View
+from dpkfc.options import suggestion
+from dpkfc.privacy.ledger.account import Total
+
+_USUAL = View()
+CAVEAT = (
+    "Test and validation metrics are computed without noise, and are not protected. Each epsilon "
+    "is that of one run: a sweep's runs on the same data add up in privacy cost, and picking the "
+    "best of them is not covered."
+)
+
+
+@dataclass(frozen=True)
+class Flag:
+    """Something that a reader of the report should know of a run or a cell."""
+
+    kind: str
+    subject: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """All that a report is made from."""
+
+    runs: list[Run]
+    counted: set[str]  # the ids of the runs that are in a cell
+    panels: list[Panel]
+    flags: list[Flag]
+    audits: Sequence[Audit] = ()
+
+    def pairings(self, panel: Panel) -> list[Pairing]:
+        """Pair a panel's cells with their baselines."""
+        return list(pairings(panel, (run.settings for run in self.runs)))
+
+    @property
+    def tally(self) -> str:
+        """A sentence that counts the runs by state."""
+        states = Counter(run.state for run in self.runs).most_common()
+        total = f"{len(self.runs)} run{'s' * (len(self.runs) != 1)}"
+        return (
+            total
+            + ": " * bool(states)
+            + ", ".join(f"{n} {state}" for state, n in states)
+            + self._totals
+        )
+
+    @property
+    def _totals(self) -> str:
+        """The latest total of each account that a run here was charged to."""
+        found = [Total(**run.result["ledger"]) for run in self.runs if run.result.get("ledger")]
+        latest = {total.account: total for total in sorted(found, key=lambda total: total.runs)}
+        return "".join(f". epsilon_total when the last began: {x}" for x in latest.values())
+
+
+def compare(runs: list[Run], audits: Sequence[Audit] = (), view: View = _USUAL) -> Comparison:
+    """Group the runs that count, to be compared by the view's metric wherever they have it."""
+    flags = [
+        Flag(run.state, run.run_id, run.reason or "it has not finished yet")
+        for run in runs
+        if run.state != "finished"
+    ]
+    counted = []
+    for newest, *older in repeats(run for run in runs if run.state == "finished"):
+        counted.append(newest)
+        reason = f"not counted, as {newest.run_id} has the same settings and seed and is newer"
+        flags += [Flag("repeat", run.run_id, reason) for run in older]
+        if lost := newest.result["steps_lost"]:
+            flags.append(
+                Flag(
+                    "lost steps",
+                    newest.run_id,
+                    f"it counts, but lost {lost} steps to interruptions",
+                )
+            )
+        if newest.curve_problem:
+            reason = f"{newest.curve_problem}; its final result still counts"
+            flags.append(Flag("no curve", newest.run_id, reason))
+    if found := panels(counted, view):
+        _check(view, found, runs)
+    flags += [flag for panel in found for flag in _uneven_seeds(panel)]
+    for audit in audits:
+        if audit.record is None:
+            flags.append(Flag("damaged", audit.name, audit.problem))
+        elif audit.record.refuted:
+            flags.append(Flag("refuted", audit.name, "; ".join(audit.record.reasons)))
+    return Comparison(runs, {run.run_id for run in counted}, found, flags, audits)
+
+
+def _check(view: View, found: list[Panel], runs: list[Run]) -> None:
+    if view.metric and all(panel.metric != view.metric for panel in found):
+        keys = {key for run in runs for key, score in run.result.items() if score is not None}
+        known = sorted(x[5:] for x in keys if x.startswith("test_") and "constant_" not in x)
+        raise UsageError(f"no run has task.metric={view.metric}. They have {', '.join(known)}.")
+    methods = sorted({str(run.settings["method"]) for run in runs if "method" in run.settings})
+    labels = {cell.key: cell.label for panel in found for cell in panel.cells}
+    named = {
+        "baseline": [*filter(None, [view.stated_baseline])],
+        "names": view.names,
+        "order": view.order,
+    }
+    for option, keys_named in named.items():
+        known = sorted({*methods, *labels}) if option != "baseline" else methods
+        if absent := [key for key in keys_named if key not in known]:
+            raise UsageError(
+                f"task.{option} has {absent[0]}, which no run used.{suggestion(absent[0], known)} "
+                f"They used {', '.join(known)}."
+            )
+    if len({*labels.values()}) < len(labels):
+        raise UsageError("task.names gives two methods one name. Give each its own.")
+
+
+def _uneven_seeds(panel: Panel) -> Iterator[Flag]:
+    seeds = {seed for cell in panel.cells for seed in cell.runs}
+    for cell in panel.cells:
+        if lacking := sorted(seeds - cell.runs.keys()):
+            listed = ", ".join(map(str, lacking[:20]))
+            more = f" and {len(lacking) - 20} more" if len(lacking) > 20 else ""
+            yield Flag(
+                "uneven seeds",
+                f"{panel.title}: {cell.label}, epsilon {cell.budget}",
+                f"it lacks seed{'s' * (len(lacking) > 1)} {listed}{more}, which other cells have",
+            )

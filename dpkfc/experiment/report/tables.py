@@ -1,0 +1,229 @@
+"""What the tables say, as plain text that each format then escapes."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from more_itertools import map_reduce
+
+from dpkfc.experiment.report.cells import Panel, digits_of, mean_and_deviation, scale_of, words_of
+from dpkfc.experiment.report.comparison import Comparison
+from dpkfc.experiment.report.differences import Pairing, interval
+from dpkfc.experiment.report.published import published
+from dpkfc.experiment.report.settings import ACCOUNTING, differing, labelled, only, shown
+from dpkfc.experiment.runs.metric_names import METRIC_NAMES, TEXT_METRIC_NAMES
+
+MINUS = "\N{MINUS SIGN}"
+
+
+_FURTHER = {f"test_{x}": name for x, name in TEXT_METRIC_NAMES.items()}
+_FURTHER |= {f"test_{x}": METRIC_NAMES[x] for x in ("auc", "log_loss", "mae", "r2")}
+_COEFFICIENTS, _COMMANDS = 25, 20
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table of plain text."""
+
+    title: str
+    caption: str
+    header: list[str]
+    alignment: str  # l or r for each column
+    rows: list[list[str]]
+
+    def starts_group(self, index: int) -> bool:
+        """Whether a row's first cell differs from the one above."""
+        return index > 0 and self.rows[index][0] != self.rows[index - 1][0]
+
+
+def panel_tables(panel: Panel, comparison: Comparison) -> list[Table]:
+    """Make a panel's summary, and its differences from the baseline."""
+    paired = comparison.pairings(panel)
+    return [summary_table(panel), *([_difference_table(panel, paired)] if paired else [])]
+
+
+def summary_table(panel: Panel) -> Table:
+    """Give each cell's mean and deviation."""
+    metrics = panel.metrics
+    rows = [
+        [cell.budget, cell.label, str(len(cell.runs))]
+        + [spread(list(cell.shown(metric).values()), digits_of(metric)) for metric in metrics]
+        for cell in panel.cells
+    ]
+    caption = (
+        f"{metric_title(panel)} as mean ± sample deviation over n seeds{shared_accounting(panel)}."
+    )
+    header = ["epsilon", "method", "n", *(words_of(metric, True) for metric in metrics)]
+    if kinds := {
+        f"privacy={shown(cell.settings, 'privacy')}"
+        for cell in panel.cells
+        if any(run.result.get("adjacency") == "zero-out" for run in cell.runs.values())
+    }:
+        caption += f" Epsilon is for zero-out neighbours under {', '.join(sorted(kinds))}."
+    for key, name in _FURTHER.items():
+        if key not in metrics and any(scores := [cell.values(key) for cell in panel.cells]):
+            header.append(name)
+            spreads = (spread([*x.values()], digits_of(key)) for x in scores)
+            rows = [[*row, spread] for row, spread in zip(rows, spreads, strict=True)]
+    for name in ("log_loss", "rmse"):
+        if constant := [*panel.cells[0].values(f"test_constant_{name}").values()]:
+            caption += f" A constant has a {words_of(f'test_{name}')} of {constant[0]:.3f}."
+    if panel.metric == "accuracy" and any(figures := [published(cell) for cell in panel.cells]):
+        header.append("published (%)")
+        rows = [[*row, f"{x:.1f}" if x else ""] for row, x in zip(rows, figures, strict=True)]
+        caption += " Published figures are the DP-KFC paper's, under its own settings and data."
+    return Table(panel.title, caption, header, "ll" + "r" * (len(header) - 2), rows)
+
+
+def audit_tables(comparison: Comparison) -> list[Table]:
+    """List the audits in one table, or in none if there are none."""
+    rows = [
+        [
+            audit.name,
+            "none" if record.epsilon_claimed is None else f"{record.epsilon_claimed:.3g}",
+            f"{record.epsilon_lower_bound:.3g}",
+            f"{100 * record.confidence:g}%",
+            record.verdict.partition(":")[0],
+        ]
+        for audit in comparison.audits
+        if (record := audit.record)
+    ]
+    header = ["audit", "epsilon claimed", "lower bound", "confidence", "verdict"]
+    caption = "An audit can refute a claim, and never prove one."
+    return [Table("Audits", caption, header, "lrrrl", rows)] if rows else []
+
+
+def coefficient_tables(comparison: Comparison) -> list[Table]:
+    """List the largest coefficients of one linear model in each panel that has one."""
+    tables = []
+    for panel in comparison.panels:
+        runs = (run for cell in panel.cells for run in cell.runs.values())
+        if run := next((run for run in runs if run.details.get("coefficients")), None):
+            rows = [
+                [
+                    x["output"],
+                    x["feature"],
+                    f"{x['effect']:+.3g}",
+                    f"{x['per_unit']:+.3g}" if x["per_unit"] else "",
+                ]
+                for x in run.details["coefficients"][:_COEFFICIENTS]
+            ]
+            caption = (
+                f"The largest coefficients of {run.run_id}, in log odds or in the label's unit. A "
+                "number's effect is over its whole range, and a category's is against the mean of "
+                "its column. They carry noise, and have no intervals."
+            )
+            header = ["output", "feature", "effect", "for one unit"]
+            tables.append(Table(f"Coefficients: {panel.title}", caption, header, "llrr", rows))
+    return tables
+
+
+def origin_tables(comparison: Comparison) -> list[Table]:
+    """List the commands that made the counted runs, and the settings that each method's share."""
+    runs = [run for run in comparison.runs if run.run_id in comparison.counted]
+    commands = Counter(run.command for run in runs if run.command)
+    by_method = map_reduce(runs, lambda run: str(run.settings["method"]), lambda run: run.settings)
+    users = defaultdict(list)
+    for method, group in sorted(by_method.items()):
+        for key in group[0].keys() - {*differing(group), "method", "results_version"}:
+            users[key, shown(group[0], key)].append(method)
+    shared = [
+        [*setting, "all" if len(methods) == len(by_method) else ", ".join(methods)]
+        for setting, methods in sorted(users.items())
+    ]
+    tables = [
+        Table(
+            "Commands and settings",
+            "The commands that made these runs, without the folders in their paths.",
+            ["command", "runs"],
+            "lr",
+            [[command, str(count)] for command, count in commands.most_common(_COMMANDS)],
+        ),
+        Table(
+            "Commands and settings",
+            "The settings that all runs of a method share. Each run's config.yaml has the others.",
+            ["key", "value", "methods"],
+            "lll",
+            shared,
+        ),
+    ]
+    return [table for table in tables if table.rows]
+
+
+def flag_table(comparison: Comparison) -> Table:
+    """List the runs that are missing or flagged."""
+    return Table(
+        "Missing and flagged",
+        "Only finished runs are in the tables and figures.",
+        ["flag", "run or cell", "reason"],
+        "lll",
+        sorted([flag.kind, flag.subject, flag.reason] for flag in comparison.flags),
+    )
+
+
+def _difference_table(panel: Panel, paired: list[Pairing]) -> Table:
+    metrics = panel.metrics
+    baseline, word = panel.view.name_of(panel.view.baseline), "gain" if panel.sign > 0 else "change"
+    header = ["epsilon", "method", "pairs", *(f"{m.partition('_')[0]} {word}" for m in metrics)]
+    rows = [
+        [pair.cell.budget, pair.cell.label, str(len(pair.gains(metrics[0])))]
+        + [_gain(pair.gains(metric), digits_of(metric)) for metric in metrics]
+        for pair in paired
+    ]
+    alignment = "llr" + "r" * len(metrics)
+    if any(notes := [_note(pair, metrics[0], baseline) for pair in paired]):
+        header, alignment = [*header, "note"], alignment + "l"
+        rows = [[*row, note] for row, note in zip(rows, notes, strict=True)]
+    unit = " in percentage points" * (scale_of(panel.metric) > 1)
+    caption = (
+        f"{metric_title(panel)} minus that of {baseline}{unit}, paired by seed, with 95% t "
+        "intervals that are not adjusted for the number of comparisons."
+    ) + " Lower is better." * (panel.sign < 0)
+    return Table(panel.title, caption, header, alignment, rows)
+
+
+def _note(pair: Pairing, metric: str, baseline: str) -> str:
+    if pair.baseline is None:
+        return pair.why_not
+    notes = []
+    if keys := pair.also_differs:
+        notes.append(labelled(f"against {baseline}", pair.baseline.settings, keys))
+    if (count := len(pair.gains(metric))) < 2:
+        notes.append("one pair, so no interval" if count else f"no seed shared with {baseline}")
+    elif interval(pair.gains(metric)) is None:
+        notes.append(f"all {count} differences are equal, so no interval; add seeds")
+    return "; ".join(notes)
+
+
+def shared_accounting(panel: Panel) -> str:
+    """Word the delta and the accountant, if all cells share them. Else they are in the labels."""
+    private = [only(cell.settings, ACCOUNTING) for cell in panel.cells if cell.epsilon < math.inf]
+    return "".join(
+        f"; {key.rpartition('.')[2]} {shown(private[0], key)}"
+        for key in ("delta", "privacy.accountant")
+        if private and key in private[0] and key not in differing(private)
+    )
+
+
+def metric_title(panel: Panel) -> str:
+    """Name a panel's metric at the start of a sentence."""
+    name = words_of(panel.metrics[0]).partition(" ")[2]
+    return name[0].upper() + name[1:]
+
+
+def spread(values: Sequence[float], digits: int) -> str:
+    """Write the mean and, for several values, the sample deviation."""
+    if not values:
+        return ""
+    mean, deviation = mean_and_deviation(values)
+    return f"{mean:.{digits}f}" + f" ± {deviation:.{digits}f}" * (len(values) > 1)
+
+
+def _gain(gains: Sequence[float], digits: int) -> str:
+    if not gains:
+        return ""
+    text = f"{mean_and_deviation(gains)[0]:+z.{digits}f}"
+    if ends := interval(gains):
+        text += " [{0:+.{2}f}, {1:+.{2}f}]".format(*ends, digits)
+    return text.replace("-", MINUS)

@@ -1,1 +1,0 @@
-"""Private posteriors and private curves."""

@@ -1,0 +1,1 @@
+"""What a run can release: trained weights, a posterior, a generator, a curve, a shared model."""

@@ -1,0 +1,1 @@
+"""A curve with a band, from one release."""

@@ -1,0 +1,1 @@
+"""Posteriors by variational inference on a private gradient."""
