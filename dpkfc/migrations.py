@@ -1,12 +1,18 @@
 """Bring what earlier versions have stored into today's form. No other module knows their ways."""
 
+import importlib
+import json
+import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from dpkfc.files import require_known_version
+from dpkfc.files import NewerFormatError, require_known_version
 
 CONFIG_VERSION = ROLES_VERSION = STATE_VERSION = 1
+SALT_VERSION = 2
+_MOVED = {"own.columns": "tables.columns", "text.words": "texts.words"}
+_MOVED |= {"text.tokens": "texts.tokens"}
 BY_POSITION = (
     "was made by an earlier dpkfc, which held rows out by their position in the file. Deleting one "
     "row then moves others into training, so its epsilon does not hold for the file"
@@ -26,6 +32,33 @@ def roles(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
 def state(values: Mapping[str, Any]) -> dict[str, Any]:
     """Read what `state_dict()` has returned."""
     return _without_version(values, "this state", STATE_VERSION)
+
+
+def salt(content: bytes, path: Path) -> bytes:
+    """Read a ledger's secret. Version 1 is the bare digits, and a damaged file gives none."""
+    try:
+        return str(_without_version(json.loads(content), path, SALT_VERSION)["salt"]).encode()
+    except NewerFormatError:
+        raise
+    except (ValueError, TypeError, KeyError):
+        return content
+
+
+def tallied_steps(journal: Path) -> int | None:
+    """Read the file that stood in place of a journal in the ledger. It has a byte for each step."""
+    tally = journal.with_suffix("")
+    return tally.stat().st_size if tally.parent.name == "steps" and tally.exists() else None
+
+
+def drop_anchor(module: object, weights: dict[str, Any], prefix: str, *others: object) -> None:
+    """Leave out the unused weight that AIM and a curve had in version 0.1.0."""
+    weights.pop(f"{prefix}anchor", None)
+
+
+def alias_pickled_modules() -> None:
+    """Let the pickle of an estimator that version 0.1.0 has fitted find its classes."""
+    for old, new in _MOVED.items():
+        sys.modules[f"dpkfc.data.{old}"] = importlib.import_module(f"dpkfc.data.{new}")
 
 
 def stated_keys(result: Mapping[str, Any], command: Iterable[str]) -> set[str]:

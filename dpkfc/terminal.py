@@ -1,6 +1,7 @@
 """What the user sees. Names and messages are printed as text, never read as markup."""
 
 import contextlib
+import contextvars
 import os
 import re
 import sys
@@ -11,6 +12,23 @@ from typing import Any
 from dpkfc.errors import RunsFailedError, UsageError
 
 _OUT_OF_MEMORY = re.compile("can't allocate memory|out of memory|bad_alloc")
+is_quiet = contextvars.ContextVar("is_quiet", default=False)
+
+
+def say(*lines: object) -> None:
+    """Print what a run is doing, unless it was started `quietly`."""
+    if not is_quiet.get():
+        print(*lines, sep="\n", flush=True)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Keep a run inside this block from printing. Its warnings still show."""
+    token = is_quiet.set(True)
+    try:
+        yield
+    finally:
+        is_quiet.reset(token)
 
 
 def warn(message: object) -> None:
@@ -23,7 +41,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     cells = [[str(cell) for cell in row] for row in (header, *rows) if row]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+        say("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ from pathlib import Path
 import yaml
 
 from dpkfc.allocator import keep_freed_memory
-from dpkfc.experiment.assembly.finding import folder_of
+from dpkfc.experiment.assembly.finding import find
 from dpkfc.experiment.config.compose import Composer
 from dpkfc.experiment.config.grid import grid
 from dpkfc.experiment.report.differences import interval
@@ -84,7 +84,7 @@ def result_of(command: str) -> Mapping[str, float]:
     (config,) = map(composer.config, grid(composer, [*words.values()]))
     with contextlib.redirect_stdout(io.StringIO()):
         train(config)
-    return folder_of(config).result()
+    return find(config).folder.result()
 
 
 def compare(task: str, overrides: str) -> None:

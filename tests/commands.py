@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from dpkfc.cli import main
+from dpkfc.experiment.assembly.reading import read
 from dpkfc.experiment.config.compose import Composer
 from dpkfc.experiment.config.grid import grid
 
@@ -35,6 +36,10 @@ def config_of(*parts, folders=()):
     composer = Composer(folders)
     (point,) = grid(composer, words(*parts))
     return composer.config(point)
+
+
+def data_of(config):
+    return read(config).data
 
 
 def run(output_root, *parts):

@@ -13,7 +13,7 @@ from torch import nn
 
 import dpkfc
 from dpkfc.engine.clipping import clipping_of
-from dpkfc.experiment.assembly.plan import build_plan
+from dpkfc.experiment.assembly.finding import find
 from dpkfc.experiment.config.identity import settings
 from dpkfc.privacy.accounting import Releases, compose
 from dpkfc.privacy.streams import Streams
@@ -174,7 +174,7 @@ def test_a_rule_cannot_see_other_examples_or_pass_the_bound(values):
 
 def test_a_noise_of_ones_own_has_its_law_and_its_event(tmp_path):
     overrides = "privacy=own batch_size=null epochs=4 release=true"
-    plan = build_plan(configured(overrides))
+    plan = find(configured(overrides)).plan
     event = dp_accounting.dp_event.ZCDpEvent(4 * 0.5 / plan.noise_multiplier**2)
     assert 2.999 < dp_accounting.rdp.RdpAccountant().compose(event).get_epsilon(1e-5) <= 3
     plan.noise(Streams.create(0)).add_to([noise := torch.zeros(200_000)], 0)

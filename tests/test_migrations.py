@@ -1,10 +1,14 @@
 """A file from a later version is refused by its format's version, and a release is found again."""
 
+import hmac
+
 import pytest
 
 from dpkfc.data.tables.roles import Roles
 from dpkfc.errors import UsageError
 from dpkfc.experiment.runs.folder import RunFolder
+from dpkfc.privacy.ledger.journal import Journal
+from dpkfc.privacy.ledger.store import Ledger
 from tests.commands import QUICK, folders, run, train
 from tests.layers import small_cnn
 from tests.oracle import cross_entropy
@@ -30,3 +34,22 @@ def test_a_release_outlasts_a_change_of_any_default(tmp_path, monkeypatch):
     assert train(tmp_path, QUICK, "release=true") == folder
     run(tmp_path, QUICK.replace("epochs=2", ""), "release=true steps=3")
     assert len(folders(tmp_path)) == 2
+
+
+@pytest.mark.parametrize("more", ["augment.views=2", "public_share=0.2", "optimizer.momentum=0.5"])
+def test_a_key_that_the_stored_release_left_alone_gives_a_new_run(tmp_path, more):
+    run(tmp_path, QUICK, "release=true")
+    run(tmp_path, QUICK, "release=true", more)
+    assert len(folders(tmp_path)) == 2
+
+
+def test_the_ledgers_first_salt_and_tally_of_steps_still_count(tmp_path):
+    (tmp_path / ".salt").write_text(secret := "1" * 64)
+    assert (
+        Ledger(tmp_path).salted("rows") == hmac.new(secret.encode(), b"rows", "sha256").hexdigest()
+    )
+    (tmp_path / "steps").mkdir()
+    (tmp_path / "steps" / "credit").write_text("...")
+    journal = Journal(tmp_path / "steps" / "credit.json")
+    assert [journal.begin_step(most=4) for _ in range(3)] == [True, True, False]
+    assert journal.read().steps == 5

@@ -8,15 +8,7 @@ from torch import nn
 
 import dpkfc
 from tests import released
-from tests.commands import (
-    PLUGINS,
-    config_of,
-    folders,
-    result_of,
-    run,
-    train,
-    weights_of,
-)
+from tests.commands import PLUGINS, config_of, folders, result_of, run, train, weights_of
 from tests.tables import ROLES, patients, write_table
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("released")]

@@ -1,6 +1,7 @@
 """What the second released commit has paid for is never paid for again, though defaults differ."""
 
 import json
+import pickle
 import shutil
 import sys
 
@@ -9,7 +10,7 @@ import pytest
 import dpkfc
 from dpkfc.privacy.ledger.place import ledger_root
 from dpkfc.privacy.ledger.store import Ledger
-from tests import released
+from tests import released, user_programs
 from tests.commands import PLUGINS, folders, result_of, run, train
 from tests.tables import ROLES, VISIT_COLUMNS, patients, visits, write_table
 
@@ -20,12 +21,15 @@ pytestmark = [
 ]
 SHARED = f"-cd {PLUGINS} privacy.accountant=rdp kfac.probes=32 wandb.mode=disabled"
 TABLE = f"{ROLES} dataset.classes=[no,yes] dataset.path=HOME/table.csv"
+CURVE = "task=curve dataset=csv dataset.label=dose model.steps=2 dataset.ranges.age=[0,100]"
+CURVE += " dataset.ranges.dose=[0,1]"
 CASES = {  # name: (overrides, the step at which it is interrupted)
     "discovered": ("dataset=csv dataset.label=ill dataset.path=HOME/visits.csv method=dp_sgd", 0),
     "with_a_rate": (f"{TABLE} lr=0.3", 0),
     "stopped": (f"{TABLE} lr=0.3 model=scripted", 3),
     "benchmark": ("release=true model=logreg epochs=1", 0),
     "posterior": (f"{TABLE} task=posterior steps=30", 0),
+    "curve": (f"{CURVE} dataset.path=HOME/table.csv", 0),
     "tuned": (f"{TABLE} task=tune task.trials=1 epochs=1", 0),
 }
 SCRIPT = f"""
@@ -41,6 +45,13 @@ for name, (overrides, step) in {CASES!r}.items():
         assert step and stop.code == 130
 trained = folders(home + "/discovered")[0]
 run(home, f"task=export task.model={{trained}} task.output={{home}}/shipped")
+import pathlib, pickle, runpy
+programs, home = runpy.run_path({user_programs.__file__!r}), pathlib.Path(home)
+for name in ("opacus", "trainer"):
+    (home / name).mkdir()
+    programs[name](home / name, 4)
+fitted = programs["estimator"]()
+(home / "fitted").write_bytes(pickle.dumps([fitted, fitted.predict_proba(programs["FRAME"])]))
 """
 
 
@@ -61,7 +72,7 @@ def old(written, tmp_path):
     def copy(name):
         shutil.copytree(written / "ledgers", ledger_root(), dirs_exist_ok=True)
         shutil.copytree(written / name, tmp_path / "out")
-        return tmp_path / "out", SHARED, CASES[name][0].replace("HOME", str(written))
+        return tmp_path / "out", SHARED, CASES.get(name, ("",))[0].replace("HOME", str(written))
 
     return copy
 
@@ -71,7 +82,7 @@ def charges():
 
 
 @pytest.mark.parametrize("sweep", ["", "-m"])
-@pytest.mark.parametrize("name", ["discovered", "with_a_rate", "benchmark", "posterior"])
+@pytest.mark.parametrize("name", ["discovered", "with_a_rate", "benchmark", "posterior", "curve"])
 def test_a_finished_release_is_reported(old, name, sweep):
     command = old(name)
     (folder,), before = folders(command[0]), charges()
@@ -117,3 +128,15 @@ def test_its_export_its_roles_and_its_config_open(old, written, tmp_path):
     schemas = [json.loads((x / "schema.json").read_text())["encoder"] for x in (folder, again)]
     assert schemas[0] == schemas[1]
     assert train(command[0], f"--config-path {folder} ledger_root={ledger_root()}") == folder
+
+
+@pytest.mark.parametrize("name", ["opacus", "trainer"])
+def test_a_stopped_program_finishes_on_what_it_has_paid(old, name):
+    home, before = old(name)[0], charges()
+    assert getattr(user_programs, name)(home) == pytest.approx(2, abs=0.01)
+    assert charges() == before
+
+
+def test_a_pickled_estimator_predicts_as_it_did(written):
+    fitted, expected = pickle.loads((written / "fitted").read_bytes())
+    assert (fitted.predict_proba(user_programs.FRAME) == expected).all()

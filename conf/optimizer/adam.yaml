@@ -2,6 +2,5 @@
 # Adam
 optimizer:
   name: adam
-lr: auto
 nonprivate_lr: 0.003
 server_lr: 0.01

@@ -2,6 +2,5 @@
 # DP-AdamBC: Adam, less the noise in its second moment
 optimizer:
   name: adambc
-lr: auto
 nonprivate_lr: 0.003
 server_lr: 0.005

@@ -2,6 +2,5 @@
 # Adam with decoupled weight decay
 optimizer:
   name: adamw
-lr: auto
 nonprivate_lr: 0.003
 server_lr: 0.01

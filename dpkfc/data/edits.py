@@ -1,6 +1,5 @@
 """A change to the training rows, kept in a file so that a job on any node can make it."""
 
-import functools
 import hashlib
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -63,7 +62,6 @@ def edited(data: Data, path: Path) -> Data:
         ) from None
 
 
-@functools.lru_cache(maxsize=2)
 def _edited(data: Data, path: Path, content: bytes) -> Data:
     tensors = safetensors.torch.load(content)
     require_known_version(path, int(tensors["format_version"]), VERSION)

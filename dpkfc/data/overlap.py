@@ -1,6 +1,5 @@
 """Notice a public set that is the private one in disguise. This is a net, and no proof."""
 
-import functools
 import hashlib
 import math
 import os
@@ -61,7 +60,6 @@ def _hashed(place: object) -> str:
     return hashlib.sha256(repr(place).encode()).hexdigest()[:16]
 
 
-@functools.lru_cache(maxsize=4)
 def share_examples(public: Data, private: Data) -> bool:
     """Whether more public rows equal private ones than chance explains. A few draw a warning."""
     is_text = private.tokens or isinstance(private.encoder, BagOfWords)

@@ -1,6 +1,5 @@
 """A few examples of each class. Choosing them reads the labels, and is outside the guarantee."""
 
-import functools
 from dataclasses import replace
 
 import torch
@@ -11,7 +10,6 @@ from dpkfc.errors import UsageError
 from dpkfc.privacy.streams import Streams
 
 
-@functools.lru_cache(maxsize=4)
 def few_shot(data: Data, shots: int, seed: int) -> Data:
     """Keep `shots` random training examples of each class.
 

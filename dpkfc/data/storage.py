@@ -4,9 +4,10 @@ import math
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import IO, Any, TypeAlias
 
 import numpy as np
+from numpy.lib import format as npy
 from numpy.typing import DTypeLike, NDArray
 
 from dpkfc.errors import UsageError
@@ -38,6 +39,12 @@ def locate(path: str, *, folder: bool | None = False) -> Path:
     except OSError as error:
         raise UsageError(f"{found} cannot be read: {error.strerror}.") from None
     return found
+
+
+def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """Read a .npy file up to its values: their shape, order and type."""
+    is_short = npy.read_magic(file) == (1, 0)
+    return (npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0)(file)
 
 
 def chunks(count: int, shape: Sequence[int]) -> Iterator[slice]:

@@ -116,6 +116,7 @@ class DataRequest:
     split_seed: int
     text: TextEncoder = field(default=BagOfWords(10_000))  # the form in which the model reads texts
     by_position: bool = False  # only to recognise a run whose rows were held out by position
+    frame: Any = None  # Arrow's batches of a table that is in memory, in place of its file
 
 
 @dataclass(frozen=True)
@@ -277,6 +278,7 @@ class Data:
     discovery: "Discovery | None" = None  # for a table with columns that have no role
     objective: str = ""  # by default it follows from the targets, as above
     questions: "Questions | None" = None  # where the model is to answer from documents
+    public: "Data | None" = None  # dpkfc puts the public rows here, if a run reads any
 
     def __post_init__(self) -> None:
         if not self.objective:

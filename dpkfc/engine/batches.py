@@ -1,5 +1,6 @@
 """A batch is a tensor, or a dict or a tuple of tensors, batch first."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
@@ -135,8 +136,8 @@ def local_part(tensor: Tensor) -> Tensor:
 
 
 def device_of(model: nn.Module) -> torch.device:
-    """Return the device of the model's first parameter."""
-    return next(model.parameters()).device
+    """Return the device of the model's first parameter, or else of its first buffer."""
+    return next(itertools.chain(model.parameters(), model.buffers())).device
 
 
 def logits_of(outputs: Any) -> Tensor:

@@ -30,11 +30,7 @@ from dpkfc.engine.check import awakened
 from dpkfc.engine.clipping import ClippedSum, Clipping, clip_and_sum, with_zeros
 from dpkfc.engine.devices import as_strict_as_the_cpu, drop_hub_kernels
 from dpkfc.engine.examples import CHECK_EXAMPLES, signature, synthetic_like
-from dpkfc.engine.independence import (
-    NotFiniteError,
-    check_independence,
-    refuse_known_layers,
-)
+from dpkfc.engine.independence import NotFiniteError, check_independence, refuse_known_layers
 from dpkfc.engine.reach import find_unreached
 from dpkfc.engine.selection import find_selections
 from dpkfc.engine.terms import Term

@@ -22,10 +22,7 @@ from dpkfc.engine.batches import (
 from dpkfc.engine.capture import Capture, Collector
 from dpkfc.engine.check import WrongGradientsError, check_gradients
 from dpkfc.engine.core import Engine
-from dpkfc.engine.independence import (
-    evaluating,
-    tolerance,
-)
+from dpkfc.engine.independence import evaluating, tolerance
 from dpkfc.engine.paths import Path
 from dpkfc.engine.rules.table import LAYER_RULES
 from dpkfc.engine.selection import find_selections

@@ -1,36 +1,40 @@
 """scikit-learn estimators that train and predict as `dataset=csv` does."""
 
-import contextlib
-import io
 import re
+import secrets
 import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 from numpy.typing import NDArray
-from pyarrow import parquet
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_array, check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from dpkfc import migrations
 from dpkfc.data.source import Source
 from dpkfc.data.spelling import word
-from dpkfc.experiment.assembly.finding import folder_of
+from dpkfc.experiment.assembly.finding import find
+from dpkfc.experiment.assembly.reading import read
 from dpkfc.experiment.config.compose import Composer
 from dpkfc.options import flatten
 from dpkfc.shipping.inputs import batches_of
 from dpkfc.shipping.model import finished_result, load
-from dpkfc.tasks.train import train
+from dpkfc.tasks.train import carry_out
+from dpkfc.terminal import quietly
 
 __all__ = ["PrivateClassifier", "PrivateRegressor"]
 
+migrations.alias_pickled_modules()
+
 _LABEL = "dpkfc_label"
+_READ_LABELS = "The set of labels, which was read from the rows without noise."
 _PLAIN = re.compile(r"[\w<>=][\w <>=.-]*")
 
 
@@ -65,7 +69,9 @@ class _PrivateEstimator(BaseEstimator):  # type: ignore[misc]
             raise ValueError("nothing private can be learnt from one sample")
         return y
 
-    def _train(self, frame: pd.DataFrame, y: NDArray[Any], overrides: Mapping[str, Any]) -> Self:
+    def _train(
+        self, frame: pd.DataFrame, y: NDArray[Any], overrides: Mapping[str, Any], *not_covered: str
+    ) -> Self:
         point = {"dataset": "csv", "epsilon": float(self.epsilon), "delta": float(self.delta)}
         if self.random_state is not None:
             point |= {"seed": int(self.random_state)}
@@ -75,16 +81,14 @@ class _PrivateEstimator(BaseEstimator):  # type: ignore[misc]
                 'people. Add one, as in roles={"budget": 4, "ledger": "visits"}.'
             )
         point |= flatten({"dataset": roles}) | dict(overrides)
-        with tempfile.TemporaryDirectory() as home, contextlib.redirect_stdout(io.StringIO()):
-            path = Path(home, "data_frame.parquet")
-            parquet.write_table(
-                pa.Table.from_batches(batches_of(frame.assign(**{_LABEL: y}), Source())), path
-            )
-            point |= {"dataset.path": str(path), "dataset.label": _LABEL, "dataset.test_share": 0.0}
-            point |= {"output_root": home, "wandb.mode": "disabled", **(self.options or {})}
-            train(config := Composer().config(point))
-            folder = folder_of(config).path
-            result, self.model_ = finished_result(folder), load(folder)
+        # The path only names the rows. It is new each time, so that they alone find their account.
+        point |= {"dataset.path": f"{secrets.token_hex(8)}/data_frame", "dataset.label": _LABEL}
+        point |= {"dataset.test_share": 0.0, "wandb.mode": "disabled"}
+        reader = partial(read, frame=batches_of(frame.assign(**{_LABEL: y}), Source()))
+        with tempfile.TemporaryDirectory() as home, quietly():
+            config = Composer().config(point | {"output_root": home, **(self.options or {})})
+            run = carry_out(config, lambda x: replace(find(x, reader), not_covered=not_covered))
+            result, self.model_ = finished_result(run.folder.path), load(run.folder.path)
         self.statement_ = self.model_.statement
         self.epsilon_, self.epsilon_total_ = result["epsilon"], result["epsilon_total"]
         return self
@@ -142,17 +146,15 @@ class PrivateClassifier(ClassifierMixin, _PrivateEstimator):  # type: ignore[mis
             )
         if left_out := int((~kept).sum()):
             warnings.warn(f"left out {left_out:,} rows whose label is not in classes", stacklevel=2)
-        self._train(frame[kept], np.array(names)[places[kept]], {"dataset.classes": names})
         if self.classes is None:
-            doubt = "The set of labels, which was read from the rows without noise."
-            self.statement_ = self.statement_.replace(
-                "## Not covered\n\n", f"## Not covered\n\n- {doubt}\n"
-            )
-            self.model_.statement = self.statement_
             warnings.warn(
                 "the labels are unprotected. State them with classes=[...].", stacklevel=2
             )
-        return self
+        labels, doubts = (
+            np.array(names)[places[kept]],
+            [_READ_LABELS] if self.classes is None else [],
+        )
+        return self._train(frame[kept], labels, {"dataset.classes": names}, *doubts)
 
     def predict_proba(self, X: Any) -> NDArray[Any]:  # noqa: N803
         """Predict the probability of each of `classes_`."""

@@ -3,30 +3,34 @@
 import contextlib
 import copy
 import math
-import secrets
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
-from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainingArguments, get_scheduler
 from transformers.trainer_utils import get_last_checkpoint
 
+from dpkfc.engine.batches import Batch
 from dpkfc.engine.clipping import Clipping
 from dpkfc.errors import UsageError
 from dpkfc.files import read_versioned, write_json, write_text
 from dpkfc.precondition.base import Preconditioner
 from dpkfc.privacy.accounting import Accountant
-from dpkfc.privacy.ledger.named import NamedAccount
-from dpkfc.privacy.plan import PrivacyPlan
+from dpkfc.privacy.ledger.journal import Journal
+from dpkfc.privacy.ledger.named import Charges, NamedAccount
 from dpkfc.privacy.schedule import Schedule
 from dpkfc.privacy.statement import statement
 from dpkfc.privacy.streams import Streams
 from dpkfc.training.loader import Draw, PrivateLoader, options_of
+from dpkfc.training.loop import LrSchedule
 from dpkfc.training.optimizers import announce_noise
+from dpkfc.training.planning import Auto, Planner, plan_run
+from dpkfc.training.spending import warn_of_lost_steps
 from dpkfc.training.steps import only_optimized
 from dpkfc.training.user_loop import LoopGradient
 from dpkfc.version import __version__
@@ -44,7 +48,11 @@ class PrivateTrainer(Trainer):
 
     Args:
         epsilon: the budget for the whole run. Give this or `noise_multiplier`.
-        clip: the bound on each example's gradient norm. None takes `args.max_grad_norm`.
+        clip: the bound on each example's gradient norm. None takes `args.max_grad_norm`, and
+            "auto" follows the rule of `make_private`.
+        lr: "auto" replaces `args.learning_rate` by that rule's rate.
+        example: a few public or made-up `(inputs, targets)`, as that rule's probes if there is no
+            preconditioner.
         preconditioner: such as `dpkfc.Kfac(dpkfc.RandomTokens(...))`. None gives DP-SGD.
         log_unprotected_loss: log the training loss, which has no noise.
         ledger: the name of an account in the ledger, which the run is charged to beforehand.
@@ -64,7 +72,9 @@ class PrivateTrainer(Trainer):
         epsilon: float | None = None,
         noise_multiplier: float | None = None,
         delta: float = 1e-5,
-        clip: float | None = None,
+        clip: float | Auto | None = None,
+        lr: Auto | None = None,
+        example: tuple[Batch, Batch] | None = None,
         accountant: Accountant = "pld",
         preconditioner: Preconditioner | None = None,
         log_unprotected_loss: bool = False,
@@ -78,7 +88,7 @@ class PrivateTrainer(Trainer):
         batch_size = (
             args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
         )
-        clipping = Clipping(args.max_grad_norm if clip is None else clip)
+        clip = args.max_grad_norm if clip is None else clip
         args.gradient_accumulation_steps, args.max_grad_norm = 1, 0.0  # both happen in our step
         super().__init__(model, args, *arguments, **options)
         dataset = self.train_dataset
@@ -89,19 +99,29 @@ class PrivateTrainer(Trainer):
         self._epoch_length = Schedule(len(dataset), batch_size, 1).batches_an_epoch
         if args.max_steps <= 0:
             args.max_steps = math.ceil(args.num_train_epochs * self._epoch_length)
-        self.plan = PrivacyPlan.create(
+        if lr or clip == "auto":
+            self.create_optimizer()
+        planner = Planner(self.model, self.optimizer, preconditioner, example)
+        self.plan = plan_run(
             Schedule(len(dataset), batch_size, args.max_steps),
-            clipping,
+            Clipping(planner.clip(clip)),
+            preconditioner,
             epsilon=epsilon,
             noise_multiplier=noise_multiplier,
             delta=delta,
             accountant=accountant,
         )
-        self._account, self._logs_loss = NamedAccount.of(ledger, budget), log_unprotected_loss
+        if lr:
+            preconditioner = planner.settle(self.plan, lr, _lr_schedule(args))
+            args.learning_rate = self.optimizer.param_groups[0]["lr"]
         self.gradient = LoopGradient(
             self.model, self.plan, preconditioner, noise_seed, True, self._scope
         )
-        self._run, self._batches = "", iter(list[Any]())
+        account, journal = NamedAccount.of(ledger, budget), partial(_journal, self._home)
+        self._charges = self.gradient.charges = Charges(
+            self.plan, "PrivateTrainer", account, journal
+        )
+        self._logs_loss, self._batches = log_unprotected_loss, iter(list[Any]())
         self.add_callback(_AroundTheStep(self.gradient))
 
     def epsilon(self, delta: float | None = None) -> float:
@@ -122,8 +142,12 @@ class PrivateTrainer(Trainer):
             raise UsageError(
                 "this trainer has spent its steps. Resume from a checkpoint, or make another."
             )
-        else:
-            self._run = gradient.ranks.from_leader(self._begin)
+        elif any(self._home.glob("privacy-*.json")):
+            warnings.warn(
+                f"{self._home} holds an earlier private run, and this one's epsilon adds to it. To "
+                "go on with that run, pass resume_from_checkpoint=True.",
+                stacklevel=2,
+            )
         if gradient.steps_taken < self.args.max_steps:
             self._batches = iter(self._sampled_loader())
         output = super().train(checkpoint or None, *arguments, **options)
@@ -155,7 +179,6 @@ class PrivateTrainer(Trainer):
                 loss: Any = self.compute_loss(_Calling(self.model, gradient), batch)
             loss.backward()
             total += loss.detach() * count / self.plan.schedule.batch_size * self._logs_loss
-        gradient.ranks.from_leader(lambda: self._charge(gradient.steps_taken + 1))
         gradient.finish()
         announce_noise(getattr(self.optimizer, "optimizer", self.optimizer), gradient.variance)
         return total.nan_to_num()
@@ -183,7 +206,7 @@ class PrivateTrainer(Trainer):
             )
             write_text(folder / "privacy.md", text, "output_dir")
             state = {
-                "run": self._run,
+                "run": self._charges.reservation,
                 "settings": self.plan.settings(),
                 "steps": gradient.steps_taken,
             }
@@ -203,23 +226,6 @@ class PrivateTrainer(Trainer):
             usual.dataset, drawer, lambda: self.args.max_steps, limit, **options_of(usual)
         )
 
-    def _begin(self) -> str:
-        if any(self._home.glob("privacy-*.json")):
-            warnings.warn(
-                f"{self._home} holds an earlier private run, and this one's epsilon adds to it. To "
-                "go on with that run, pass resume_from_checkpoint=True.",
-                stacklevel=1,
-            )
-        return secrets.token_hex(8)
-
-    def _charge(self, steps: int) -> None:
-        """On disk before the step has any result. A run that fails before its first is free."""
-        if self._account and steps == 1:
-            self._account.reserve(self.plan.own_releases[0], self.plan.delta, "PrivateTrainer")
-        self._home.mkdir(parents=True, exist_ok=True)
-        charged = {"format_version": _VERSION, "steps": steps}
-        write_json(self._home / f"privacy-{self._run}.json", charged, "output_dir")
-
     def _resume(self, checkpoint: Path) -> None:
         if not (checkpoint / _FILE).exists():
             raise UsageError(
@@ -231,15 +237,27 @@ class PrivateTrainer(Trainer):
                 f"{checkpoint} was saved under {saved['settings']}, not {self.plan.settings()}. "
                 "Resume with the same data size, batch size, epochs and budget."
             )
-        self._run = saved["run"]
-        records = [home / f"privacy-{self._run}.json" for home in (self._home, checkpoint.parent)]
-        if not (counts := [read_versioned(x, _VERSION)["steps"] for x in records if x.exists()]):
-            raise UsageError(f"{records[0]} is missing, and it counts the run's steps. Restore it.")
-        self.gradient.forfeit_until(max(saved["steps"], *counts))
-        if lost := self.gradient.steps_taken - saved["steps"]:
-            warnings.warn(
-                f"{lost} steps were lost to an interruption, and stay charged", stacklevel=3
+        journals = [_journal(home, saved["run"]) for home in (self._home, checkpoint.parent)]
+        if not (counts := [count.steps for count in map(Journal.read, journals) if count]):
+            raise UsageError(
+                f"{journals[0].path} is missing, and it counts the run's steps. Restore it."
             )
+        self.gradient.forfeit_until(max(saved["steps"], *counts))
+        self._charges.reservation, self._charges.counted = saved["run"], self.gradient.steps_taken
+        warn_of_lost_steps(self.gradient.steps_taken - saved["steps"])
+
+
+def _journal(home: Path, reservation: str) -> Journal:
+    return Journal(home / f"privacy-{reservation}.json", "output_dir")
+
+
+def _lr_schedule(args: TrainingArguments) -> LrSchedule:
+    """Read Trainer's schedule off a spare optimizer. One that follows a metric counts as flat."""
+    spare, steps = torch.optim.SGD([torch.zeros(1)]), args.max_steps
+    lengths = args.get_warmup_steps(steps), steps
+    made = get_scheduler(args.lr_scheduler_type, spare, *lengths, args.lr_scheduler_kwargs)  # type: ignore[arg-type]
+    factor = getattr(made, "lr_lambdas", [lambda step: 1.0])[0]
+    return lambda done: factor(round(done * steps))
 
 
 class _Calling(nn.Module):

@@ -1,69 +1,83 @@
-"""Models that read all rows in one release of their own, as a run of a single step."""
+"""A release that reads all rows at once, as AIM and a curve do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from dpkfc.engine.batches import Fetch, joined
-from dpkfc.engine.views import View
+from dpkfc import migrations
+from dpkfc.engine.batches import Fetch
 from dpkfc.errors import UsageError
 from dpkfc.privacy.guarantee import NoisySum
 from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.streams import Seed
 from dpkfc.privacy.users import WholeUsers
-from dpkfc.training.gradient import Batches, Gradient
+from dpkfc.releases.base import Release
+from dpkfc.training.loop import Hook
+from dpkfc.training.spending import Spending
 
 
-class SingleRelease(nn.Module, ABC):
-    """A model that is filled by one release, and has nothing that an optimizer moves."""
+class FilledOnce(nn.Module, ABC):
+    """A model that one release fills. No optimizer moves it."""
+
+    predicts = True
 
     def __init__(self) -> None:
         super().__init__()
-        self.anchor = nn.Parameter(torch.zeros(()))  # says which device it is on
+        self.register_load_state_dict_pre_hook(migrations.drop_anchor)  # type: ignore[no-untyped-call]
 
     def require_libraries(self) -> None:
         """Raise if an extra that the release needs is not installed."""
 
     def prepare(self, cache: Path) -> None:
-        """Do the work that needs no data, before anything is charged."""
+        """Do the work that needs no data."""
 
     @abstractmethod
-    def release(self, inputs: Tensor, targets: Tensor, noise: float, noisy: NoisySum) -> None:
+    def fill(self, inputs: Tensor, targets: Tensor, noise: float, noisy: NoisySum) -> None:
         """Fill the model from one row of each unit, at this noise multiplier."""
 
 
-class ReleaseStep(Gradient):
-    """Hands a `SingleRelease` its rows and its noise, and charges the plan for it."""
+class SingleRelease(Release):
+    """Hands such a model its rows and its noise. `owners` has the number of each row's user."""
 
+    model: FilledOnce
     plan: PrivacyPlan
 
     def __init__(
-        self, model: SingleRelease, plan: PrivacyPlan, seed: Seed, owners: Tensor | None
+        self, model: FilledOnce, plan: PrivacyPlan, seed: Seed, owners: Tensor | None
     ) -> None:
-        super().__init__(model, plan.schedule, seed)
-        if (plan.schedule.steps, plan.schedule.rate, plan.clipping.norm, self.ranks.size) != (
-            1,
-        ) * 4:
+        spending = Spending(plan.schedule, seed)
+        if {plan.schedule.steps, plan.schedule.rate, plan.clipping.norm, spending.ranks.size} != {
+            1
+        }:
             raise UsageError(
                 "this model reads all rows once, in one process. Leave steps, epochs, batch_size "
                 "and clip out."
             )
-        self.plan, self._release = plan, model.release
+        model.require_libraries()
+        spending.plan, self.predicts = plan, model.predicts
         if owners is not None:
-            self.roster = WholeUsers(owners, 1, self.streams)
+            spending.roster = WholeUsers(owners, 1, spending.streams)
+        super().__init__(model, spending)
 
-    @property
-    def has_guarantee(self) -> bool:
-        return self.plan.noise_multiplier > 0
+    def prepare(self, cache: Path) -> None:
+        self.model.prepare(cache)
 
-    def _gradients(
-        self, batches: Batches, views: Sequence[View], fetch: Fetch | None, sizes: Tensor | None
-    ) -> dict[str, Tensor]:
-        inputs, targets = (torch.as_tensor(joined(x)) for x in zip(*batches, strict=True))
-        self._release(
-            inputs, targets, self.plan.noise_multiplier, self.plan.gradient_sum(self.streams)
-        )
-        return {}
+    def fit(
+        self, fetch: Fetch, before_step: Hook = lambda: None, after_step: Hook = lambda: None
+    ) -> None:
+        if not self.spending.steps_taken:
+            inputs, targets = map(torch.as_tensor, fetch(self.spending.rows()))
+            before_step()
+            noisy = self.plan.gradient_sum(self.spending.streams)
+            self.model.fill(inputs, targets, self.plan.noise_multiplier, noisy)
+            self.spending.steps_taken = 1
+            after_step()
+
+    def forfeit_until(self, step: int) -> None:
+        if step > self.spending.steps_taken:
+            raise UsageError(
+                "this run was stopped in its one release, which stays charged, so it has no model. "
+                "Add rerun=true to start anew, which spends the budget again."
+            )

@@ -10,12 +10,12 @@ from dpkfc.experiment.analysis import studies
 from dpkfc.experiment.analysis.individual import individual_epsilons
 from dpkfc.experiment.analysis.planning import Landscape
 from dpkfc.experiment.assembly.assemble import Assembly, assemble
-from dpkfc.experiment.assembly.data import load_with_roles
 from dpkfc.experiment.assembly.devices import choose_device
 from dpkfc.experiment.assembly.finding import digest_of
 from dpkfc.experiment.assembly.methods import build_source
 from dpkfc.experiment.assembly.objective import build_loss
 from dpkfc.experiment.assembly.plan import build_plan
+from dpkfc.experiment.assembly.reading import Inputs, read
 from dpkfc.experiment.config.compose import varied
 from dpkfc.experiment.config.identity import label, settings
 from dpkfc.experiment.config.schema import Config
@@ -65,7 +65,7 @@ def analyze(
         raise UsageError("dry_run does not apply to task=analyze; fast=true gives a short one")
     if kind == "tracking" and not ({*sources} - {studies.REFERENCE} or mismatched):
         raise UsageError("task.kind=tracking has nothing to compare. Set task.sources=[pink].")
-    if config.has_sites or (not is_public and load_with_roles(config).train.users is not None):
+    if config.has_sites or (not is_public and _read(config).data.train.users is not None):
         raise UsageError("task=analyze studies single rows. Leave users and sites out.")
     device = choose_device(config)
     require_writable(config.sweep_folder)
@@ -105,7 +105,7 @@ def analyze(
 def _from_public(
     config: Config, device: torch.device, kind: str, rows: int, probes: int
 ) -> studies.Tables:
-    assembly, seed = assemble(config, load_with_roles(config), device), config.seed
+    assembly, seed = assemble(config, _read(config, public=True), device), config.seed
     if (plan := assembly.training.plan) is None:
         raise UsageError(f"task.kind={kind} is about a private run. Choose a private method.")
     public = assembly.public()
@@ -120,7 +120,7 @@ def _from_public(
                 "mechanism that has batches."
             )
         assembly.warm_up()
-        return {"variance": [*landscape.variances(plan, partial(_with_batches, config))]}
+        return {"variance": [*landscape.variances(plan, partial(_with_batches, assembly))]}
     table: list[dict[str, Any]] = [
         {"when": "at the start"} | landscape.curvature(plan, probes, seed)
     ]
@@ -130,8 +130,13 @@ def _from_public(
     return {"curvature": table}
 
 
-def _with_batches(config: Config, size: int) -> PrivacyPlan:
-    return build_plan(config.model_copy(update={"batch_size": size, "fast": False}))
+def _read(config: Config, public: bool | None = None) -> Inputs:
+    return read(config, public=public).require_roles("task=analyze")
+
+
+def _with_batches(assembly: Assembly, size: int) -> PrivacyPlan:
+    config = assembly.config.model_copy(update={"batch_size": size, "fast": False})
+    return build_plan(config, assembly.inputs)
 
 
 def _individual(config: Config, device: torch.device) -> studies.Tables:
@@ -154,7 +159,7 @@ def _individual(config: Config, device: torch.device) -> studies.Tables:
 
 
 def _subject(config: Config, device: torch.device) -> tuple[studies.Subject, Assembly]:
-    assembly = assemble(config, load_with_roles(config), device)
+    assembly = assemble(config, _read(config), device)
     data, training = assembly.prepare(), assembly.training
     fetch = data.fetcher(data.train, device)
     loss, streams = build_loss(assembly.config, data), Streams.create(config.seed)
@@ -172,7 +177,7 @@ def _sources(
         wanted.append((other, "public"))
     return {
         f"public ({own.public})" if name == "public" else name: build_source(
-            own, name, assembly.data, assembly.features
+            own, name, _read(own, name == "public").data, assembly.features
         )
         for own, name in wanted
     }

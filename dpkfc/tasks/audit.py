@@ -8,9 +8,9 @@ from typing import Annotated
 from dpkfc import registry
 from dpkfc.audit.findings import REFUTATION_LEVEL, Finding, Rows
 from dpkfc.errors import RunsFailedError, UsageError
-from dpkfc.experiment.assembly.data import load_private, load_with_roles
 from dpkfc.experiment.assembly.devices import choose_device
 from dpkfc.experiment.assembly.finding import digest_of
+from dpkfc.experiment.assembly.reading import read
 from dpkfc.experiment.assembly.record import tracked_run
 from dpkfc.experiment.config.identity import label, settings
 from dpkfc.experiment.config.schema import Config
@@ -75,9 +75,8 @@ def _refuse_unsuitable(config: Config) -> None:
         )
     if config.method.fedavg and config.fedavg.quantile and kind in ("mechanism", "one_run"):
         raise UsageError(f"audit={kind} needs a fixed clip norm. Leave fedavg.quantile out.")
-    if kind != "file":
-        load_with_roles(config)
-    if kind in ("clipbkd", "membership") and not load_private(config).test:
+    data = None if kind == "file" else read(config).require_roles("task=audit").data
+    if kind in ("clipbkd", "membership") and not (data and data.test):
         raise UsageError(f"audit={kind} needs test rows. Set dataset.test_share above 0.")
     if config.rerun and getattr(config.launcher, "wait", True) is False:
         raise UsageError("rerun=true needs launcher.wait=true here, to replace all of the models")

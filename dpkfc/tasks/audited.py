@@ -24,11 +24,12 @@ from dpkfc.engine.independence import evaluating
 from dpkfc.errors import RunsFailedError, UsageError
 from dpkfc.evaluation.answers import answer_scores, answers_of
 from dpkfc.experiment.assembly.assemble import Assembly, assemble, build_model
-from dpkfc.experiment.assembly.data import load_private
 from dpkfc.experiment.assembly.devices import CPU
 from dpkfc.experiment.assembly.discovery import as_trained
+from dpkfc.experiment.assembly.finding import find
 from dpkfc.experiment.assembly.methods import build_source
 from dpkfc.experiment.assembly.objective import build_loss, evaluator_of, objective_of
+from dpkfc.experiment.assembly.reading import read
 from dpkfc.experiment.assembly.training import build_training
 from dpkfc.experiment.config.schema import Config
 from dpkfc.experiment.runs.audit_record import FOLDER
@@ -37,8 +38,6 @@ from dpkfc.models.trainable import without_adapters
 from dpkfc.options import Component
 from dpkfc.precondition.probes import ProbeSource
 from dpkfc.privacy.streams import Streams
-from dpkfc.releases.posterior.variational import Variational
-from dpkfc.releases.single import SingleRelease
 from dpkfc.tasks.rounds import PlannedRun, run_round, runs_here
 from dpkfc.tasks.train import set_aside
 from dpkfc.training.steps import Training
@@ -52,20 +51,16 @@ class AuditedRun(Target):
     """The `Target` that a config describes."""
 
     def __init__(self, config: Config, device: torch.device) -> None:
-        self._config, self.device, self.data = config, device, load_private(config)
+        self._config, self.device, self.data = config, device, (inputs := read(config)).data
         self.seed, self.delta, self.release = config.seed, config.delta, config.release
         self.batch_size = None if config.batch_size == "auto" else config.batch_size
         self.home = config.sweep_folder / FOLDER / "models"
         if config.audit.name == "mechanism":  # its weights have to stand still
             config = config.model_copy(update={"averaging": 0.0})
-        self._assembly, self.objective = (
-            assemble(config, self.data, device),
-            objective_of(self.data),
-        )
-        if (
-            isinstance(self._assembly.model, Variational | SingleRelease)
-            and config.audit.name != "file"
-        ):
+        self._assembly, self.objective = assemble(config, inputs, device), objective_of(self.data)
+        if config.audit.name == "file":  # it trains ordinary runs, and reads only their folders
+            return
+        if not self._assembly.release.moves_weights:
             raise UsageError(f"model={config.model.name} is audited from its file. Use audit=file.")
         self.training = self._assembly.training
         self.loss = build_loss(self._assembly.config, self.data)
@@ -74,16 +69,12 @@ class AuditedRun(Target):
         self._assembly.fit(training, fetch)
 
     def anew(self, loss_fn: LossFn, streams: Streams, edit: Edit | None = None) -> Training:
-        config, model, features = (
-            self._assembly.config,
-            self.training.model,
-            self._assembly.features,
-        )
+        config, model = self._assembly.config, self.training.model
         with tempfile.TemporaryDirectory() as folder:
-            if edit:  # the config names it too, for parts that load the data themselves
+            if edit:  # the config names it, for a user's parts that load the data themselves
                 config = config.model_copy(update={"edit_path": str(edit.save(Path(folder)))})
-            data = load_private(config)
-            return build_training(config, data, model, self.device, features, loss_fn, streams)
+            inputs = read(config) if edit else self._assembly.inputs
+            return build_training(config, inputs, model, self._assembly.features, loss_fn, streams)
 
     def probes(self, kind: str) -> ProbeSource:
         return build_source(self._config, kind, self.data, self._assembly.features)
@@ -149,7 +140,7 @@ class AuditedRun(Target):
     def _finished(self, model: PlannedRun) -> Assembly:
         if (state := load_checkpoint(model.folder.path)) is None:
             raise UsageError(f"{model.folder.path} has no checkpoint. Delete it to train it again.")
-        assembly = assemble(model.config, load_private(model.config), self.device)
+        assembly = assemble(model.config, read(model.config), self.device)
         assembly.training.model.load_state_dict(state["model"])
         return assembly
 
@@ -176,7 +167,7 @@ class AuditedRun(Target):
 
     def movement(self, model: PlannedRun) -> dict[str, Tensor]:
         saved = safetensors.torch.load_file(model.folder.path / WEIGHTS)
-        data = load_private(as_trained(model.config, model.folder))
+        data = as_trained(find(model.config))
         initial = without_adapters(build_model(model.config, data, CPU, False)).state_dict()
         moves = {name: saved[name].double() - x.double() for name, x in initial.items()}
         found = {f"class {name}": torch.ones(1) for name in data.class_names or ()}

@@ -1,6 +1,6 @@
 """task=benchmark."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from statistics import median
 from typing import Annotated, Literal
@@ -8,14 +8,13 @@ from typing import Annotated, Literal
 import torch
 from torch import nn
 
-from dpkfc.data import Data
 from dpkfc.engine.examples import synthetic_like
 from dpkfc.errors import UsageError
 from dpkfc.experiment.assembly.assemble import build_model
-from dpkfc.experiment.assembly.data import load_with_roles
 from dpkfc.experiment.assembly.devices import choose_device
 from dpkfc.experiment.assembly.objective import autocast_of, build_loss
 from dpkfc.experiment.assembly.plan import size_of_run
+from dpkfc.experiment.assembly.reading import Inputs, read
 from dpkfc.experiment.assembly.training import build_training
 from dpkfc.experiment.benchmark.device import check_device
 from dpkfc.experiment.benchmark.timing import Measurement, measure
@@ -60,7 +59,9 @@ def benchmark(
         raise UsageError("dry_run does not apply to task=benchmark; fast=true gives a short one")
     device = choose_device(config)
     require_writable(config.sweep_folder)
-    data = load_with_roles(config).resident(device)
+    public = any(_METHODS[name][1] == "public" for name in contenders)
+    inputs = read(config, public=public).require_roles("task=benchmark")
+    inputs = replace(inputs, data=(data := inputs.data.resident(device)))
     _, batch_size, epochs = size_of_run(config.model_copy(update={"fast": False}), data.train.units)
     sized = {"batch_size": batch_size, "epochs": float(epochs), "steps": None}
     config = config.model_copy(update=sized)
@@ -84,7 +85,7 @@ def benchmark(
         has_convolutions = any(isinstance(x, nn.Conv2d) for x in model.modules())
         formats = ["contiguous"] + ["channels_last"] * has_convolutions
     del model
-    build = partial(_trainer, config, data, device)
+    build = partial(_trainer, config, inputs, device)
     results = measure(
         build, names, formats, device, *((2, 2) if config.fast else (steps, runs)), memory
     )
@@ -118,10 +119,15 @@ def benchmark(
 
 
 def _trainer(
-    config: Config, data: Data, device: torch.device, name: str, form: str, always_refreshing: bool
+    config: Config,
+    inputs: Inputs,
+    device: torch.device,
+    name: str,
+    form: str,
+    always_refreshing: bool,
 ) -> Trainer:
     is_opacus, (preconditioner, probes) = name.startswith("opacus"), _METHODS[name]
-    is_private = not is_opacus and name != "nonprivate"
+    data, is_private = inputs.data, not is_opacus and name != "nonprivate"
     method = Method(name=name, private=is_private, preconditioner=preconditioner, probes=probes)
     period = 1e-12 if always_refreshing else config.kfac.refresh_epochs or config.epochs
     kfac = config.kfac.model_copy(update={"refresh_epochs": period})
@@ -132,7 +138,7 @@ def _trainer(
     # One key gives all of them the same batches, whose sizes would otherwise blur the ratios.
     streams = Streams(Streams.create(config.seed).key, secure=name.endswith("release"))
     config = config.model_copy(update=changes | own)
-    training = build_training(config, data, model, device, streams=streams)
+    training = build_training(config, inputs, model, streams=streams)
     fetch = data.fetcher(data.train, device)
     if is_opacus:
         loss, ghost = build_loss(config, data), name == "opacus_ghost"

@@ -5,6 +5,7 @@ from typing import Annotated
 from dpkfc.errors import UsageError
 from dpkfc.experiment.assembly.mechanisms import build_mechanism
 from dpkfc.experiment.assembly.plan import build_plan
+from dpkfc.experiment.assembly.reading import read
 from dpkfc.experiment.assembly.steps import build_clipping
 from dpkfc.experiment.config.identity import settings
 from dpkfc.experiment.config.schema import Config
@@ -39,7 +40,8 @@ def budget(
     if theta:
         noise = 1 / ((k + 1) * theta * clip)
         config = config.model_copy(update={"epsilon": None, "noise_multiplier": noise})
-    plan = build_plan(config, dataset_size, steps)
+    inputs = None if dataset_size and not config.parent.path else read(config, public=False)
+    plan = build_plan(config, inputs, dataset_size, steps)
     schedule = plan.schedule
     epsilon, accountant = plan.spent(schedule.steps)
     note = "" if plan.accountant in accountant else f" ({plan.accountant} gave no tighter bound)"

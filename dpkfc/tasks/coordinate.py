@@ -4,6 +4,7 @@ import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,8 +20,8 @@ from dpkfc.errors import UsageError
 from dpkfc.experiment.assembly.assemble import assemble
 from dpkfc.experiment.assembly.devices import choose_device
 from dpkfc.experiment.assembly.finding import as_stored
-from dpkfc.experiment.assembly.objective import evaluator_of
 from dpkfc.experiment.assembly.plan import user_level
+from dpkfc.experiment.assembly.reading import Inputs, named_public, read, reads_public
 from dpkfc.experiment.assembly.record import describe, initial_result, statement_of, tracked_run
 from dpkfc.experiment.assembly.sites import OUR_VERSION, hash_of, terms_of
 from dpkfc.experiment.assembly.training import require_guarantee
@@ -29,7 +30,6 @@ from dpkfc.experiment.config.schema import Config
 from dpkfc.experiment.runs.checkpoint import LATEST
 from dpkfc.experiment.runs.folder import RunFolder, require_writable
 from dpkfc.experiment.runs.recorder import Recorder
-from dpkfc.experiment.runs.scoring import Scorer
 from dpkfc.experiment.runs.session import Session
 from dpkfc.experiment.runs.signals import interrupted_by_signals
 from dpkfc.files import read_versioned, write_json
@@ -39,9 +39,8 @@ from dpkfc.privacy.schedule import RoundSchedule
 from dpkfc.registry import datasets, option, tasks
 from dpkfc.releases.federated.coordinator import Federation
 from dpkfc.releases.federated.wire import Letter, packed
-from dpkfc.tasks.train import claim, is_complete, session_options
+from dpkfc.tasks.train import claim, is_complete, scorer_of
 from dpkfc.terminal import warn
-from dpkfc.training.loop import Hook
 
 VERSION = 1
 FILE = "sites.json"
@@ -71,16 +70,17 @@ def coordinate(
     config = as_stored(config, lambda _: sites)
     result = initial_result(config, sites)
     folder = RunFolder(config.sweep_folder / result["run_id"])
-    if is_complete(config, folder):
+    remote = partial(_Remote, config, link, folder, [*named])
+    if is_complete(config, folder, lambda: remote().data()):
         return
     if config.dry_run:
         print(f"would coordinate {listing([*named])} at {address}")
         return
     with interrupted_by_signals(), contextlib.ExitStack() as held:
-        if claim(config, folder, held):
+        if claim(config, folder, held, lambda: remote().data()):
             held.enter_context(link.serving(address, certificate, key))
             print(f"listening at {address} for {listing([*named], 20)}", flush=True)
-            _train(config, _Remote(config, link, folder, [*named]), folder, result)
+            _train(config, remote(), folder, result)
 
 
 def _without_files(config: Config, sites: int) -> Config:
@@ -174,21 +174,17 @@ def _agreed(own: Mapping[str, Any], replies: Mapping[str, bytes]) -> dict[str, A
 
 
 def _train(config: Config, sites: _Remote, folder: RunFolder, result: dict[str, Any]) -> None:
-    data, device = sites.data(), choose_device(config)
-    assembly = assemble(config, data, device, sites)
+    data = sites.data()
+    if reads_public(config):
+        public = read(config).data.public if config.public_share else named_public(config)
+        data = replace(data, public=public)
+    assembly = assemble(config, Inputs(data, data), choose_device(config), federation=sites)
     if not (folder.path / LATEST).exists():
         assembly.warm_up()
 
     def opening(plan: PrivacyPlan | None) -> dict[str, Any]:
-        return describe(config, assembly.config, data, folder, statement_of(config, plan))
-
-    training, options = assembly.training, session_options(config, assembly.training)
-    scorer = Scorer(options, data, evaluator_of(config, data), config.text.beams)
-
-    def fit(*hooks: Hook) -> None:
-        assembly.fit(training, data.fetcher(data.train, device), *hooks)
-        sites.finish(training.model)  # before the run is complete, so that a restart repeats it
+        return describe(config, assembly, folder, statement_of(config, plan))
 
     # Waiting for sites can take long, so a signal stops it at once. Each round is saved already.
     with (recorder := Recorder(folder, result, tracked_run(config), opening)):
-        Session(training, scorer, recorder, set()).run(fit, assembly.model)
+        Session(assembly.release, scorer_of(assembly, data), recorder, set()).run(assembly.model)

@@ -24,7 +24,7 @@ def curve(
     from dpkfc.experiment.report import inference
     from dpkfc.experiment.report.artifacts import write_artifacts
 
-    run = trained(config, "convcnp").path
+    run = trained(config, "convcnp").folder.path
     model, epsilon = load(run), finished_result(run)["epsilon"]
     table: Any = table_of(model.schema.encoder)
     axes = [torch.linspace(-1, 1, points, dtype=torch.float64)] * len(table.columns)

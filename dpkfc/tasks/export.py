@@ -9,7 +9,8 @@ from dpkfc import migrations
 from dpkfc.data import schema as schemas
 from dpkfc.data.schema import Schema
 from dpkfc.errors import UsageError
-from dpkfc.experiment.assembly.data import ledger_of, load_private
+from dpkfc.experiment.assembly.accounts import ledger_of
+from dpkfc.experiment.assembly.reading import read
 from dpkfc.experiment.assembly.record import label_exposure
 from dpkfc.experiment.config.builders import load_builders
 from dpkfc.experiment.config.schema import Config
@@ -99,7 +100,7 @@ def _of_earlier_version(
     folder: Path, trained: Config, result: dict[str, Any]
 ) -> tuple[Schema, dict[str, Any]]:
     """Such a run saved neither its schema nor the hash of its weights."""
-    data = load_private(trained, by_position=True)
+    data = read(trained, public=False, by_position=True).data
     if data.fingerprint != result["data_fingerprint"]:
         raise UsageError(
             f"{folder} has no schema.json, and its data has changed since, so its inputs are "

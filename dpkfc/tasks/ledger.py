@@ -7,8 +7,8 @@ from dpkfc.data.source import Source
 from dpkfc.data.storage import locate
 from dpkfc.data.tables.reader import marks_of
 from dpkfc.data.tables.rows import TableFile
-from dpkfc.experiment.assembly.budget import subject_of
-from dpkfc.experiment.assembly.data import ledger_of
+from dpkfc.experiment.assembly.accounts import ledger_of, subject_of
+from dpkfc.experiment.assembly.reading import read
 from dpkfc.experiment.config.schema import Config
 from dpkfc.privacy.ledger.account import Account
 from dpkfc.privacy.ledger.store import Subject
@@ -36,7 +36,7 @@ def _subject(config: Config) -> Subject:
     if dataset.ledger:
         return Subject("", "", np.zeros(0, np.uint64), dataset.ledger)
     if dataset.name != "csv" or "label" in options or "path" not in options:
-        return subject_of(config)
+        return subject_of(config, read(config, public=False).source)
     path = str(options["path"])
     reading = {key: options[key] for key in ("encoding", "quotes") if key in options}
     source = Source(header=options.get("columns"), decimal=options.get("decimal"))

@@ -11,13 +11,12 @@ from dpkfc import registry
 from dpkfc.errors import RunsFailedError, UsageError
 from dpkfc.escape import plain
 from dpkfc.experiment.assembly.assemble import assemble
-from dpkfc.experiment.assembly.budget import preview
-from dpkfc.experiment.assembly.data import load_private
+from dpkfc.experiment.assembly.charging import preview
 from dpkfc.experiment.assembly.devices import CPU, check_device_name, choose_device
-from dpkfc.experiment.assembly.finding import as_stored, fingerprints, require_resumable
+from dpkfc.experiment.assembly.finding import find, require_resumable
 from dpkfc.experiment.assembly.plugins import warn_of_changed_code
 from dpkfc.experiment.config.compose import KEYS, typed_overrides
-from dpkfc.experiment.config.identity import label, run_id, settings
+from dpkfc.experiment.config.identity import label, settings
 from dpkfc.experiment.config.schema import Config
 from dpkfc.experiment.report.settings import differing, shown
 from dpkfc.experiment.runs.folder import RunFolder, require_writable
@@ -67,13 +66,13 @@ def launch(configs: Sequence[Config], advise: bool = True) -> None:
         if run.state != "running" and (runs[run.run_id].rerun or not _is_done(run))
     }
     training = [
-        (config, run.folder)
+        config
         for run in before
         if (config := due.get(run.run_id)) and (config.rerun or run.state != "finished")
     ]
-    for config, _ in training:
-        require_resumable(config)
-    totals = preview(training)
+    for config in (config for config in training if config.release):
+        require_resumable(find(config))
+    totals = preview(find(config) for config in training if config.release)
     if first.dry_run:
         header, names = _varying_values(configs, runs)
         rows = ((*names[x.run_id], x.state, "run" if x.run_id in due else "skip") for x in before)
@@ -104,11 +103,11 @@ def validated(configs: Sequence[Config]) -> dict[str, Config]:
         try:
             registry.tasks.options(config.task)
             (choose_device if config.launcher.name == "local" else check_device_name)(config)
-            config = as_stored(config)
-            runs.setdefault(run_id(config, fingerprints(config)), config)
-            if (kind := repr(settings(config) | {"seed": None})) not in built:
+            run = find(config)
+            runs.setdefault(run.folder.path.name, run.config)
+            if (kind := repr(settings(run.config) | {"seed": None})) not in built:
                 built.add(kind)
-                assemble(config, load_private(config), CPU)
+                assemble(run.config, run.inputs, CPU)
         except UsageError as error:
             problems.setdefault(str(error), label(config))
     if problems:

@@ -20,7 +20,7 @@ def posterior(config: Config) -> None:
     from dpkfc.experiment.report.artifacts import write_artifacts
     from dpkfc.experiment.report.inference import forest
 
-    run = trained(config, "posterior").path
+    run = trained(config, "posterior").folder.path
     model, epsilon = load(run).module, finished_result(run)["epsilon"]
     assert isinstance(model, Regression)
     fitted, folder = Posterior(model, model.in_own_units, epsilon), run / "posterior"

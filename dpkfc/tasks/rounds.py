@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dpkfc.errors import RunsFailedError, UsageError
-from dpkfc.experiment.assembly.finding import folder_of
+from dpkfc.experiment.assembly.finding import find
 from dpkfc.experiment.assembly.plugins import warn_of_changed_code
 from dpkfc.experiment.config.schema import Config
 from dpkfc.experiment.runs.folder import RunFolder
@@ -26,7 +26,7 @@ class PlannedRun:
     @classmethod
     def of(cls, config: Config) -> "PlannedRun":
         """Find a config's folder."""
-        return cls(config, folder_of(config))
+        return cls(config, find(config).folder)
 
 
 def runs_here(config: Config) -> bool:

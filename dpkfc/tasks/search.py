@@ -1,14 +1,14 @@
 """Tie a study to the runs of one config."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from dpkfc.errors import UsageError
-from dpkfc.experiment.assembly.data import load_private
-from dpkfc.experiment.assembly.finding import require_same_defaults
+from dpkfc.experiment.assembly.finding import Run, find, require_same_defaults
 from dpkfc.experiment.assembly.objective import evaluator_of
+from dpkfc.experiment.assembly.reading import read
 from dpkfc.experiment.config.builders import PARTS, options_under
 from dpkfc.experiment.config.compose import Point, varied
 from dpkfc.experiment.config.identity import settings
@@ -38,7 +38,7 @@ class Search:
     metric: str
 
     def __post_init__(self) -> None:
-        config, data = self.config, load_private(self.config)
+        config, data = self.config, read(self.config).data
         names = evaluator_of(config, data).names
         self.metric = self.metric or ("accuracy" if "accuracy" in names else "rmse")
         self.study = Study(self.space, self.metric, config.seed)
@@ -63,17 +63,18 @@ class Search:
         """Plan the run of a trial."""
         return PlannedRun.of(varied(self.config, point | self._as_trial))
 
-    def planned(self, trials: int) -> list[tuple[Config, RunFolder]]:
+    def planned(self, trials: int) -> Iterator[Run]:
         """List the trials that have begun, by replaying the search, and stand-ins for the rest."""
         replay = Study(self.space, self.metric, self.config.seed)
-        found: list[tuple[Config, RunFolder]] = []
-        while len(found) < trials:
-            if not (run := self.run_at((trial := replay.ask()).point)).folder.path.exists():
+        while trials:
+            run = find(varied(self.config, (trial := replay.ask()).point | self._as_trial))
+            if not run.folder.path.exists():
                 break
-            found.append((run.config, run.folder))
+            yield run
+            trials -= 1
             replay.tell(trial, run.folder, inspect(run.folder).state.removeprefix("finished"))
-        fresh = varied(self.config, self._as_trial), RunFolder(self.config.sweep_folder / FOLDER)
-        return found + [fresh] * (trials - len(found))
+        fresh = find(varied(self.config, self._as_trial))
+        yield from [replace(fresh, folder=RunFolder(self.config.sweep_folder / FOLDER))] * trials
 
 
 def _resolve(config: Config, overrides: Point) -> tuple[Point, Point]:

@@ -5,7 +5,7 @@ import io
 import secrets
 import shutil
 from collections.abc import Iterable
-from pathlib import Path
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel
@@ -13,10 +13,11 @@ from pydantic import BaseModel
 from dpkfc import migrations
 from dpkfc.data.spelling import column_name
 from dpkfc.errors import RunsFailedError, UsageError
-from dpkfc.experiment.assembly.budget import claim_of, preview
-from dpkfc.experiment.assembly.data import ledger_of, load_private
-from dpkfc.experiment.assembly.finding import digest_of, fingerprints, require_same_defaults
+from dpkfc.experiment.assembly.accounts import ledger_of
+from dpkfc.experiment.assembly.charging import claim_of, preview
+from dpkfc.experiment.assembly.finding import Run, digest_of, find, require_same_defaults
 from dpkfc.experiment.assembly.plan import build_plan
+from dpkfc.experiment.assembly.reading import read
 from dpkfc.experiment.assembly.record import warn_of_exposure
 from dpkfc.experiment.config.compose import Point, varied
 from dpkfc.experiment.config.schema import Config
@@ -72,7 +73,8 @@ def select(
     ends = ({key: x} for key, values in stated.items() for x in values or ())
     _require_alike(trial, [{"seed": trial.seed + 1}, *ends])
     home = RunFolder(config.sweep_folder / "selections" / digest_of(trial, repr(ranges)))
-    plan, is_new = build_plan(trial), not (home.path / _FILE).exists()
+    whole = replace(find(trial), folder=home)  # the selection, as the ledger sees it
+    plan, is_new = build_plan(trial, whole.inputs), not (home.path / _FILE).exists()
     if is_new:
         earlier = [*config.sweep_folder.glob("*"), *home.path.parent.glob(f"*/{_TRIALS}/*/*")]
         require_same_defaults(trial, ranges.ranges, earlier)
@@ -80,7 +82,7 @@ def select(
         f"about {trials:g} trials, each of epsilon "
         f"{format_epsilon(plan.guarantee(plan.schedule.steps).of_one_trial().epsilon)}, search "
         f"{', '.join(ranges.ranges)}. The best, and its choice, cost epsilon {config.epsilon:g}.",
-        *(preview([(trial, home)]) if is_new else []),
+        *(preview([whole]) if is_new else []),
         sep="\n",
         flush=True,
     )
@@ -93,8 +95,8 @@ def select(
             _save(home, draw)
         draw = _Draw.model_validate(read_versioned(home.path / _FILE, VERSION, _Draw))
         if not draw.is_decided:
-            warn_of_exposure(trial)
-            _charge(trial, home.path, draw)
+            warn_of_exposure(trial, whole.inputs)
+            _charge(whole, draw)
             _save(home, draw := _decided(trial, home, draw))
         _conclude(trial, home, draw)
 
@@ -106,7 +108,7 @@ def _as_trial(config: Config, trials: float, metric: str | None) -> Config:
     if config.has_sites or config.parent.path:
         raise UsageError("task=select cannot account for sites or a parent. Leave them out.")
     run = varied(config, {"task": "train"})
-    data = load_private(run)
+    data = read(run).data
     label = column_name((config.dataset.model_extra or {}).get("label") or "")
     if data.objective == "regression" and data.discovery and label in data.discovery.columns:
         raise UsageError(
@@ -129,7 +131,8 @@ def _require_alike(trial: Config, points: Iterable[Point]) -> None:
     """Raise unless each of these trials reads the same rows, and makes the same releases."""
 
     def cost(config: Config) -> object:
-        return fingerprints(config), build_plan(config).own_releases
+        run = Run.of(config, read(config))
+        return run.hashes, run.plan and run.plan.own_releases
 
     for point in points:
         is_fixed = any(key.partition(".")[0] in _FIXED for key in point)
@@ -199,7 +202,7 @@ def _conclude(trial: Config, home: RunFolder, draw: _Draw) -> None:
             shutil.rmtree(home.path / _TRIALS)
     if (result := winner.result()) is None:
         raise UsageError(f"this selection is finished, and its run {winner.path} has been moved")
-    _charge(run.config, winner.path, draw)
+    _charge(replace(find(run.config), folder=winner), draw)
     chosen = " ".join(f"{key}={value}" for key, value in draw.trials[0].items())
     print(f"\n{'selected':<{WIDTH}} {chosen}\n{summary(result)}\n{'folder':<{WIDTH}} {winner.path}")
     if fault := migrations.fault_of_selection(result, winner.path):
@@ -208,10 +211,10 @@ def _conclude(trial: Config, home: RunFolder, draw: _Draw) -> None:
         warn(doubt)
 
 
-def _charge(trial: Config, folder: Path, draw: _Draw) -> None:
-    """Enter the selection in the ledger, once. A further call points its entry at `folder`."""
-    if trial.release:
-        ledger_of(trial).reserve(claim_of(trial, build_plan(trial), folder, draw.reservation))
+def _charge(run: Run, draw: _Draw) -> None:
+    """Enter the selection in the ledger, once. A further call points its entry at `run`."""
+    if run.config.release:
+        ledger_of(run.config).reserve(claim_of(run, draw.reservation))
 
 
 def _save(home: RunFolder, draw: _Draw) -> None:

@@ -10,23 +10,20 @@ from dpkfc.data.schema import Schema
 from dpkfc.engine.batches import device_of
 from dpkfc.errors import UsageError
 from dpkfc.experiment.assembly.assemble import Assembly, assemble
-from dpkfc.experiment.assembly.budget import preview
-from dpkfc.experiment.assembly.data import load_private
+from dpkfc.experiment.assembly.charging import preview
 from dpkfc.experiment.assembly.devices import choose_device
-from dpkfc.experiment.assembly.finding import as_stored, fingerprints, require_resumable
-from dpkfc.experiment.assembly.objective import evaluator_of
+from dpkfc.experiment.assembly.finding import find, require_resumable
 from dpkfc.experiment.assembly.record import initial_result, open_record, tracked_run
 from dpkfc.experiment.assembly.sites import hash_of, terms_of
 from dpkfc.experiment.config.schema import Config
-from dpkfc.experiment.runs.folder import RunFolder, require_writable
+from dpkfc.experiment.runs.folder import require_writable
 from dpkfc.experiment.runs.recorder import Recorder
-from dpkfc.experiment.runs.scoring import Scorer
 from dpkfc.experiment.runs.signals import interrupted_by_signals
 from dpkfc.files import private_files
 from dpkfc.registry import option, tasks
 from dpkfc.releases.federated.site import REFUSALS, Site
 from dpkfc.releases.federated.wire import Letter
-from dpkfc.tasks.train import claim, is_complete, session_options
+from dpkfc.tasks.train import claim, is_complete, scorer_of
 from dpkfc.terminal import warn
 
 
@@ -42,22 +39,24 @@ def site(
     from dpkfc.releases.federated import flower
 
     require_writable(config.sweep_folder)
-    config = as_stored(config)
-    result, data = initial_result(config, fingerprints(config)), load_private(config)
-    folder = RunFolder(config.sweep_folder / result["run_id"])
-    if is_complete(config, folder):
+    run = find(config)
+    config, data, folder = run.config, run.inputs.data, run.folder
+    if is_complete(config, folder, lambda: data):
         return
-    require_resumable(config)
-    assembly = assemble(config, data, choose_device(config))
+    require_resumable(run)
+    assembly = assemble(config, run.inputs, choose_device(config), run.plan)
     if data.labels_unprotected or not Schema.of(data).is_complete:
         raise UsageError("sites need one stated schema. State dataset.classes, and every role.")
-    totals = preview([(config, folder)])
+    totals = preview([run])
     if config.dry_run:
         print(f"would answer {address}", *totals, sep="\n")
         return
     with private_files(config.release), interrupted_by_signals(), contextlib.ExitStack() as held:
-        if claim(config, folder, held):
-            opening = partial(open_record, config, assembly.config, folder)
+        if claim(config, folder, held, lambda: data):
+            result, opening = (
+                initial_result(config, run.hashes),
+                partial(open_record, run, assembly),
+            )
             held.enter_context(recorder := Recorder(folder, result, tracked_run(config), opening))
             flower.serve(address, key, authority, _SiteRun(config, assembly, recorder).answer)
 
@@ -70,8 +69,7 @@ class _SiteRun:
         self._terms, self._has_begun = terms_of(config, assembly.data), False
         data, self._started = assembly.prepare(), time.monotonic()
         self._fetch = data.fetcher(data.train, device_of(assembly.model))
-        options = session_options(config, self._training)
-        self._scorer = Scorer(options, data, evaluator_of(config, data), config.text.beams)
+        self._scorer = scorer_of(assembly, data)
         hooks = self._before_step, self._save
         self._site = Site(self._training, config.sites.bits, hash_of(self._terms), *hooks)
         state, charged = recorder.saved_state()
@@ -96,7 +94,7 @@ class _SiteRun:
 
     def _begin(self) -> None:
         if not self._has_begun:
-            self._recorder.begin(self._training, [])
+            self._recorder.begin(self._assembly.release, [])
             self._has_begun = True
 
     def _before_step(self, step: int) -> None:
@@ -105,12 +103,12 @@ class _SiteRun:
 
     def _save(self) -> None:
         self._recorder.save(self._site.state_dict() | {"model": self._training.model.state_dict()})
-        self._recorder.update(self._training, seconds=time.monotonic() - self._started)
+        self._recorder.update(self._training.gradient, seconds=time.monotonic() - self._started)
 
     def _finish(self) -> None:
         self._before_step(self._training.steps - 1)
         self._training.gradient.forfeit_until(self._training.steps)
         self._save()
         self._recorder.save_weights(self._assembly.model)
-        self._recorder.add_metrics([self._scorer.row(self._training, self._recorder)])
+        self._recorder.add_metrics([self._scorer.row(self._assembly.release, self._recorder)])
         self._recorder.complete()

@@ -7,11 +7,10 @@ import torch
 
 from dpkfc.data.spelling import listing
 from dpkfc.errors import UsageError
-from dpkfc.experiment.assembly.data import load_private
 from dpkfc.experiment.assembly.discovery import as_trained
-from dpkfc.experiment.assembly.finding import folder_of
+from dpkfc.experiment.assembly.finding import Run, find
 from dpkfc.experiment.config.schema import Config
-from dpkfc.experiment.runs.folder import RunFolder, require_writable
+from dpkfc.experiment.runs.folder import require_writable
 from dpkfc.files import private_files, write_text, writing
 from dpkfc.privacy.streams import Streams
 from dpkfc.registry import option, tasks
@@ -37,11 +36,11 @@ def synthesize(
 ) -> None:
     """Fit a generator to a table, write synthetic sets, and compare them with the real rows."""
     if output:  # now, and not when the budget is spent
-        _require_free(output, None if config.rerun else folder_of(config).path)
-    run = trained(config, "mixture", "aim")
-    _write_sets(run.path, output or run.path / "sets", sets, rows, config.seed)
+        _require_free(output, None if config.rerun else find(config).folder.path)
+    folder = (run := trained(config, "mixture", "aim")).folder.path
+    _write_sets(folder, output or folder / "sets", sets, rows, config.seed)
     with private_files():
-        _compare(config, run, load(run.path))
+        _compare(config, run, load(folder))
 
 
 @tasks.register("sample")
@@ -94,15 +93,15 @@ def _write_sets(source: Path, output: Path, sets: int, rows: int | None, seed: i
         warn("these sets have no guarantee, or noise from a seed. Do not share them.")
 
 
-def _compare(config: Config, run: RunFolder, model: Model) -> None:
+def _compare(config: Config, run: Run, model: Model) -> None:
     from dpkfc.experiment.report.synthetic import comparison_page
 
-    data, generator = load_private(as_trained(config, run)), model.generator
+    data, generator = as_trained(run), model.generator
     coins, coding = torch.Generator().manual_seed(config.seed), generator.coding
     some = torch.randperm(len(data.train), generator=coins)[:_MOST_COMPARED]
     inputs, _ = data.fetcher(data.train, torch.device("cpu"))(some)
     real = coding.codes(torch.as_tensor(inputs))
     if coding.table.columns and len(real) >= 10:
         made = generator.sample(len(real), coins, coins)
-        write_text(run.path / "comparison.html", comparison_page(coding, real, made))
-        print(f"compared with the real rows, NOT PRIVATE: {run.path / 'comparison.html'}")
+        write_text(run.folder.path / "comparison.html", comparison_page(coding, real, made))
+        print(f"compared with the real rows, NOT PRIVATE: {run.folder.path / 'comparison.html'}")

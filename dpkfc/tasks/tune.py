@@ -7,7 +7,7 @@ from shlex import quote
 from typing import Annotated, Any
 
 from dpkfc.errors import RunsFailedError, UsageError
-from dpkfc.experiment.assembly.budget import preview
+from dpkfc.experiment.assembly.charging import preview
 from dpkfc.experiment.assembly.finding import digest_of
 from dpkfc.experiment.config.compose import folders_of, varied
 from dpkfc.experiment.config.identity import label
@@ -46,7 +46,7 @@ def tune(
         Search(run, space_around(run, space), metric or "") for run in validated(as_runs).values()
     ]
     # What the trials that are not yet charged would add, if each cost as much as the first.
-    planned = [run for x in searches if x.config.release for run in x.planned(trials)]
+    planned = (run for x in searches if x.config.release for run in x.planned(trials))
     print(CAVEAT, *preview(planned), sep="\n", flush=True)
     if first.dry_run:
         rows = [(label(s.config), trials, ", ".join(s.space.ranges)) for s in searches]

@@ -19,9 +19,9 @@ from dpkfc.data.tables.columns import Categories, Columns, Range
 from dpkfc.errors import UsageError
 from dpkfc.escape import spreadsheet
 from dpkfc.experiment.assembly.assemble import assemble
-from dpkfc.experiment.assembly.data import load_with_roles
 from dpkfc.experiment.assembly.devices import CPU
 from dpkfc.experiment.assembly.finding import digest_of
+from dpkfc.experiment.assembly.reading import read
 from dpkfc.experiment.assembly.sites import rows_of_sites
 from dpkfc.experiment.config.schema import Config
 from dpkfc.files import expanded, private_files, write_text, writing
@@ -185,7 +185,7 @@ def compare_twins(
             "task=twins reads the data without noise, and simulates mixtures. Set release=false, "
             "leave model and dry_run out, and guard its output as you guard the data."
         )
-    data = load_with_roles(config)
+    data = (inputs := read(config).require_roles("task=twins")).data
     if not (config.has_sites and data.test):
         raise UsageError("task=twins needs dataset.site or sites.count, and dataset.test_share")
     analysis = _Analysis.of(Schema.of(data), None, family)
@@ -199,8 +199,9 @@ def compare_twins(
 
     def published(number: int, rows: Split) -> list[Rows]:
         seed = Streams.create(config.seed).seed("party", number) % 2**40  # no two share noise
-        assembly = assemble(alone.model_copy(update={"seed": seed}), replace(data, train=rows), CPU)
-        assembly.fit(assembly.training, data.fetcher(rows, CPU))
+        own = replace(inputs, data=replace(data, train=rows))
+        assembly = assemble(alone.model_copy(update={"seed": seed}), own, CPU)
+        assembly.release.fit(data.fetcher(rows, CPU))
         print(f"site {number + 1} of {len(parties)} has published", flush=True)
         made: Any = assembly.model
         return [

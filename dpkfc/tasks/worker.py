@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dpkfc.errors import UsageError
-from dpkfc.experiment.assembly.finding import fingerprints
+from dpkfc.experiment.assembly.finding import find
 from dpkfc.experiment.assembly.plugins import outside_code, plugin_places
 from dpkfc.experiment.assembly.record import initial_result
 from dpkfc.experiment.config.builders import load_builders
@@ -25,7 +25,7 @@ JOB_VERSION = 1
 
 def job_of(config: Config) -> dict[str, Any]:
     """Describe a run so that another process can make it, whatever changes in the meantime."""
-    result = initial_result(config, fingerprints(config))
+    result = initial_result(config, find(config).hashes)
     paths = *folders_of(config), *(place.parent for place in plugin_places(config))
     return {
         "format_version": JOB_VERSION,
@@ -91,7 +91,7 @@ def _train(config: Config, job: dict[str, Any]) -> None:
 def _refuse_changes(config: Config, job: dict[str, Any]) -> None:
     now = outside_code(config)
     changed = [name for name, version in job["outside_code"].items() if now.get(name) != version]
-    result, keys = initial_result(config, fingerprints(config)), ("run_id", "data_fingerprint")
+    result, keys = initial_result(config, find(config).hashes), ("run_id", "data_fingerprint")
     if not changed and any(result[key] != job["initial_result"][key] for key in keys):
         changed = ["the data"]
     if changed:

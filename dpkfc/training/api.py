@@ -1,7 +1,6 @@
 """The Python interface."""
 
 import warnings
-from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -16,22 +15,18 @@ from dpkfc.engine.ranks import Ranks
 from dpkfc.engine.users import physical_slices
 from dpkfc.errors import UsageError
 from dpkfc.precondition.base import Preconditioner
-from dpkfc.precondition.kfac import Kfac
 from dpkfc.privacy.accounting import Accountant
+from dpkfc.privacy.ledger.named import Charges, NamedAccount
 from dpkfc.privacy.mechanisms import POISSON, Mechanism
-from dpkfc.privacy.plan import History, PrivacyPlan, UserLevel
+from dpkfc.privacy.plan import History, UserLevel
 from dpkfc.privacy.streams import Seed, Streams
 from dpkfc.privacy.users import Ids, Sampling, owners_of
 from dpkfc.training.augment import Augment
-from dpkfc.training.auto import trace_damping
+from dpkfc.training.planning import Auto, Planner, plan_run
 from dpkfc.training.private import PrivateGradient, ShardedGradient
-from dpkfc.training.refresh import factor_releases
-from dpkfc.training.sizes import batch_and_epochs
 from dpkfc.training.steps import PHYSICAL_BATCH_SIZE, PrivateTraining, only_optimized
-from dpkfc.training.untuned import Untuned, probes_at_hand
 
 EngineName = Literal["one_pass", "opacus"]
-Auto = Literal["auto"]
 
 
 def make_private(
@@ -62,6 +57,8 @@ def make_private(
     users: Ids | None = None,
     rows_per_user: int | None = None,
     sampling: Sampling = "users",
+    ledger: str | None = None,
+    budget: float | None = None,
 ) -> PrivateTraining:
     """Plan a private run. The model stays your own object, with no hooks or wrappers on it.
 
@@ -103,6 +100,9 @@ def make_private(
             sampled.
         sampling: "users" draws users, and clips the mean gradient of each. "examples" draws and
             clips rows, and pays for `rows_per_user` of them.
+        ledger: the name of an account in the ledger, which is charged before the first step. The
+            steps are then counted on disk, so a run that resumes from `state_dict()` pays once.
+        budget: the epsilon that all runs on that account may spend together.
 
     Example:
         >>> import torch, dpkfc
@@ -131,42 +131,25 @@ def make_private(
     if after.releases and not isinstance(seed, Streams | None):  # or it replays that run's noise
         seed = Streams.create(seed).branch(f"after {after}")
     units, owners, level = _units(dataset_size, users, rows_per_user, sampling)
-    if lr not in (None, "auto"):
-        raise UsageError(f"lr must be 'auto' or None, not {lr!r}. Give the optimizer its number.")
-    untuned = Untuned(model, partial(probes_at_hand, model, preconditioner, example))
-    with only_optimized(model, optimizer):
-        sizes = batch_and_epochs(units, batch_size, epochs, epsilon, delta, untuned.is_convex)
-        clip = untuned.clip() if clip == "auto" else clip
-    schedule = mechanism.schedule(units, *sizes)
-    plan = PrivacyPlan.create(
-        schedule,
-        clipping_of(clip, clipping),
+    planner = Planner(model, optimizer, preconditioner, example)
+    plan = plan_run(
+        mechanism.schedule(units, *planner.sizes(units, batch_size, epochs, epsilon, delta)),
+        clipping_of(planner.clip(clip), clipping),
+        preconditioner,
         epsilon=epsilon,
         noise_multiplier=noise_multiplier,
         delta=delta,
         accountant=accountant,
-        factor_releases=factor_releases(preconditioner, schedule),
         mechanism=mechanism,
         earlier=after,
         users=level,
     )
     checked = checked_engine(engine, model, optimizer, loss_fn, example, autocast)
     require_count("physical_batch_size", physical_batch_size)
-    if lr:
-        if any("initial_lr" in group for group in optimizer.param_groups):
-            raise UsageError(
-                "a scheduler has already read the optimizer's rate, and would undo lr='auto'. "
-                "Make it after make_private."
-            )
-        with only_optimized(model, optimizer):
-            rate = untuned.rate(optimizer, plan)
-        for group in optimizer.param_groups:
-            group["lr"] = rate
-    if (lr or level) and isinstance(preconditioner, Kfac) and preconditioner.trace_damping is None:
-        with only_optimized(model, optimizer):
-            preconditioner = preconditioner.damped(trace_damping(model, plan))
+    account, preconditioner = NamedAccount.of(ledger, budget), planner.settle(plan, lr)
     kind = ShardedGradient if is_sharded(model) else PrivateGradient
     gradient = kind(checked, plan, preconditioner, seed, physical_batch_size, owners)
+    gradient.charges = Charges(plan, "make_private", account) if account else None
     return PrivateTraining(gradient, optimizer, physical_batch_size, augment, averaging)
 
 

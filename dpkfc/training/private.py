@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,11 +14,13 @@ from dpkfc.engine.core import Engine
 from dpkfc.engine.views import View
 from dpkfc.errors import UsageError
 from dpkfc.precondition.base import Preconditioner
+from dpkfc.privacy.ledger.named import Charges
 from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.streams import Seed
 from dpkfc.training.class_weights import has_class_weights, warning_if_cancelled
 from dpkfc.training.gradient import Batches, Gradient
 from dpkfc.training.refresh import Preconditioning, preconditioning
+from dpkfc.training.spending import warn_of_lost_steps
 from dpkfc.training.unaccounted import StepWatch, permitted
 
 
@@ -28,9 +31,11 @@ class PrivateGradient(Gradient):
 
     Attributes:
         after_noise: functions that change the noised gradient in place, which costs no privacy.
+        charges: keeps the steps on record, unless the caller does.
     """
 
     plan: PrivacyPlan
+    charges: Charges | None = None
 
     def __init__(
         self,
@@ -63,7 +68,7 @@ class PrivateGradient(Gradient):
 
     @property
     def has_guarantee(self) -> bool:
-        return self.plan.noise_multiplier > 0 and not self.is_void
+        return super().has_guarantee and not self.is_void
 
     @property
     def is_void(self) -> bool:
@@ -97,6 +102,8 @@ class PrivateGradient(Gradient):
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict() | self.preconditioning.state_dict() | {"streams": self._mark}
+        if self.charges:
+            state["reservation"] = self.charges.reservation
         if self._watch.tripped:
             state["unaccounted_steps"] = True
         if self.filter.spent is not None and not self.streams.secure:
@@ -110,6 +117,9 @@ class PrivateGradient(Gradient):
         self.preconditioning.load_state_dict(state)
         if (step := state["steps"]) > before:
             self._go_on_from(step, state.get("streams"), state.get("unprotected_spending"))
+        if self.charges and "reservation" in state:
+            self.forfeit_until(self.charges.resume(state["reservation"]))
+            warn_of_lost_steps(self.steps_taken - step)
 
     def _follow(self, plan: PrivacyPlan) -> None:
         self.plan, self._sum = plan, plan.gradient_sum(self.streams)
@@ -131,6 +141,8 @@ class PrivateGradient(Gradient):
     def _gradients(
         self, batches: Batches, views: Sequence[View], fetch: Fetch | None, sizes: Tensor | None
     ) -> dict[str, Tensor]:
+        if self.charges:
+            self.ranks.from_leader(partial(self.charges.before_step, self.steps_taken))
         self.preconditioning.before(self.steps_taken, fetch)
         if not self.steps_taken and has_class_weights(self.engine.loss_fn):
             transforms = self.preconditioning.transforms

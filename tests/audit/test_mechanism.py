@@ -6,12 +6,11 @@ from dpkfc import registry
 from dpkfc.audit import bounds, canaries, neighbours
 from dpkfc.audit.mechanism import mechanism
 from dpkfc.errors import UsageError
-from dpkfc.experiment.assembly.data import load_private
 from dpkfc.experiment.config.compose import Composer
 from dpkfc.tasks.audited import AuditedRun
 from tests.audit import faults
 from tests.audit.audits import SMALL, failed, finding_of
-from tests.commands import ONE_OF_EACH_KIND, PLUGINS, config_of
+from tests.commands import ONE_OF_EACH_KIND, PLUGINS, config_of, data_of
 
 METHODS = sorted(Composer([PLUGINS]).files.options("method"))
 GAUSSIAN_STEP = "noise_multiplier=1 epochs=1 method=dp_sgd"
@@ -123,7 +122,7 @@ def test_a_fault_that_hides_at_first_is_caught(monkeypatch, fault, options, chec
 def test_a_users_probes_that_read_a_private_statistic_are_caught():
     @registry.probes.register("private_mean")
     def private_mean(config, data):
-        mean = data.prepare(load_private(config).train.inputs).mean(0)
+        mean = data.prepare(data_of(config).train.inputs).mean(0)
         return dpkfc.PublicData(mean + torch.rand(64, *data.shape, generator=torch.Generator()))
 
     finding = finding_of(SMALL, "method.probes=private_mean")

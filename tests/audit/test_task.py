@@ -10,12 +10,11 @@ from dpkfc.data import Split
 from dpkfc.data.edits import Edit
 from dpkfc.engine.batches import take
 from dpkfc.errors import UsageError
-from dpkfc.experiment.assembly.data import load_private
 from dpkfc.tasks.audited import AuditedRun
 from dpkfc.training.objectives import OBJECTIVES
 from tests.audit import faults
 from tests.audit.audits import SMALL, audit, finding_of, records
-from tests.commands import QUICK, config_of, run
+from tests.commands import QUICK, config_of, data_of, run
 from tests.report import wandb_files
 from tests.standins import write_bert, write_sst2
 
@@ -139,18 +138,18 @@ def test_a_blank_has_no_gradient(objective, targets):
 
 def test_an_edit_keeps_blanks_and_adds_rows(tmp_path):
     config = config_of(QUICK, [f"output_root={tmp_path}"])
-    whole = load_private(config).train
+    whole = data_of(config).train
     added = Split(take(whole.inputs, [9]) + 0.5, torch.tensor([7]))
     model = AuditedRun(config, torch.device("cpu")).model(
         "any", Edit(torch.tensor([3, 5]), 2, added)
     )
-    edited = load_private(model.config).train
+    edited = data_of(model.config).train
     assert edited.targets.tolist() == [*whole.targets[[3, 5]].tolist(), -100, -100, 7]
     assert torch.equal(edited.inputs[[0, 1, 4]], torch.cat([whole.inputs[[3, 5]], added.inputs]))
     (path,) = tmp_path.rglob("_edits/*")
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(UsageError, match="cannot be used"):
-        load_private(model.config)
+        data_of(model.config)
 
 
 @pytest.mark.parametrize(

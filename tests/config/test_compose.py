@@ -186,3 +186,8 @@ def test_the_help_fits_one_screen_and_leads_to_the_rest(capsys):
     assert max(map(len, lines)) <= 100
     assert lines[5].split()[0] == "epsilon=3.0"
     assert any("--help-all" in line for line in lines)
+
+
+def test_a_models_fixed_rate_is_for_the_default_optimizer_alone():
+    rates = [config_of("model=wavelet_linear", f"optimizer={x}").lr for x in ("sgd", "adam")]
+    assert rates == [1.0, "auto"]

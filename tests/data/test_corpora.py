@@ -15,15 +15,14 @@ from PIL import Image
 from dpkfc.data.spelling import bucket
 from dpkfc.data.texts.words import BagOfWords
 from dpkfc.errors import UsageError
-from dpkfc.experiment.assembly.data import load_private
 from tests import standins
-from tests.commands import QUICK, config_of, finish, folders, result_of, start
+from tests.commands import QUICK, config_of, data_of, finish, folders, result_of, start
 
 WORDS = BagOfWords(10_000)
 
 
 def load(root, *parts):
-    return load_private(config_of("model=logreg", [f"data_root={root}"], *parts))
+    return data_of(config_of("model=logreg", [f"data_root={root}"], *parts))
 
 
 def assert_holds(split, rows):

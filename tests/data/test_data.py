@@ -14,8 +14,7 @@ from dpkfc.data.benchmarks import idx
 from dpkfc.data.benchmarks.download import download
 from dpkfc.data.public import PublicProbes
 from dpkfc.errors import UsageError
-from dpkfc.experiment.assembly.data import load_private
-from tests.commands import config_of, idx_bytes, write_idx
+from tests.commands import config_of, data_of, idx_bytes, write_idx
 
 IMAGES = "train-images-idx3-ubyte"
 
@@ -119,7 +118,7 @@ def test_a_further_row_moves_no_other_between_splits(size, seed):
 
 def test_the_validation_split_follows_split_seed_and_not_seed():
     whole, one, same, other = (
-        load_private(config_of(overrides))
+        data_of(config_of(overrides))
         for overrides in (
             "",
             "validation=0.25",

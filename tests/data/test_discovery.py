@@ -16,14 +16,13 @@ from dpkfc.data.tables.cells import Cells
 from dpkfc.data.tables.columns import Categories, content_of
 from dpkfc.data.tables.roles import Roles
 from dpkfc.errors import UsageError
-from dpkfc.experiment.assembly.data import load_private
-from dpkfc.experiment.assembly.plan import build_plan
+from dpkfc.experiment.assembly.finding import find
 from dpkfc.privacy.accounting import Releases, compose
 from dpkfc.privacy.guarantee import Guarantee
 from dpkfc.privacy.histograms import noisy_counts
 from dpkfc.privacy.streams import Streams
 from tests.audit.audits import records
-from tests.commands import config_of, folders, result_of, run, train, weights_of
+from tests.commands import config_of, data_of, folders, result_of, run, train, weights_of
 from tests.tables import VISIT_COLUMNS, VISITS, visits, write_table
 
 
@@ -76,7 +75,7 @@ def test_a_path_and_a_label_give_a_calibrated_model(tmp_path, table, capsys):
 
 
 def test_discovery_and_its_threshold_are_inside_the_budget(table):
-    plan = build_plan(config_of(VISITS, table, "epsilon=1"))
+    plan = find(config_of(VISITS, table, "epsilon=1")).plan
     first, second = plan.discovery
     assert first.failure == pytest.approx(1e-7)
     gaussians = plan.own_releases[0], Releases(first.noise_multiplier, 1.0, 1), second
@@ -111,7 +110,7 @@ def test_one_row_moves_each_columns_counts_by_at_most_one(tmp_path, monkeypatch,
     totals = []
     for name, extra in (("without", []), ("with", [",".join([cell] * 5 + ["1"])])):
         path = write_table(tmp_path / f"{name}.csv", rows + extra, "a,b,c,d,e,ill")
-        data = load_private(config_of(VISITS, path, "dataset.test_share=0"))
+        data = data_of(config_of(VISITS, path, "dataset.test_share=0"))
         data.discovery.run(data.train, [noisy_sum(0.0, 0)] * 2, 1e-7)
     for before, after in zip(totals[:2], totals[2:], strict=True):
         assert set(np.subtract(after, before)) <= {0, 1}
@@ -189,9 +188,7 @@ def test_a_label_too_rare_to_be_found_becomes_the_other_class(tmp_path):
 def test_a_column_that_gives_the_label_away_is_named(tmp_path):
     rows = [f"{row},{row.endswith('yes') * 3}" for row in visits(600)]
     with pytest.warns(UserWarning, match="column") as caught:
-        load_private(
-            config_of(VISITS, write_table(tmp_path / "t.csv", rows, VISIT_COLUMNS + ",drug"))
-        )
+        data_of(config_of(VISITS, write_table(tmp_path / "t.csv", rows, VISIT_COLUMNS + ",drug")))
     named = {str(x.message).split()[1]: "give it away" in str(x.message) for x in caught}
     assert named == {"drug": True, "id": False, "name": False}
 
@@ -234,9 +231,7 @@ def test_a_release_run_never_draws_its_roles_twice(tmp_path, capsys):
 def test_an_edited_roles_file_is_other_data(tmp_path, table):
     def fingerprint(text, name):
         (tmp_path / name).write_text(text)
-        return load_private(
-            config_of(VISITS, table, [f"dataset.roles={tmp_path / name}"])
-        ).fingerprint
+        return data_of(config_of(VISITS, table, [f"dataset.roles={tmp_path / name}"])).fingerprint
 
     assert fingerprint("ranges: {age: [0, 1000]}", "a") != fingerprint(
         "ranges: {age: [18, 90]}", "b"
@@ -258,7 +253,7 @@ def test_a_row_that_brings_in_a_column_moves_no_other_row(tmp_path, suffix):
         if suffix == "jsonl":
             lines = [json.dumps(x).replace('""', '"note"') for x in rows]
         (path := tmp_path / f"{name}.{suffix}").write_text("\n".join(lines))
-        return set(load_private(config_of(VISITS, [f"dataset.path={path}"])).train.keys.tolist())
+        return set(data_of(config_of(VISITS, [f"dataset.path={path}"])).train.keys.tolist())
 
     assert len(keys("without", "") ^ keys("with", "call back")) <= 1
 
@@ -280,14 +275,13 @@ def test_an_empty_label_is_not_one_of_the_others(tmp_path):
         "dataset.classes=[yes] dataset.other=[ill] dataset.ranges.age=[0,40] dataset.test_share=0"
     )
     assert (
-        load_private(config_of(VISITS, table, stated)).train.targets.tolist()
-        == [0, 1, -100, -100] * 10
+        data_of(config_of(VISITS, table, stated)).train.targets.tolist() == [0, 1, -100, -100] * 10
     )
 
 
 def test_a_mistyped_column_is_not_left_in_the_model(table):
     with pytest.raises(UsageError, match=r"names wieght, .* Did you mean weight"):
-        load_private(config_of(VISITS, table, "dataset.ignore=[id,wieght]"))
+        data_of(config_of(VISITS, table, "dataset.ignore=[id,wieght]"))
 
 
 @pytest.mark.parametrize(
@@ -297,7 +291,7 @@ def test_a_mistyped_column_is_not_left_in_the_model(table):
 def test_numbers_that_discovery_would_lose_are_pointed_out(tmp_path, form, hint):
     rows = [f"{form.format(n % 99)},{n % 2}" for n in range(200)]
     with pytest.warns(UserWarning, match=f"column x .*{hint}"):
-        load_private(config_of(VISITS, write_table(tmp_path / "t.csv", rows, "x,ill")))
+        data_of(config_of(VISITS, write_table(tmp_path / "t.csv", rows, "x,ill")))
 
 
 @pytest.mark.parametrize("objective", ["classification", "regression"])
@@ -307,7 +301,7 @@ def test_whatever_bin_the_noise_lifts_the_roles_can_be_used(
 ):
     """Among hundreds of empty bins, one stands out by chance in about a column in sixty."""
     path = write_table(tmp_path / "t.csv", [f"n{n},{n % 2}" for n in range(40)], "name,ill")
-    data = load_private(config_of(VISITS, path, f"dataset.objective={objective}"))
+    data = data_of(config_of(VISITS, path, f"dataset.objective={objective}"))
 
     def lifted(histograms, *arguments):
         found = noisy_counts(histograms, *arguments)

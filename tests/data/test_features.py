@@ -8,17 +8,17 @@ from torch import nn
 
 from dpkfc.errors import UnsupportedModelError, UsageError
 from dpkfc.experiment.assembly.assemble import assemble
-from dpkfc.experiment.assembly.data import load_private
 from dpkfc.experiment.assembly.devices import CPU
+from dpkfc.experiment.assembly.reading import read
 from dpkfc.models.classifier import Classifier
 from dpkfc.models.features import Features
 from tests import standins
-from tests.commands import QUICK, config_of, result_of, run, train, weights_of
+from tests.commands import QUICK, config_of, data_of, result_of, run, train, weights_of
 
 
 @pytest.fixture
 def digits():
-    return load_private(config_of("validation=0.2"))
+    return data_of(config_of("validation=0.2"))
 
 
 def features_of(folder, *layers):
@@ -49,7 +49,7 @@ def test_the_cache_goes_by_content(tmp_path, digits):
         return len(list(tmp_path.glob("*.npy")))
 
     assert files_after(features_of(tmp_path), digits) == 1  # all splits are cut from one table
-    assert files_after(features_of(tmp_path), load_private(config_of("split_seed=3"))) == 1
+    assert files_after(features_of(tmp_path), data_of(config_of("split_seed=3"))) == 1
     assert files_after(features_of(tmp_path, nn.Tanh()), digits) == 2
     other_weights = features_of(tmp_path)
     other_weights.model.backbone[1].bias += 1
@@ -130,14 +130,14 @@ def bert(tmp_path):
 @pytest.mark.parametrize("pooling", ["mean", "first", "pooled"])
 def test_texts_without_their_padding_give_the_same_features(bert, pooling):
     config = config_of(*bert, f"model.pooling={pooling}")
-    assembly = assemble(config, data := load_private(config), CPU)
+    assembly, data = assemble(config, read(config), CPU), data_of(config)
     expected = assembly.model.backbone(data.prepare(data.train.inputs))
     torch.testing.assert_close(assembly.prepare().train.inputs, expected)
 
 
 def test_a_run_on_features_saves_the_whole_model(tmp_path, bert):
     folder, config = train(tmp_path / "out", *bert), config_of(*bert)
-    model = assemble(config, data := load_private(config), CPU).model.eval()
+    model, data = assemble(config, read(config), CPU).model.eval(), data_of(config)
     model.load_state_dict(weights_of(folder))
     loss = nn.functional.cross_entropy(model(**data.prepare(data.test.inputs)), data.test.targets)
     assert result_of(folder)["test_loss"] == pytest.approx(loss.item(), rel=1e-4)

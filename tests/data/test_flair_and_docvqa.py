@@ -12,10 +12,9 @@ from sklearn.metrics import average_precision_score
 from dpkfc.data.benchmarks.inert_pickle import read_objects
 from dpkfc.errors import UsageError
 from dpkfc.evaluation.answers import answer_scores
-from dpkfc.experiment.assembly.data import load_private
 from dpkfc.training.objectives import Multilabel
 from tests.audit.audits import records
-from tests.commands import config_of, result_of, run, train
+from tests.commands import config_of, data_of, result_of, run, train
 
 FIRMS = [chr(ord("a") + n % 20) * (2 + n // 20 * 3) for n in range(40)]  # no two are alike
 
@@ -120,7 +119,7 @@ def documents(root):
 
 
 def test_flair_has_users_and_both_sets_of_labels(root):
-    data = load_private(
+    data = data_of(
         config_of("dataset=flair dataset.fine=true dataset.side=8", [f"data_root={root}"])
     )
     assert (data.train.units, data.test.units, data.objective) == (30, 5, "multilabel")
@@ -184,7 +183,7 @@ def test_a_pickle_is_read_and_never_run(tmp_path):
 
 
 def test_docvqa_has_providers_clients_and_boxes(root):
-    data = load_private(config_of("dataset=docvqa", *documents(root)))
+    data = data_of(config_of("dataset=docvqa", *documents(root)))
     assert (len(data.train), data.train.units, len({*data.train.sites}), len(data.test)) == (
         160,
         40,

@@ -15,11 +15,10 @@ from dpkfc import registry
 from dpkfc.data import Data, Split
 from dpkfc.data.holdout import held_by_content
 from dpkfc.errors import UsageError
-from dpkfc.experiment.assembly.data import load_private, load_public
 from dpkfc.experiment.config.compose import Composer
 from dpkfc.experiment.config.grid import grid
 from dpkfc.experiment.config.schema import BENCHMARKS
-from tests.commands import PLUGINS, config_of, words
+from tests.commands import PLUGINS, config_of, data_of, words
 from tests.tables import ROLES, patients, write_table
 
 COMPOSER = Composer([PLUGINS])
@@ -72,7 +71,7 @@ def plugin(rows, home):
 def splits(overrides):
     (point,) = grid(COMPOSER, words(overrides, "validation=0.25 public_share=0.25"))
     config = COMPOSER.config(point)
-    named = load_private(config).splits | {"public": load_public(config).train}
+    named = data_of(config).splits | {"public": data_of(config).public.train}
     return Counter(
         (name, x.numpy().tobytes(), int(y))
         for name, split in named.items()
@@ -104,7 +103,7 @@ def test_equal_rows_are_shared_out_and_purposes_are_independent():
 def test_the_split_follows_neither_the_ranges_nor_the_spelling(tmp_path):
     def held(rows, overrides="", **header):
         table = write_table(tmp_path / "t.csv", rows, **header)
-        return load_private(config_of(ROLES, table, overrides)).test.keys.tolist()
+        return data_of(config_of(ROLES, table, overrides)).test.keys.tolist()
 
     german = [row.upper().replace(",", ";").replace(".", ",") for row in patients()]
     plain = held(patients())
@@ -115,16 +114,16 @@ def test_the_split_follows_neither_the_ranges_nor_the_spelling(tmp_path):
 
 def test_stated_classes_fix_the_shape_and_the_order(tmp_path):
     table = write_table(tmp_path / "t.csv", [*patients(), "x,1,0.5,east,maybe"])
-    found = load_private(config_of(ROLES, table))
+    found = data_of(config_of(ROLES, table))
     assert (found.class_names, found.labels_unprotected) == (("maybe", "no", "yes"), True)
     with pytest.warns(UserWarning, match="left out 1 rows .* 'maybe'"):
-        stated = load_private(config_of(ROLES, table, "dataset.classes=[Yes,no]"))
+        stated = data_of(config_of(ROLES, table, "dataset.classes=[Yes,no]"))
     assert (stated.class_names, stated.labels_unprotected) == (("yes", "no"), False)
     assert torch.equal(stated.train.targets == 0, stated.train.inputs[:, 0, 1] > 0.01)
     assert len(stated.train) + len(stated.test) == 600
     for classes, message in (("[no,yse]", "'yse', where"), ("[no,No]", "each once")):
         with pytest.raises(UsageError, match=message):
-            load_private(config_of(ROLES, table, f"dataset.classes={classes}"))
+            data_of(config_of(ROLES, table, f"dataset.classes={classes}"))
 
 
 def test_only_public_data_counts_as_a_benchmark():

@@ -1,7 +1,7 @@
 import pytest
 
 from dpkfc.errors import UsageError
-from dpkfc.experiment.assembly.finding import fingerprints
+from dpkfc.experiment.assembly.finding import find
 from tests.commands import config_of
 
 NOTES = "dataset=csv dataset.path=private.csv dataset.label=ill dataset.text=note public=csv"
@@ -37,7 +37,7 @@ def _notes(tmp_path, monkeypatch):
 )
 def test_the_private_files_are_not_public_however_they_are_read(options):
     with pytest.raises(UsageError, match="is the private set itself"):
-        fingerprints(config_of(options, "text.words=public"))
+        find(config_of(options, "text.words=public"))
 
 
 @pytest.mark.parametrize("use", ["text.words=public", "method=dp_kfac_public"])
@@ -46,8 +46,8 @@ def test_the_private_files_are_not_public_however_they_are_read(options):
 )
 def test_a_few_private_texts_among_public_ones_are_noticed(use, files):
     with pytest.raises(UsageError, match="holds examples of the private set"):
-        fingerprints(config_of(NOTES, use, f"public_options.{files}"))
+        find(config_of(NOTES, use, f"public_options.{files}"))
 
 
 def test_short_texts_may_be_in_both():
-    assert fingerprints(config_of(NOTES, "text.words=public public_options.path=none.csv")).public
+    assert find(config_of(NOTES, "text.words=public public_options.path=none.csv")).hashes.public

@@ -20,10 +20,9 @@ from dpkfc.data.tables.cells import Cells
 from dpkfc.data.tables.table import table
 from dpkfc.data.texts.words import BagOfWords, words_of
 from dpkfc.errors import UsageError
-from dpkfc.experiment.assembly.data import load_private
 from dpkfc.experiment.config.compose import Composer
 from dpkfc.experiment.config.grid import grid
-from tests.commands import QUICK, result_of, train
+from tests.commands import QUICK, data_of, result_of, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*one example or none")
 
@@ -335,7 +334,7 @@ def test_headings_and_words_as_people_type_them(tmp_path):
     arguments = ["dataset=csv", f"dataset.path={path}", "dataset.label=ill, or not", *ranges]
     arguments += ["dataset.categories.kind=[${x},größer]", "dataset.classes=[<=5,>5]"]
     (point,) = grid(composer := Composer(), [*arguments, "dataset.test_share=0"], multirun=False)
-    data = load_private(composer.config(point))
+    data = data_of(composer.config(point))
     assert [*data.encoder.columns] == ["age_years", "cd4_minus", "cd4_plus", "grosse", "kind"]
     assert features(data)[0].tolist() == [-0.75, 0, 0, 0, -0.25, 0, -0.5, 0, 1, 0, 0]
     assert data.train.targets[:2].tolist() == [1, 0]

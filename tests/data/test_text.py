@@ -8,11 +8,10 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 from dpkfc.data.texts.tokens import Tokenized
 from dpkfc.data.texts.words import DocumentCounts
-from dpkfc.experiment.assembly.data import load_private
-from dpkfc.experiment.assembly.finding import fingerprints
+from dpkfc.experiment.assembly.finding import find
 from dpkfc.experiment.config.identity import run_id
 from tests import standins
-from tests.commands import QUICK, config_of, train
+from tests.commands import QUICK, config_of, data_of, train
 
 TEXT = st.lists(st.sampled_from(["aa", "bb", "cc", "dd", "ee"]), max_size=12).map(" ".join)
 
@@ -39,13 +38,13 @@ def test_weights_come_from_the_public_set_alone(tmp_path, words):
         )
 
     def first_row(config):
-        data = load_private(config)
+        data = data_of(config)
         return data.prepare(data.train.inputs[:1])
 
     base, more_private, more_public = config("a", 8, 8), config("b", 10, 8), config("c", 8, 12)
     assert torch.equal(first_row(base), first_row(more_private))
     assert not torch.equal(first_row(base), first_row(more_public))
-    assert run_id(base, fingerprints(base)) != run_id(more_public, fingerprints(more_public))
+    assert run_id(base, find(base).hashes) != run_id(more_public, find(more_public).hashes)
 
 
 def test_a_run_keeps_its_words_and_says_where_they_came_from(tmp_path):

@@ -10,10 +10,9 @@ from dpkfc.data.benchmarks.writing import DART, E2E
 from dpkfc.evaluation.evaluator import Evaluator
 from dpkfc.evaluation.generation import overlap_scores, write_texts
 from dpkfc.experiment.assembly.assemble import build_model
-from dpkfc.experiment.assembly.data import load_private
 from dpkfc.experiment.assembly.devices import CPU
 from dpkfc.training.objectives import NextToken
-from tests.commands import config_of, metrics_of, result_of, run, train
+from tests.commands import config_of, data_of, metrics_of, result_of, run, train
 from tests.standins import write_gpt2
 
 PAIRS = [
@@ -43,7 +42,7 @@ def small(tmp_path_factory):
 
 @pytest.mark.parametrize(("name", "source"), [("e2e", "name: Al, is: x"), ("dart", "Al: IS: x")])
 def test_only_the_reference_has_a_loss_and_references_are_grouped(small, name, source):
-    data = load_private(config_of(small, f"dataset={name} dataset.rows=10"))
+    data = data_of(config_of(small, f"dataset={name} dataset.rows=10"))
     inputs, targets = data.fetcher(data.test, CPU)(torch.tensor([0]))
     decode = data.prompts.tokenizer.decode
     assert len(data.train) == 10
@@ -76,7 +75,7 @@ def test_a_damaged_file_is_named(tmp_path, publisher, content):
 
 def test_batched_decoding_and_perplexity_equal_a_loop(small):
     config = config_of(small, "dataset=e2e trainable=all")
-    data = load_private(config)
+    data = data_of(config)
     model, prompts = build_model(config, data, CPU, False).eval(), data.prompts
     with torch.no_grad():
         for weight in model.parameters():  # or it repeats one letter

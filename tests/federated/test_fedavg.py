@@ -7,7 +7,7 @@ import torch
 
 from dpkfc.errors import UsageError
 from dpkfc.experiment.assembly.assemble import assemble
-from dpkfc.experiment.assembly.data import load_private
+from dpkfc.experiment.assembly.reading import read
 from tests.commands import assert_same_run, config_of, result_of, run, train, weights_of
 from tests.oracle import cross_entropy
 from tests.tables import STAYS, stays, write_table
@@ -19,7 +19,7 @@ def assembled(tmp_path, options, rows=None):
     config = config_of(
         SEEDED, write_table(tmp_path / f"{len(rows or ())}.csv", rows or stays(30)), options
     )
-    assembly = assemble(config, load_private(config), torch.device("cpu"))
+    assembly = assemble(config, read(config), torch.device("cpu"))
     return (
         assembly.training,
         assembly.data.fetcher(assembly.data.train, torch.device("cpu")),

@@ -18,13 +18,22 @@ from hypothesis import strategies as st
 
 import dpkfc
 from dpkfc.experiment.assembly.assemble import assemble
-from dpkfc.experiment.assembly.data import load_private
+from dpkfc.experiment.assembly.reading import read
 from dpkfc.experiment.assembly.sites import hash_of, terms_of
 from dpkfc.experiment.runs.folder import RunFolder
 from dpkfc.releases.federated.site import Site
 from dpkfc.releases.federated.wire import Letter, packed, unpacked
 from dpkfc.tasks.coordinate import _Remote
-from tests.commands import config_of, folders, result_of, run, train, wait_until, weights_of
+from tests.commands import (
+    config_of,
+    data_of,
+    folders,
+    result_of,
+    run,
+    train,
+    wait_until,
+    weights_of,
+)
 from tests.processes import spawn
 from tests.tables import HEADER, STAYS, stays, write_table
 
@@ -49,7 +58,7 @@ def test_anything_else_is_unreadable(content):
 
 def test_a_site_answers_each_round_once_and_never_past_its_budget(tmp_path):
     config = config_of(STUDY, write_table(tmp_path / "a.csv", stays()), "task=site task.key=k")
-    assembly = assemble(config, data := load_private(config), torch.device("cpu"))
+    assembly, data = assemble(config, read(config), torch.device("cpu")), data_of(config)
     site, fetch = Site(assembly.training, 32, "ours"), data.fetcher(data.train, torch.device("cpu"))
 
     def ask(number, weight=0.0, terms="ours"):
@@ -77,7 +86,7 @@ def test_each_simulated_site_adds_the_whole_noise(tmp_path):
         "sites.count=4"
     )
     config = config_of(STUDY, write_table(tmp_path / "a.csv", stays(400)), options)
-    training = assemble(config, data := load_private(config), torch.device("cpu")).training
+    training, data = assemble(config, read(config), torch.device("cpu")).training, data_of(config)
     next(training.batches())
     training.backward_with(data.fetcher(data.train, torch.device("cpu")))
     spread = float(torch.cat([p.grad.flatten() for p in training.model.parameters()]).std())
@@ -113,7 +122,7 @@ def test_bad_input(tmp_path, capsys, options, message):
 def test_a_round_without_a_gradient_is_never_silent(tmp_path, fault):
     options = "release=false sites.count=3 sites.per_round=1"
     config = config_of(STUDY, write_table(tmp_path / "a.csv", stays(200)), options)
-    training = assemble(config, data := load_private(config), torch.device("cpu")).training
+    training, data = assemble(config, read(config), torch.device("cpu")).training, data_of(config)
     federation, fetch = training.gradient._federation, data.fetcher(data.train, torch.device("cpu"))
     exchange, refusal = federation.exchange, Letter("refusal", {"reason": fault}).encoded()
 
@@ -144,7 +153,7 @@ def test_a_coordinator_cannot_claim_users_for_sites_that_protect_rows(tmp_path):
 
 def test_a_stopped_study_goes_on_once_all_have_upgraded(tmp_path):
     config = config_of(STUDY, write_table(tmp_path / "a.csv", stays()), "sites.count=1")
-    terms = terms_of(config, load_private(config))
+    terms = terms_of(config, data_of(config))
     stored = {"terms": terms | {"the version of dpkfc": "0.1.0"}, "units": {"north": 9}}
     (tmp_path / "sites.json").write_text(json.dumps({"format_version": 1} | stored))
     asked = _Remote(config, None, RunFolder(tmp_path), ["north"]).terms
@@ -155,7 +164,7 @@ def test_deleting_a_row_moves_none_at_another_site(tmp_path):
     def kept(rows):
         table = write_table(tmp_path / "a.csv", rows, "ward,ill,place")
         roles = "dataset.label=ill dataset.classes=[no,yes] dataset.categories.ward=[east,west]"
-        sites = load_private(config_of("dataset=csv dataset.site=place", roles, table)).train.sites
+        sites = data_of(config_of("dataset=csv dataset.site=place", roles, table)).train.sites
         return Counter(sites.tolist())
 
     rows = [f"east,{['no', 'yes'][n % 2]},{NAMES[n % 3]}" for n in range(900)]

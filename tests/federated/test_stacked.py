@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from dpkfc.experiment.assembly.assemble import assemble
-from dpkfc.experiment.assembly.data import load_private
 from dpkfc.experiment.assembly.devices import CPU
+from dpkfc.experiment.assembly.reading import read
 from dpkfc.releases.federated import fedavg
-from tests.commands import config_of
+from tests.commands import config_of, data_of
 
 
 @pytest.mark.parametrize(
@@ -20,7 +20,7 @@ from tests.commands import config_of
 )
 def test_stacked_users_match_the_loop_and_one_that_is_not_finite_harms_nobody(options, monkeypatch):
     config = config_of(options, "noise_multiplier=1 fedavg.lr=0.02")
-    training = assemble(config, data := load_private(config), CPU).training
+    training, data = assemble(config, read(config), CPU).training, data_of(config)
     training.gradient.preconditioning.before(0, None)
     sizes = torch.tensor([1, 7, 2, 12, 4, 9])
     inputs, targets = data.fetcher(data.train, CPU)(torch.arange(int(sizes.sum())))

@@ -141,3 +141,15 @@ def test_bad_input(tmp_path, capsys, options, message):
     with pytest.raises(SystemExit):
         run(tmp_path, ROLES, waves(tmp_path / "a.csv"), "task=curve", options)
     assert message in capsys.readouterr().err
+
+
+def test_a_release_that_was_lost_gives_no_empty_model(tmp_path, capsys, monkeypatch):
+    command = ROLES, waves(tmp_path / "a.csv"), "task=curve model.steps=1"
+    with monkeypatch.context() as patch:
+        patch.setattr("dpkfc.releases.curve.convcnp.Curve.fill", lambda *arguments: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            run(tmp_path, *command)
+    with pytest.raises(SystemExit, match="2"):
+        run(tmp_path, *command)
+    assert "stopped in its one release, which stays charged" in capsys.readouterr().err
+    assert result_of(train(tmp_path, *command, "rerun=true"))["ledger"]["runs"] == 2

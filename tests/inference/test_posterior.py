@@ -9,11 +9,11 @@ from torch.nn import functional
 import dpkfc
 from dpkfc.errors import UsageError
 from dpkfc.experiment.assembly.assemble import assemble
-from dpkfc.experiment.assembly.data import load_private
+from dpkfc.experiment.assembly.reading import read
 from dpkfc.releases.posterior.api import _OwnModel
 from dpkfc.releases.posterior.variational import ElboAscent
 from tests.audit.audits import audit
-from tests.commands import assert_same_run, config_of, folders, result_of, run, train
+from tests.commands import assert_same_run, config_of, data_of, folders, result_of, run, train
 from tests.federated.test_fedavg import stop_at
 from tests.oracle import cross_entropy
 from tests.tables import VISIT_COLUMNS, visits, write_table
@@ -82,7 +82,7 @@ def test_a_regressions_own_units_cancel_from_its_gradient(tmp_path, family):
     config = config_of(
         *table(tmp_path / "a.csv", family, 40), "model=posterior release=false epsilon=inf clip=1e9"
     )
-    training = assemble(config, data := load_private(config), torch.device("cpu")).training
+    training, data = assemble(config, read(config), torch.device("cpu")).training, data_of(config)
     next(training.batches())
     training.backward_with(fetch := data.fetcher(data.train, torch.device("cpu")))
     (features, targets), model = fetch(torch.arange(len(data.train))), training.model

@@ -4,17 +4,17 @@ import torch
 from dpkfc.data import Pixels
 from dpkfc.errors import UsageError
 from dpkfc.experiment.assembly.assemble import assemble, build_model
-from dpkfc.experiment.assembly.data import load_private
 from dpkfc.experiment.assembly.devices import CPU
+from dpkfc.experiment.assembly.reading import read
 from dpkfc.models.backbones import Refit
 from tests import standins
-from tests.commands import QUICK, config_of, train, weights_of
+from tests.commands import QUICK, config_of, data_of, train, weights_of
 
 
 def stepped(*parts):
     """The names of the parameters that one private step moves, and of all."""
     config = config_of(QUICK, "fast=true batch_size=3 kfac.probes=2", *parts)
-    assembly = assemble(config, load_private(config), CPU)
+    assembly = assemble(config, read(config), CPU)
     before = {name: value.clone() for name, value in assembly.model.state_dict().items()}
     data = assembly.prepare()
     next(assembly.training.batches())
@@ -60,7 +60,7 @@ def test_a_model_that_is_not_there(model):
 
 
 def test_images_reach_a_backbone_on_its_own_scale():
-    data = load_private(config_of())
+    data = data_of(config_of())
     assert data.pixels == Pixels(top=16)
     refit = Refit(data, 12, mean=[0.2, 0.4, 0.5], deviation=[0.1, 0.2, 0.5])
     found = refit(data.prepare(torch.full((1, 1, 8, 8), 8)))
@@ -79,5 +79,5 @@ def test_pooling_first_changes_no_result(tmp_path):
 
 def test_the_papers_cnn_has_its_size():
     config = config_of("dataset=random_images model=cnn")
-    model = build_model(config, load_private(config), CPU, channels_last=False)
+    model = build_model(config, data_of(config), CPU, channels_last=False)
     assert sum(p.numel() for p in model.parameters()) == 206_922

@@ -117,10 +117,10 @@ def test_a_killed_release_run_stays_charged_and_within_its_budget(tmp_path, caps
     (folder,) = folders(tmp_path)
     assert result_of(folder)["epsilon"] > 7.9  # never less than what the ledger has charged
     saved = load_checkpoint(folder)["training"]["steps"]
-    assert RunFolder(folder).charged_steps() >= max(saved, result_of(folder)["steps"])
+    assert RunFolder(folder).charged().steps >= max(saved, result_of(folder)["steps"])
     train(tmp_path, *RUN, overrides)
     result = result_of(folder)
-    assert result["steps"] == result["steps_planned"] == RunFolder(folder).charged_steps()
+    assert result["steps"] == result["steps_planned"] == RunFolder(folder).charged().steps
     assert 7.9 < result["epsilon"] <= 8
 
 
@@ -139,7 +139,7 @@ def test_bisr_refuses_to_resume_with_a_new_key(tmp_path, monkeypatch, capsys):
     with pytest.raises(SystemExit):
         run(tmp_path, *RUN, "release=true privacy=bisr")
     assert "cannot resume" in capsys.readouterr().err
-    assert RunFolder(folder).charged_steps() == load_checkpoint(folder)["training"]["steps"] == 4
+    assert RunFolder(folder).charged().steps == load_checkpoint(folder)["training"]["steps"] == 4
 
 
 @pytest.mark.slow
@@ -150,7 +150,7 @@ def test_a_kill_costs_a_release_few_steps_and_they_are_not_taken_again(
     overrides = "release=true optimizer=adam epochs=20 checkpoint_seconds=60"  # 114 steps
     spawn(run, tmp_path, *RUN, overrides, SIGNAL_AT=str(killed_in), SIGNAL="SIGKILL").join()
     (folder,) = folders(tmp_path)
-    assert RunFolder(folder).charged_steps() == killed_in
+    assert RunFolder(folder).charged().steps == killed_in
     result = result_of(train(tmp_path, *RUN, overrides))
     assert f"{lost} steps were lost" in capsys.readouterr().err
     assert (result["status"], result["steps_lost"]) == ("complete_with_lost_steps", lost)

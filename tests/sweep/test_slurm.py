@@ -245,6 +245,7 @@ def test_tuning_trials_run_as_arrays(tmp_path):
 
 def test_an_audits_models_run_as_one_array(tmp_path, capsys):
     options = "task=audit audit=membership audit.models=4 launcher=slurm launcher.mem_gb=2"
+    options += " lr=2 clip=0.1"
     run(tmp_path, QUICK, options)
     assert "epsilon claimed: 3; at least 0 " in capsys.readouterr().out
     (submission,) = tmp_path.glob("default/audits/models/_submissions/*")

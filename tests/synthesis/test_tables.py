@@ -11,7 +11,7 @@ import dpkfc
 from dpkfc.data.source import Source, Written
 from dpkfc.data.tables.columns import Columns, Range
 from dpkfc.experiment.assembly.assemble import assemble
-from dpkfc.experiment.assembly.data import load_private
+from dpkfc.experiment.assembly.reading import read
 from dpkfc.releases.synthesis.cells import Coding
 from tests.audit.audits import audit
 from tests.commands import config_of, folders, result_of, run, train
@@ -139,7 +139,7 @@ def test_the_mixture_is_a_distribution_whose_gradients_are_never_cut(tmp_path, o
     config = config_of(
         STATED, QUICK, write_table(tmp_path / "a.csv", patients()), "model=mixture", outcome
     )
-    assembly = assemble(config, load_private(config), torch.device("cpu"))
+    assembly = assemble(config, read(config), torch.device("cpu"))
     model = assembly.model
     model.mean.add_(3 * torch.randn_like(model.mean))
     model.stand_at(model.mean)

@@ -5,8 +5,8 @@ import json
 import pytest
 import safetensors
 
-from dpkfc.experiment.assembly.data import load_private, load_public, load_source
-from tests.commands import QUICK, config_of, metrics_of, result_of, run, train
+from dpkfc.experiment.assembly.reading import read
+from tests.commands import QUICK, config_of, data_of, metrics_of, result_of, run, train
 from tests.report import wandb_files
 from tests.tables import ROLES, patients, write_table
 
@@ -70,7 +70,7 @@ def test_a_run_says_what_it_read_and_what_is_unprotected(
     tmp_path, table, capsys, overrides, warning
 ):
     folder = train(tmp_path, RUN, table, overrides)
-    output, data = capsys.readouterr(), load_private(config_of(RUN, table))
+    output, data = capsys.readouterr(), data_of(config_of(RUN, table))
     read = f"read 600 rows: {len(data.train)} to train on, {len(data.test)} held out for testing\n"
     assert output.out.startswith(f"{read}2 classes: no, yes\n")
     assert warning in output.err
@@ -89,6 +89,7 @@ def test_all_rows_can_be_trained_on(tmp_path, table, capsys):
 @pytest.mark.slow
 def test_a_release_shows_no_hash_metric_or_name_where_it_should_not(tmp_path, table):
     overrides = "wandb.mode=offline public_share=0.2 method=dp_kfac_public shots=100"
+    overrides += " batch_size=128"
     folder, config = (
         train(tmp_path / "out", RUN, table, overrides),
         config_of(RUN, table, overrides),
@@ -96,7 +97,7 @@ def test_a_release_shows_no_hash_metric_or_name_where_it_should_not(tmp_path, ta
     run(tmp_path / "out", "task=report")
     files = [path for path in folder.parent.rglob("*") if path.is_file() and not path.is_symlink()]
     everything = b"".join(path.read_bytes() for path in files)
-    for data in (load_private(config), load_source(config), load_public(config)):
+    for data in (data_of(config), read(config).source, data_of(config).public):
         assert data.fingerprint[:8].encode() not in everything
     assert train(tmp_path / "b", RUN, table, overrides).name == folder.name
     elsewhere = [f"ledger_root={tmp_path}/ledgers"]

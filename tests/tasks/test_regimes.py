@@ -8,13 +8,14 @@ import pytest
 import torch
 
 from dpkfc.errors import UsageError
-from dpkfc.experiment.assembly.data import load_private, load_public
 from dpkfc.experiment.assembly.parent import history
+from dpkfc.experiment.assembly.reading import read
 from dpkfc.privacy.accounting import epsilon_bound
 from tests.commands import (
     PLUGINS,
     QUICK,
     config_of,
+    data_of,
     folders,
     metrics_of,
     result_of,
@@ -68,7 +69,7 @@ def test_every_mechanism_learns_within_its_budget(tmp_path, privacy, method):
         ("public_phase.steps=5", "other classes"),
         ("public_phase.patience=2 public_share=0.1", "needs public_phase.steps"),
         ("public_mix=0.5 public=digits", "is the private set itself"),
-        ("public_share=1e-9", "without rows"),
+        ("public_share=1e-9", "leaves no public examples"),
         ("parent.path=nowhere", "has no weights"),
         ("dataset=e2e", "needs a model that writes"),
     ],
@@ -81,8 +82,8 @@ def test_what_cannot_be_accounted_or_built_is_refused(tmp_path, capsys, override
 def test_public_rows_leave_the_private_set_and_its_accounting(tmp_path, capsys):
     overrides = "public_share=0.2 public_phase.steps=400 public_phase.patience=1"
     overrides += " optimizer=adamw lr=0.01 public_phase.lr=0.1"
-    config, whole = config_of(QUICK, overrides), load_private(config_of(QUICK)).train
-    private, public = load_private(config).train, load_public(config).train
+    config, whole = config_of(QUICK, overrides), data_of(config_of(QUICK)).train
+    private, public = data_of(config).train, data_of(config).public.train
     assert torch.equal(private.origin[1], ~public.origin[1])
     assert len(private) + len(public) == len(whole)
     folder = train(tmp_path, QUICK, overrides)
@@ -142,7 +143,7 @@ def test_a_parent_that_read_the_data_openly_is_refused(tmp_path, capsys, earlier
 def test_a_child_with_the_same_public_rows_may_hold_others_out(tmp_path):
     parent = train(tmp_path, QUICK, "public_share=0.1")
     child = config_of(QUICK, "public_share=0.1 validation=0.2", [f"parent.path={parent}"])
-    assert len(history(child).releases) == 1
+    assert len(history(child, read(child)).releases) == 1
 
 
 def test_a_declaration_clears_only_the_data_that_it_names(tmp_path):
@@ -163,7 +164,8 @@ def test_a_declaration_clears_only_the_data_that_it_names(tmp_path):
 
     def composed(data, declared):
         overrides = f"validation=0.1 split_seed=1 parent.other_data=[{declared}]"
-        return len(history(config_of(*data, overrides, [f"parent.path={second}"])).releases)
+        config = config_of(*data, overrides, [f"parent.path={second}"])
+        return len(history(config, read(config)).releases)
 
     assert composed(ours, "") == 2
     assert composed(ours, "theirs.npz") == composed(ours, "theirs.npz,ours.npz") == 1
@@ -213,7 +215,7 @@ def test_transfer_from_other_data_has_a_new_head_and_the_whole_budget(tmp_path, 
 
 @pytest.mark.slow
 def test_shots_are_nested_and_make_a_curve(tmp_path):
-    few, more = (load_private(config_of(f"shots={n}")).train for n in (2, 5))
+    few, more = (data_of(config_of(f"shots={n}")).train for n in (2, 5))
     assert more.targets.bincount().tolist() == [5] * 10
     assert all((more.inputs == row).flatten(1).all(1).any() for row in few.inputs)
     for shots in (2, 5):
@@ -241,7 +243,7 @@ def test_individual_epsilons_stay_below_the_guarantee(tmp_path):
 
 @pytest.mark.slow
 def test_public_analyses_are_open_to_a_release(tmp_path):
-    overrides = "release=true public_share=0.2 public_phase.steps=200"
+    overrides = "release=true public_share=0.2 public_phase.steps=200 clip=0.1"
     table, place = analysis(tmp_path, "curvature", overrides)
     assert place == "analyses"
     assert table.trace[1] < table.trace[0]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from dpkfc.cli import main
-from dpkfc.experiment.assembly.plan import build_plan
+from dpkfc.experiment.assembly.finding import find
 from dpkfc.experiment.runs.scoring import _merits
 from dpkfc.privacy.accounting import Releases, compose, renyi_divergence
 from dpkfc.privacy.ledger.place import ledger_root
@@ -38,7 +38,7 @@ def trained(monkeypatch):
 
     def watched(config):
         train_one(config)
-        results.append(rounds.folder_of(config).result())
+        results.append(find(config).folder.result())
 
     monkeypatch.setattr(rounds, "train", watched)
     monkeypatch.setattr(stats.poisson, "ppf", lambda share, mean: 3)
@@ -168,7 +168,7 @@ def test_the_number_of_trials_is_poisson_and_secret_in_a_release():
 @pytest.mark.slow
 def test_the_score_has_the_noise_that_is_charged(tmp_path):
     trial = "model=logreg steps=1 epsilon=1 validation=0.2 selection.trials=10 wandb.mode=disabled"
-    noise, errors = build_plan(config_of(trial)).selection.score.noise_multiplier, []
+    noise, errors = find(config_of(trial)).plan.selection.score.noise_multiplier, []
     for seed in range(12):
         result = result_of(train(tmp_path / str(seed), trial, f"seed={seed} method=dp_sgd"))
         rows = round(0.2 * result["subject"]["trained_rows"] / 0.8)

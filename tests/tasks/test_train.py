@@ -10,7 +10,6 @@ import yaml
 
 from dpkfc import registry
 from dpkfc.experiment.assembly.assemble import build_model
-from dpkfc.experiment.assembly.data import load_private
 from dpkfc.experiment.assembly.devices import CPU
 from dpkfc.experiment.config.compose import Composer
 from dpkfc.privacy.accounting import epsilon_bound
@@ -21,6 +20,7 @@ from tests.commands import (
     PLUGINS,
     QUICK,
     config_of,
+    data_of,
     folders,
     metrics_of,
     result_of,
@@ -80,7 +80,7 @@ def test_the_run_folder(tmp_path, capsys):
     }
     result, rows = result_of(folder), metrics_of(folder)
     config = config_of("validation=0.1")
-    data = load_private(config)
+    data = data_of(config)
     assert (
         result.items()
         >= {
@@ -212,7 +212,7 @@ def test_zero_gradients_move_the_weights_by_the_stated_noise(tmp_path, method, r
     overrides += " noise_multiplier=7 clip=0.3 lr=1 epochs=0.01"
     folder = train(tmp_path, MINE, QUICK, overrides)
     config = config_of(overrides, folders=[PLUGINS])
-    before = build_model(config, load_private(config), CPU, False).state_dict()
+    before = build_model(config, data_of(config), CPU, False).state_dict()
     moved = torch.cat(
         [(weight - before[name]).flatten() for name, weight in weights_of(folder).items()]
     )
@@ -271,7 +271,7 @@ def test_lora_weights_load_into_the_plain_model(tmp_path):
         train(tmp_path, QUICK, "model=tiny_vit trainable=lora"),
         config_of("model=tiny_vit"),
     )
-    data = load_private(config)
+    data = data_of(config)
     model = build_model(config, data, CPU, False)
     changed = {
         name

@@ -94,7 +94,7 @@ def test_the_least_loss_wins_and_one_trial_is_enough(tmp_path):
         run(tmp_path, *TUNE, f"task.metric=loss task.trials={count}")
     ((name, table),) = tables_of(tmp_path).items()
     winner = config_of(f"experiment={name}", folders=[tmp_path / "default" / "tuning"])
-    assert winner.lr == table.lr[table.score.idxmin()]
+    assert winner.lr_factor == table.lr_factor[table.score.idxmin()]
 
 
 def test_the_space():

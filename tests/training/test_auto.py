@@ -12,9 +12,9 @@ from torch import nn
 
 import dpkfc
 from dpkfc.experiment.assembly.assemble import assemble, build_model
-from dpkfc.experiment.assembly.data import load_private
 from dpkfc.experiment.assembly.devices import CPU
 from dpkfc.experiment.assembly.objective import stretched
+from dpkfc.experiment.assembly.reading import read
 from dpkfc.experiment.runs.progress import no_better_than_a_constant
 from dpkfc.models.trainable import head_of
 from dpkfc.options import flatten
@@ -23,7 +23,7 @@ from dpkfc.training import auto
 from dpkfc.training.metrics import of_classes, of_numbers
 from dpkfc.training.rehearsal import tolerated_noise
 from dpkfc.training.sizes import batch_and_epochs
-from tests.commands import QUICK, config_of, result_of, run, train
+from tests.commands import QUICK, config_of, data_of, result_of, run, train
 from tests.layers import small_cnn, small_images
 from tests.oracle import cross_entropy
 from tests.tables import ROLES, patients, write_table
@@ -76,7 +76,7 @@ def test_the_rate_leaves_the_intended_noise_in_an_output(tmp_path):
         "dataset.buckets.id=3000 dataset.ignore=[] epsilon=0.3 release=false "
         "privacy.accountant=rdp",
     )
-    assembly = assemble(config, data := load_private(config), CPU)
+    assembly, data = assemble(config, read(config), CPU), data_of(config)
     rows = data.fetcher(data.train, CPU)
     assembly.fit(assembly.training, lambda x: (rows(x)[0], torch.full_like(x, -100)))
     probes = next(data.probes.draw(128, torch.Generator()))[0]
@@ -91,7 +91,7 @@ def test_a_bag_of_words_tolerates_more_noise_and_still_cuts_no_gradient(tmp_path
         "text.features=3000 epsilon=0.3 release=false privacy.accountant=rdp",
         write_table(tmp_path / "t.csv", rows, "note,y"),
     )
-    assembly = assemble(config, data := load_private(config), CPU)
+    assembly, data = assemble(config, read(config), CPU), data_of(config)
     rows = data.fetcher(data.train, CPU)
     assembly.fit(assembly.training, lambda x: (rows(x)[0], torch.full_like(x, -100)))
     # A row with its bias has length sqrt(2), and so has the longest gradient in the two logits.
@@ -109,7 +109,7 @@ def test_the_stretched_loss_halves_the_rate_that_is_stable(tmp_path):
             f"noise_multiplier=0.01 release=false lr=auto clip={clip}",
             table,
         )
-        return assemble(config, load_private(config), CPU).config.lr
+        return assemble(config, read(config), CPU).config.lr
 
     assert (rate("auto"), rate(2)) == (1.9, 3.8)  # (1 + momentum) / (curvature x 2)
 
@@ -142,7 +142,7 @@ def test_a_head_on_frozen_features_needs_no_rate(tmp_path):
 @pytest.mark.parametrize(("optimizer", "rate"), [("sgd", 0.1), ("adam", 0.003)])
 def test_a_network_without_noise_gets_the_usual_rate_whatever_epsilon_is(optimizer, rate):
     configs = [config_of(f"method=nonprivate optimizer={optimizer} epsilon={x}") for x in (1, 8)]
-    one, other = (assemble(config, load_private(config), CPU) for config in configs)
+    one, other = (assemble(config, read(config), CPU) for config in configs)
     assert (one.config.lr, one.training.schedule) == (rate, other.training.schedule)
 
 
@@ -235,7 +235,7 @@ def test_bounded_outputs_get_a_usual_rate():
 def test_only_a_fresh_head_starts_from_zero():
     def head(model):
         config = config_of(f"model={model} trainable=head lr=auto")
-        return head_of(build_model(config, load_private(config), CPU, False))[-1].weight
+        return head_of(build_model(config, data_of(config), CPU, False))[-1].weight
 
     assert not head("logreg").any()
     assert head("mlp").all()
@@ -367,7 +367,7 @@ def damping_of(training):
 )
 def test_the_damping_follows_the_noise_under_auto_alone(overrides, multiple):
     config = config_of("noise_multiplier=3 steps=16 batch_size=100 kfac.probes=8", overrides)
-    found = damping_of(assemble(config, load_private(config), CPU).training)
+    found = damping_of(assemble(config, read(config), CPU).training)
     assert found == (multiple and pytest.approx(multiple * 3 / (100 * 16**0.5), rel=0.03))
 
 

@@ -13,12 +13,11 @@ from dpkfc.engine.batches import take, to_device
 from dpkfc.errors import UsageError
 from dpkfc.experiment.assembly import devices
 from dpkfc.experiment.assembly.assemble import build_model
-from dpkfc.experiment.assembly.data import load_private
 from dpkfc.experiment.assembly.devices import choose_device
 from dpkfc.experiment.benchmark.meters import Operations
 from dpkfc.privacy.noise import GaussianNoise
 from dpkfc.privacy.streams import Streams
-from tests.commands import config_of
+from tests.commands import config_of, data_of
 from tests.engine.test_layers import CASES
 from tests.layers import random_targets
 from tests.oracle import PRECONDITIONERS, cross_entropy, squared_error
@@ -75,7 +74,7 @@ def move_to_meta(private):
 def test_a_step_launches_few_kernels_and_never_waits(name, has_kfac, most):
     """ChaCha20 is counted apart, since a seeded run on a GPU does without it."""
     config = config_of(f"dataset=random_images dataset.size=8 model={name}")
-    model = build_model(config, load_private(config), torch.device("cpu"), channels_last=False)
+    model = build_model(config, data_of(config), torch.device("cpu"), channels_last=False)
     kfac = dpkfc.Kfac(dpkfc.PinkNoise((1, 28, 28)), probes=8, refresh_epochs=None)
     private = private_for(model, cross_entropy, 8, preconditioner=kfac if has_kfac else None)
     x, y = torch.randn(8, 1, 28, 28), torch.zeros(8).long()

@@ -12,17 +12,16 @@ from PIL import Image
 
 import dpkfc
 from dpkfc.errors import UsageError
-from dpkfc.experiment.assembly.data import load_private
 from tests.audit import faults
 from tests.audit.audits import audit, failed, finding_of
-from tests.commands import config_of, folders, result_of, run, train, write_idx
+from tests.commands import config_of, data_of, folders, result_of, run, train, write_idx
 from tests.tables import STAYS, VISIT_COLUMNS, VISITS, stays, visits, write_table
 
 SEEDED = "release=false lr=1.0 batch_size=40 epochs=2 privacy.accountant=rdp kfac.probes=64"
 
 
 def loaded(path, rows, *more):
-    return load_private(config_of(STAYS, write_table(path, rows), *more))
+    return data_of(config_of(STAYS, write_table(path, rows), *more))
 
 
 def test_removing_a_user_changes_no_other_users_side(tmp_path):
@@ -106,7 +105,7 @@ def test_arrays_and_images_have_users(tmp_path):
     np.savez(
         tmp_path / "a.npz", x=x, y=y, who=who, x_test=x[:4], y_test=y[:4], who_test=[10, 10, 11, 11]
     )
-    data = load_private(
+    data = data_of(
         config_of("dataset=npz dataset.user=who", [f"dataset.path={tmp_path / 'a.npz'}"])
     )
     assert (data.train.units, data.test.units) == (10, 2)
@@ -118,13 +117,11 @@ def test_arrays_and_images_have_users(tmp_path):
             Image.new("L", (4, 4), number).save(path)
         reader = "dataset=image_folder dataset.test_share=0", [f"dataset.path={tmp_path / place}"]
         assert (
-            load_private(config_of(*reader, f"dataset.user={place}"))
-            .train.owners.bincount()
-            .tolist()
+            data_of(config_of(*reader, f"dataset.user={place}")).train.owners.bincount().tolist()
             == [4] * 3
         )
     with pytest.raises(UsageError, match="names no user"):
-        load_private(config_of(*reader, "dataset.user=folder"))
+        data_of(config_of(*reader, "dataset.user=folder"))
 
 
 def test_qmnist_is_mnist_by_writer(tmp_path):

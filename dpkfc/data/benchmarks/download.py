@@ -2,19 +2,18 @@
 
 import http.client
 import sys
-import time
 import urllib.request
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from urllib.error import URLError
 
 from filelock import FileLock
+from tenacity import retry, retry_if_exception, stop_after_attempt, wait_exponential
 
 from dpkfc.errors import UsageError
 from dpkfc.files import write_atomically
 
 _TIMEOUT_SECONDS = 30
-_PAUSES = (0, 0.5, 2)  # seconds before each try
 
 
 def download(target: Path, urls: Sequence[str], is_intact: Callable[[bytes], bool]) -> None:
@@ -31,23 +30,32 @@ def download(target: Path, urls: Sequence[str], is_intact: Callable[[bytes], boo
         ) from None
 
 
+def _may_pass(error: BaseException) -> bool:
+    """A download that never began has no network, or no such file."""
+    return not (isinstance(error, URLError) and getattr(error, "code", 0) < 500)
+
+
+@retry(
+    stop=stop_after_attempt(3),
+    wait=wait_exponential(0.5),
+    retry=retry_if_exception(_may_pass),
+    reraise=True,
+)
+def _get(url: str, is_intact: Callable[[bytes], bool]) -> bytes:
+    print(f"downloading {url}", file=sys.stderr, flush=True)
+    with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
+        if not is_intact(content := response.read()):
+            raise OSError("wrong checksum")
+    return content
+
+
 def _fetch(target: Path, urls: Sequence[str], is_intact: Callable[[bytes], bool]) -> bytes:
     failures = []
     for url in urls:
-        for pause in _PAUSES:
-            time.sleep(pause)
-            print(f"downloading {url}{' again' * bool(pause)}", file=sys.stderr, flush=True)
-            try:
-                with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
-                    content: bytes = response.read()
-            except (OSError, http.client.HTTPException) as error:
-                failures.append(str(getattr(error, "reason", error)))
-                if isinstance(error, URLError) and getattr(error, "code", 0) < 500:
-                    break  # it never began: there is no network, or no such file
-                continue
-            if is_intact(content):
-                return content
-            failures.append("wrong checksum")
+        try:
+            return _get(url, is_intact)
+        except (OSError, http.client.HTTPException) as error:
+            failures.append(str(getattr(error, "reason", error)))
     raise UsageError(
         f"{target} is missing, and its download failed ({'; '.join(dict.fromkeys(failures))}). "
         f"Fetch {urls[0]} into that folder, or set data_root to where the data is."

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.lib import format as npy
 
+from dpkfc.data.storage import npy_header
 from dpkfc.errors import UsageError
 
 _NUMPY = {"_reconstruct", "ndarray", "dtype", "scalar"}
@@ -35,8 +35,7 @@ def read_objects(path: Path) -> list[Any]:
     """Read a .npy file of lists, dicts, texts, numbers and arrays of those."""
     try:
         with path.open("rb") as file:
-            is_old = npy.read_magic(file) == (1, 0)
-            (npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0)(file)
+            npy_header(file)
             return [*_plain(_Unpickler(file).load())]
     except Exception as error:  # a damaged pickle can raise nearly anything
         reason = getattr(error, "strerror", None) or error

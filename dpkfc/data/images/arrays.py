@@ -13,7 +13,6 @@ from typing import Annotated, Any
 
 import numpy as np
 import torch
-from numpy.lib import format as npy
 
 from dpkfc.data.examples import (
     Classes,
@@ -32,7 +31,7 @@ from dpkfc.data.examples import (
 from dpkfc.data.holdout import Keys, keys_of_rows
 from dpkfc.data.source import Layout, Source
 from dpkfc.data.spelling import listing, word
-from dpkfc.data.storage import Array, chunks, locate, require_within, store
+from dpkfc.data.storage import Array, chunks, locate, npy_header, require_within, store
 from dpkfc.data.tables.ids import keys_of_ids
 from dpkfc.data.tables.roles import checked_ends
 from dpkfc.data.types import Data, DataRequest, Pixels
@@ -184,9 +183,7 @@ class Archive:
         where = f"{self.path}: {name}"
         try:
             with zipfile.ZipFile(self.path) as archive, archive.open(f"{name}.npy") as member:
-                old = npy.read_magic(member) == (1, 0)
-                header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
-                shape, fortran, dtype = header(member)
+                shape, fortran, dtype = npy_header(member)
                 if dtype.kind not in "biufSU":
                     raise UsageError(
                         f"{where} has dtype {dtype}, and nothing is unpickled. Save it with "

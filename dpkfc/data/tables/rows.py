@@ -64,6 +64,7 @@ class TableFile:
 
     Attributes:
         needed: the headings of the columns that it must have.
+        frame: its rows, if they are in memory. `path` then only names them.
         problems: its faults so far. Whoever reads its cells adds to them, and checks them.
         headings: by each column's name, once its first rows are read. So is `separator`.
     """
@@ -73,6 +74,7 @@ class TableFile:
     needed: Sequence[str] = ()
     encoding: str = "utf-8"
     quotes: bool | None = None
+    frame: Sequence[pa.RecordBatch] | None = None
     problems: Problems = field(init=False)
 
     def __post_init__(self) -> None:
@@ -87,7 +89,9 @@ class TableFile:
         )
         if suffix == ".zip":
             raise UsageError(f"{self.path} is an archive. Unpack it, and name the table inside it.")
-        if suffix in (".parquet", ".pq") or self.path.is_dir():
+        if self.frame is not None:
+            chunks = self.of_batches(self.frame)
+        elif suffix in (".parquet", ".pq") or self.path.is_dir():
             chunks = self._parquet()
         elif suffix in (".jsonl", ".ndjson", ".json"):
             chunks = self._json_lines()

@@ -97,8 +97,10 @@ def table(
     needed = [*source.labels, *source.texts, *stated.features, *ids.values()]
     needed += filter(None, [outcome])
     files = [
-        TableFile(locate(x, folder=None), source, needed, encoding, quotes)
-        for x in (path, test_path)
+        TableFile(Path(Path(x).name), source, needed, frame=frame)
+        if frame is not None
+        else TableFile(locate(x, folder=None), source, needed, encoding, quotes)
+        for x, frame in ((path, request.frame), (test_path, None))
         if x is not None
     ]
     return TableReader(

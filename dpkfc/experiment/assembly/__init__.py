@@ -1,1 +1,1 @@
-"""Turn a config into live objects. Only this package and the tasks see the whole config."""
+"""The stages from a config to a release. Only this package and the tasks see the whole config."""

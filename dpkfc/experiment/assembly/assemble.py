@@ -1,7 +1,9 @@
 """Join the parts of a run. Everything that can be refused is refused here, before training."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -20,27 +22,33 @@ from dpkfc.errors import UsageError
 from dpkfc.experiment.assembly import parent
 from dpkfc.experiment.assembly.auto import with_numbers
 from dpkfc.experiment.assembly.devices import CPU
-from dpkfc.experiment.assembly.inference import check_inference
+from dpkfc.experiment.assembly.inference import check_inference, for_posterior
 from dpkfc.experiment.assembly.objective import autocast_of, evaluator_of, objective_of
-from dpkfc.experiment.assembly.plan import FAST_STEPS
+from dpkfc.experiment.assembly.plan import FAST_STEPS, build_plan
 from dpkfc.experiment.assembly.public_phase import public_rows, run_public_phase
+from dpkfc.experiment.assembly.reading import Inputs
 from dpkfc.experiment.assembly.steps import build_lr_schedule
-from dpkfc.experiment.assembly.training import build_training
+from dpkfc.experiment.assembly.training import build_training, require_guarantee, seeded_streams
 from dpkfc.experiment.config.identity import settings
 from dpkfc.experiment.config.schema import Config
 from dpkfc.files import expanded
 from dpkfc.models.classifier import with_frozen_backbone
 from dpkfc.models.features import Features
 from dpkfc.models.trainable import head_of, set_trainable
+from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.streams import Streams
+from dpkfc.releases.base import Release
 from dpkfc.releases.federated.coordinator import Federation
+from dpkfc.releases.federated.rounds import Rounds
+from dpkfc.releases.posterior.fit import VariationalFit
 from dpkfc.releases.posterior.variational import Variational
 from dpkfc.releases.sgd.continual import mix_in
+from dpkfc.releases.sgd.descent import Descent
 from dpkfc.releases.sgd.pretraining import pretrain
-from dpkfc.releases.single import SingleRelease
+from dpkfc.releases.single import FilledOnce, SingleRelease
 from dpkfc.training.augment import Augment
 from dpkfc.training.auto import is_linear
-from dpkfc.training.loop import Hook, train
+from dpkfc.training.loop import Hook, LrSchedule
 from dpkfc.training.steps import PrivateTraining, Training
 from dpkfc.training.unaccounted import permitted
 
@@ -64,6 +72,12 @@ def build_model(config: Config, data: Data, device: torch.device, channels_last:
         for layer in model.modules():
             if isinstance(layer, nn.Conv2d):
                 layer.to(memory_format=torch.channels_last)
+    if trainable_parameters(model):
+        _require_fit(config, data, model, device)
+    return model
+
+
+def _require_fit(config: Config, data: Data, model: nn.Module, device: torch.device) -> None:
     inputs, targets = synthetic_like(*data.example(device), varied=False)
     try:
         with torch.no_grad(), evaluating(model), as_strict_as_the_cpu(device):
@@ -75,21 +89,37 @@ def build_model(config: Config, data: Data, device: torch.device, channels_last:
             f"examples of shape {data.shape} and {data.classes} classes: "
             f"{str(error).splitlines()[0]}. Choose another model."
         ) from error
-    return model
 
 
 @dataclass(frozen=True)
 class Assembly:
-    """The parts of a run. Behind a frozen backbone, `training` holds only the head of `model`."""
+    """The parts of a run. Behind a frozen backbone, `release` fits only the head of `model`.
+
+    Its `config` has a number for each automatic setting.
+    """
 
     config: Config
+    inputs: Inputs
     model: nn.Module
-    training: Training
-    data: Data
-    features: Features | None
+    release: Release
+    features: Features | None = None
+
+    @property
+    def data(self) -> Data:
+        """The splits that it trains and is scored on."""
+        return self.inputs.data
+
+    @property
+    def training(self) -> Training:
+        """The steps of a release that descends a gradient."""
+        if not isinstance(self.release, Descent):
+            raise UsageError(
+                f"model={self.config.model.name} takes no steps, which this task needs"
+            )
+        return self.release.training
 
     def prepare(self, resuming: bool = False) -> Data:
-        """Do the slow work that a launcher leaves to its job, and return what `training` reads."""
+        """Do the slow work that a launcher leaves to its job, and return what `release` reads."""
         if not resuming:
             self.warm_up()
         if self.config.public_mix and self.config.method.private:
@@ -105,8 +135,7 @@ class Assembly:
         """Do all the training that reads no private row."""
         config, pixels = self.config, self.data.pixels
         most = FAST_STEPS if config.fast else sys.maxsize
-        if isinstance(self.model, SingleRelease):
-            self.model.prepare(Path(str(config.cache_root)))
+        self.release.prepare(Path(str(config.cache_root)))
         if config.pretrain_steps and pixels:
             seed, head = Streams.create(config.seed).seed("pretraining"), head_of(self.model)[-1]
             steps = min(config.pretrain_steps, most)
@@ -116,12 +145,8 @@ class Assembly:
             run_public_phase(config, self.training, self.public(), steps)
 
     def fit(self, training: Training, fetch: Fetch, *hooks: Hook) -> None:
-        """Run the loop on `training`, with the config's learning rate and schedule."""
-        noise = training.plan.noise_multiplier if training.plan and self.config.lr_over_noise else 0
-        rates = [rate / (noise or 1) for rate in training.base_rates]
-        train(training, fetch, rates, build_lr_schedule(self.config), *hooks)
-        if isinstance(training.model, Variational):
-            training.model.settle()
+        """Run the loop on this or another `training`, with the config's rate and schedule."""
+        Descent(training, *_rates(self.config, training)).fit(fetch, *hooks)
 
     def public(self) -> Data:
         """Load the public rows, as the trained part of the model reads them."""
@@ -129,41 +154,61 @@ class Assembly:
 
 
 def assemble(
-    config: Config, data: Data, device: torch.device, federation: Federation | None = None
+    config: Config,
+    inputs: Inputs,
+    device: torch.device,
+    plan: PrivacyPlan | None = None,
+    federation: Federation | None = None,
 ) -> Assembly:
     """Build all the parts of a run, and refuse it now if they do not fit together."""
     _check_roles_file(config)
+    require_guarantee(config)
     # Channels-last convolutions are faster, but Opacus computes wrong gradients for them.
-    model = build_model(config, data, device, channels_last=config.engine != "opacus")
-    check_inference(config, data, model)
-    _check_image_options(config, data, model)
+    model = build_model(config, inputs.data, device, channels_last=config.engine != "opacus")
+    _check_options(config, inputs.data, model)
+    plan = plan or (build_plan(config, inputs) if config.method.private else None)
+    if isinstance(model, FilledOnce):
+        check_inference(config, inputs)
+        if plan is None:
+            raise UsageError(
+                f"method={config.method.name} does not work with model={config.model.name}. For "
+                "no noise, set epsilon=inf."
+            )
+        single = SingleRelease(model, plan, seeded_streams(config), inputs.data.train.owners)
+        return Assembly(config, inputs, model, single)
+    kind: Callable[..., Release] = partial(Rounds, federation) if federation else Descent
+    if isinstance(model, Variational):
+        config, kind = for_posterior(config, inputs, model), VariationalFit
+    elif inputs.data.objective == "density":
+        raise UsageError("dataset.objective=density needs model=mixture or model=aim")
+    features = _features(config, model, device)
+    trained = model.get_submodule("head") if features else model
+    config = with_numbers(config, inputs.data, trained, features, plan)
+    training = build_training(config, inputs, trained, features, federation=federation, plan=plan)
+    return Assembly(config, inputs, model, kind(training, *_rates(config, training)), features)
+
+
+def _features(config: Config, model: nn.Module, device: torch.device) -> Features | None:
+    if not with_frozen_backbone(model) or config.augment.views:  # views have no cached features
+        return None
+    folder = None if config.fast else Path(str(config.cache_root), "features")
+    options = "".join(repr(x) for x in settings(config).items() if x[0].startswith("model."))
+    limit = config.physical_batch_size
+    return Features(model, folder, device, autocast_of(config), limit, options)
+
+
+def _rates(config: Config, training: Training) -> tuple[LrSchedule, float]:
+    """The schedule of the rates, and what they are divided by."""
+    noise = training.plan.noise_multiplier if training.plan and config.lr_over_noise else 0
+    return build_lr_schedule(config), noise or 1
+
+
+def _check_options(config: Config, data: Data, model: nn.Module) -> None:
     evaluator_of(config, data)
     if config.public_phase.patience and not config.public_phase.steps:
         raise UsageError("public_phase.patience needs public_phase.steps, as the most to take")
     if config.trains_on_public:
         public_rows(config, data)
-    features, trained = None, model
-    if with_frozen_backbone(model) and not config.augment.views:  # views have no cached features
-        folder = None if config.fast else Path(str(config.cache_root), "features")
-        options = "".join(repr(x) for x in settings(config).items() if x[0].startswith("model."))
-        limit, trained = config.physical_batch_size, model.head
-        features = Features(model, folder, device, autocast_of(config), limit, options)
-    config = with_numbers(config, data, trained, features)
-    training = build_training(config, data, trained, device, features, federation=federation)
-    return Assembly(config, model, training, data, features)
-
-
-def _check_roles_file(config: Config) -> None:
-    path = config.dataset.name == "csv" and (config.dataset.model_extra or {}).get("roles")
-    if path and config.release and Roles.read(expanded(path)).unprotected:
-        raise UsageError(
-            f"dataset.roles={path} was found by a run without release=true, and can give "
-            "rows away. "
-            "Leave it out, so that this run pays for the roles."
-        )
-
-
-def _check_image_options(config: Config, data: Data, model: nn.Module) -> None:
     if config.augment.views:
         Augment(**dict(config.augment))(synthetic_like(*data.example(), varied=False)[0])
     if config.pretrain_steps:
@@ -173,3 +218,12 @@ def _check_image_options(config: Config, data: Data, model: nn.Module) -> None:
                 "pretrain_steps needs images, and a model with trainable layers before a linear "
                 "head. Set pretrain_steps=0, or choose a model such as cnn."
             )
+
+
+def _check_roles_file(config: Config) -> None:
+    path = config.dataset.name == "csv" and (config.dataset.model_extra or {}).get("roles")
+    if path and config.release and Roles.read(expanded(path)).unprotected:
+        raise UsageError(
+            f"dataset.roles={path} was found by a run without release=true, and can give "
+            "rows away. Leave it out, so that this run pays for the roles."
+        )

@@ -15,55 +15,61 @@ from dpkfc.engine.batches import trainable_parameters
 from dpkfc.errors import UsageError
 from dpkfc.experiment.assembly.methods import build_preconditioner, build_source
 from dpkfc.experiment.assembly.objective import objective_of
-from dpkfc.experiment.assembly.plan import plan_for
 from dpkfc.experiment.assembly.sites import noise_factor
-from dpkfc.experiment.assembly.steps import build_lr_schedule
+from dpkfc.experiment.assembly.steps import build_clipping, build_lr_schedule
 from dpkfc.experiment.config.schema import Config
 from dpkfc.models.features import Features
 from dpkfc.precondition.probes import PublicData
-from dpkfc.releases.posterior.variational import Variational
+from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.training import auto
 from dpkfc.training.untuned import Untuned
 
 _BATCH_VALUES = 2**23  # of the inputs, in one physical batch
 
 
-def with_numbers(config: Config, data: Data, model: nn.Module, features: Features | None) -> Config:
+def with_numbers(
+    config: Config,
+    data: Data,
+    model: nn.Module,
+    features: Features | None,
+    plan: PrivacyPlan | None,
+) -> Config:
     """Choose the automatic settings for `model`, from the plan and from probes."""
-    if _damping_follows_noise(config, data):
-        plan = plan_for(config.model_copy(update={"clip": 1.0}), data)
+    if plan and _damping_follows_noise(config, data):
         kfac = config.kfac.model_copy(update={"trace_damping": auto.trace_damping(model, plan)})
         config = config.model_copy(update={"kfac": kfac})
     if "auto" in (config.lr, config.clip):
-        config = _chosen(config, data, model, features)
+        config = _chosen(config, data, model, features, plan)
     return config.model_copy(update={"lr": float(config.lr) * config.lr_factor, "lr_factor": 1.0})
 
 
 def _damping_follows_noise(config: Config, data: Data) -> bool:
     """Sites each have their own noise, and must agree on one preconditioner."""
     is_kronecker = config.method.preconditioner in ("kfac", "private_kfac")
-    is_open = config.method.private and is_kronecker and config.kfac.trace_damping is None
+    is_open = is_kronecker and config.kfac.trace_damping is None
     return (
         is_open and (config.lr == "auto" or data.train.users is not None) and not config.has_sites
     )
 
 
-def _chosen(config: Config, data: Data, model: nn.Module, features: Features | None) -> Config:
-    if isinstance(model, Variational) and config.lr != "auto":
-        return config.model_copy(update={"clip": float(f"{model.usual_clip * 1.005:.3g}")})
-    if config.method.fedavg or data.objective == "density" or isinstance(model, Variational):
-        raise UsageError(
-            "lr=auto and clip=auto are not for local steps or posteriors. Give numbers."
-        )
+def _chosen(
+    config: Config,
+    data: Data,
+    model: nn.Module,
+    features: Features | None,
+    plan: PrivacyPlan | None,
+) -> Config:
+    if config.method.fedavg:
+        raise UsageError("lr=auto and clip=auto are not for local steps. Give numbers.")
     untuned = _untuned(config, data, model, features)
     if config.clip == "auto":
-        loss = config.loss or (untuned.loss() if config.method.private else None)
-        clip = untuned.clip() if config.method.private else 1.0  # which then clips nothing
+        loss = config.loss or (untuned.loss() if plan else None)
+        clip = untuned.clip() if plan else 1.0  # which then clips nothing
         config = config.model_copy(update={"clip": clip, "loss": loss})
     if config.lr == "auto":
         parameters = [*trainable_parameters(model).values()]
         optimizer = registry.optimizers.build(config.optimizer, parameters, 1.0)
-        plan = plan_for(config, data) if config.method.private else None
+        plan = replace(plan, clipping=build_clipping(config)) if plan else None
         sites = noise_factor(config, data) if plan else 1.0
         rate = untuned.rate(optimizer, plan, build_lr_schedule(config), sites, config.loss)
         config = config.model_copy(update={"lr": rate, "lr_over_noise": False})

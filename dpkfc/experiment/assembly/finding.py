@@ -4,6 +4,8 @@ import contextlib
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,37 +13,65 @@ from dpkfc import migrations
 from dpkfc.data.overlap import origin_of
 from dpkfc.errors import UsageError
 from dpkfc.experiment.assembly import parent
-from dpkfc.experiment.assembly.budget import subject_of
-from dpkfc.experiment.assembly.data import concealed, ledger_of, plain_fingerprints
+from dpkfc.experiment.assembly.accounts import concealed, ledger_of, subject_of
+from dpkfc.experiment.assembly.plan import build_plan
+from dpkfc.experiment.assembly.reading import Inputs, plain_fingerprints, read
 from dpkfc.experiment.config.identity import Fingerprints, run_id, settings, with_settings_of
 from dpkfc.experiment.config.schema import Config
 from dpkfc.experiment.runs.folder import FINISHED, RunFolder
 from dpkfc.files import read_versioned
-from dpkfc.options import validate
+from dpkfc.options import flatten, validate
+from dpkfc.privacy.plan import PrivacyPlan
 
 # They say what a run is for, so they must agree even where nobody has stated them.
-_AIMS = ("dataset", "epsilon", "noise_multiplier", "seed", "validation", "trial", "fast")
+_AIMS = (
+    *("dataset", "epsilon", "noise_multiplier", "seed"),
+    *("validation", "trial", "fast", "parent.weights"),
+)
 
 
-def fingerprints(config: Config) -> Fingerprints:
-    """Hash the data for the run's id."""
-    private, public = plain_fingerprints(config)
-    return Fingerprints(concealed(config, private), public and concealed(config, public))
+@dataclass(frozen=True)
+class Run:
+    """A config, with the data that it reads and the folder of its result, which need not exist.
+
+    Attributes:
+        hashes: of the data, as its id and its result have them.
+        not_covered: what its caller has read without noise, for the statement.
+    """
+
+    config: Config
+    inputs: Inputs
+    hashes: Fingerprints
+    folder: RunFolder
+    not_covered: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, config: Config, inputs: Inputs) -> "Run":
+        """Name a run by its settings and its data."""
+        private, public = plain_fingerprints(config, inputs)
+        hashes = Fingerprints(concealed(config, private), public and concealed(config, public))
+        return cls(config, inputs, hashes, RunFolder(config.sweep_folder / run_id(config, hashes)))
+
+    @cached_property
+    def plan(self) -> PrivacyPlan | None:
+        """Its plan, unless it trains without privacy. An automatic clip norm stands at 1."""
+        return build_plan(self.config, self.inputs) if self.config.method.private else None
+
+
+def find(config: Config, reader: Callable[[Config], Inputs] = read) -> Run:
+    """Read a config's data, and find its run: a stored release of its command, or a new one."""
+    run = Run.of(config, reader(config))
+    stored = as_stored(config, lambda x: (run if x is config else Run.of(x, reader(x))).hashes)
+    return run if stored is config else Run.of(stored, reader(stored))
 
 
 def digest_of(config: Config, *options: object) -> str:
     """Hash a run's id with a task's options, to name that task's output."""
-    about = json.dumps([run_id(config, fingerprints(config)), *options])
+    about = json.dumps([Run.of(config, read(config)).folder.path.name, *options])
     return hashlib.sha256(about.encode()).hexdigest()[:10]
 
 
-def folder_of(config: Config) -> RunFolder:
-    """Find the folder of a config's run, which need not exist yet."""
-    config = as_stored(config)
-    return RunFolder(config.sweep_folder / run_id(config, fingerprints(config)))
-
-
-def as_stored(config: Config, hashes: Callable[[Config], Fingerprints] = fingerprints) -> Config:
+def as_stored(config: Config, hashes: Callable[[Config], Fingerprints]) -> Config:
     """Give a config the id and the settings of the release that its command has made, if any."""
     if not config.release or config.rerun or config._stored_id:
         return config
@@ -55,27 +85,28 @@ def as_stored(config: Config, hashes: Callable[[Config], Fingerprints] = fingerp
     return config
 
 
-def was_split_by_position(config: Config) -> bool:
-    """Whether the config's stored run trained on other rows than it would today."""
-    result = folder_of(config).result() if config._stored_id else None
+def was_split_by_position(run: Run) -> bool:
+    """Whether a stored run trained on other rows than it would today."""
+    result = run.folder.result() if run.config._stored_id else None
     if not (result and migrations.predates_the_ledger(result)):
         return False
-    return result["data_fingerprint"] != plain_fingerprints(config).private
+    return result["data_fingerprint"] != run.inputs.data.fingerprint
 
 
-def require_resumable(config: Config) -> None:
+def require_resumable(run: Run) -> None:
     """Raise if an unfinished release of this command cannot go on, since its rows were others."""
+    config, folder = run.config, run.folder
     if not config.release or config.rerun:
         return
-    folder, anew = folder_of(config), "add rerun=true to start anew, which spends the budget again"
-    if was_split_by_position(config):
+    anew = "add rerun=true to start anew, which spends the budget again"
+    if was_split_by_position(run):
         raise UsageError(
             f"the unfinished run {folder.path} {migrations.BY_POSITION}. It cannot go on with "
             f"today's split: {anew}."
         )
     for other, result, _ in () if folder.path.exists() else _asked_for_alike(config):
         began = result["steps_planned"] and result["status"] not in FINISHED
-        if began and _is_on_same_people(config, other):
+        if began and _is_on_same_people(run, other):
             raise UsageError(
                 f"the unfinished run {other.path} has these settings, but had other rows: the "
                 "data, ledger_root or dpkfc's way to hold rows out has changed since. Change it "
@@ -106,20 +137,21 @@ def _releases(folders: Iterable[Path]) -> Iterator[tuple[RunFolder, dict[str, An
 
 def _asked_for_alike(config: Config) -> Iterator[tuple[RunFolder, dict[str, Any], Config]]:
     """The stored releases that agree with a config in all that either command has stated."""
-    ours = settings(config)
+    own = settings(config)
+    # A key is missing from the settings where it is idle, or at its default.
+    ours = flatten(config.model_dump()) | own
     for folder, result in _releases(config.sweep_folder.glob(f"*-seed{config.seed}-*")):
+        recorded = result["settings"]
         keys = {*_AIMS, *config._stated, *migrations.stated_keys(result, folder.command())}
-        theirs = result["settings"]
-        if any(ours[key] != theirs[key] for key in keys & ours.keys() & theirs.keys()):
+        keys &= own.keys() | recorded.keys()
+        if any(ours.get(key) != recorded[key] for key in keys & recorded.keys()):
             continue  # which spares reading most configs
         with contextlib.suppress(UsageError):
             made = validate(Config, folder.config())
-            stored = with_settings_of(made, config)
-            # A key is missing from the settings where it is idle, or at today's default.
-            theirs = settings(stored)
+            theirs = flatten(made.model_dump()) | recorded
             is_alike = (made.task.name, made.experiment) == (config.task.name, config.experiment)
             if is_alike and all(ours.get(key) == theirs.get(key) for key in keys):
-                yield folder, result, stored
+                yield folder, result, with_settings_of(made, config)
 
 
 def _reads_the_same(
@@ -127,18 +159,20 @@ def _reads_the_same(
 ) -> bool:
     candidates = [hashes(stored)]
     if migrations.predates_the_ledger(result):
-        candidates = [plain_fingerprints(stored, by_position) for by_position in (False, True)]
+        candidates = [
+            plain_fingerprints(stored, read(stored, by_position=x)) for x in (False, True)
+        ]
     recorded = result["data_fingerprint"], result["settings"].get("public_data")
     return recorded in [(private, public and public[:8]) for private, public in candidates]
 
 
-def _is_on_same_people(config: Config, other: RunFolder) -> bool:
-    accounts = ledger_of(config).accounts_of(subject_of(config))
+def _is_on_same_people(run: Run, other: RunFolder) -> bool:
+    accounts = ledger_of(run.config).accounts_of(subject_of(run.config, run.inputs.source))
     reservations = {entry.reservation for account in accounts for entry in account.entries}
     with contextlib.suppress(UsageError, KeyError):
         if other.reservation() in reservations:
             return True
         uses = read_versioned(other.path / parent.FILE, parent.VERSION)["readings"]
-        place = origin_of(config.dataset)[1]
+        place = origin_of(run.config.dataset)[1]
         return any(place in x["marks"] for x in uses if x["run_id"] == other.path.name)
     return False

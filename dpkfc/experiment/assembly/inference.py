@@ -13,28 +13,23 @@ from dpkfc.data.tables.discovery import TableDiscovery
 from dpkfc.data.tables.encoding import table_of
 from dpkfc.engine.batches import IGNORED
 from dpkfc.errors import UsageError
+from dpkfc.experiment.assembly.reading import Inputs
 from dpkfc.experiment.config.schema import Config
 from dpkfc.privacy.accounting import calibrate
 from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.schedule import Schedule
 from dpkfc.releases.posterior.regression import Regression
 from dpkfc.releases.posterior.variational import ElboAscent, Variational
-from dpkfc.releases.single import SingleRelease
 
 _MOST_CATEGORIES, _MOST_CLASSES = 1000, 20
 _LEAST_SIGNAL = 8  # mu x rows over the root of the columns; below it the noise drowns a mean
 
 
-def check_inference(config: Config, data: Data, model: nn.Module) -> None:
+def check_inference(config: Config, inputs: Inputs) -> None:
     """Raise for what such a model cannot do. After a paid discovery, nothing is refused."""
-    if not isinstance(model, Variational | SingleRelease):
-        if data.objective == "density":
-            raise UsageError("dataset.objective=density needs model=mixture or model=aim")
-        return
+    data = inputs.data
     refused = {
-        f"method={config.method.name}": config.method.preconditioner
-        or config.method.fedavg
-        or (isinstance(model, SingleRelease) and not config.method.private),
+        f"method={config.method.name}": config.method.preconditioner or config.method.fedavg,
         f"optimizer={config.optimizer.name}": config.optimizer.name in ("disk", "adambc"),
         "parent.path": config.parent.path,
         "public training": config.trains_on_public,
@@ -44,9 +39,7 @@ def check_inference(config: Config, data: Data, model: nn.Module) -> None:
     }
     for name in (name for name, is_set in refused.items() if is_set):
         raise UsageError(f"{name} does not work with model={config.model.name}. Leave it out.")
-    if isinstance(model, SingleRelease):
-        model.require_libraries()
-    if config._found:
+    if inputs.has_found_roles:
         return
     pending = data.discovery if isinstance(data.discovery, TableDiscovery) else None
     table = table_of(data.encoder)
@@ -59,8 +52,18 @@ def check_inference(config: Config, data: Data, model: nn.Module) -> None:
             f"{_MOST_CATEGORIES:,}. Group them, or list the column in dataset.ignore."
         )
     _require_rows(config, data, len(stated) + len(pending.features if pending else ()) or 1)
-    if isinstance(model, Regression):
-        _require_outcome(model, data, pending)
+
+
+def for_posterior(config: Config, inputs: Inputs, model: Variational) -> Config:
+    """Check a posterior's run, and give it a clip norm that cuts few gradients."""
+    check_inference(config, inputs)
+    if isinstance(model, Regression) and not inputs.has_found_roles:
+        _require_outcome(model, inputs.data)
+    if config.lr == "auto":
+        raise UsageError("lr=auto is not for posteriors. Give a number.")
+    if config.clip != "auto":
+        return config
+    return config.model_copy(update={"clip": float(f"{model.usual_clip * 1.005:.3g}")})
 
 
 def _require_rows(config: Config, data: Data, columns: int) -> None:
@@ -76,11 +79,11 @@ def _require_rows(config: Config, data: Data, columns: int) -> None:
             )
 
 
-def _require_outcome(model: Regression, data: Data, pending: TableDiscovery | None) -> None:
+def _require_outcome(model: Regression, data: Data) -> None:
     """This reads the labels without noise, and only to refuse, as a reader does with a bad cell."""
     if model.family == "logistic":
-        kinds = data.classes
-        if pending and pending.label:
+        kinds, pending = data.classes, data.discovery
+        if isinstance(pending, TableDiscovery) and pending.label:
             cells = (chunk[pending.label] for chunk in pending.chunks)
             kinds = len(np.unique(np.concatenate([x.meanings for x in cells])))
         if kinds > _MOST_CLASSES:

@@ -5,7 +5,6 @@ from dataclasses import asdict, replace
 from dpkfc.data import Data
 from dpkfc.data.public import OracleProbes, PublicProbes
 from dpkfc.errors import UsageError
-from dpkfc.experiment.assembly.data import load_public
 from dpkfc.experiment.config.builders import build
 from dpkfc.experiment.config.schema import Config
 from dpkfc.models.features import FeatureProbes, Features
@@ -41,7 +40,11 @@ def white(config: Config, data: Data) -> ProbeSource:
 @probes.register("public")
 def public(config: Config, data: Data) -> ProbeSource:
     """Build probes from the rows of the configured public data set."""
-    return PublicProbes(load_public(config), data)
+    if data.public is None:
+        raise UsageError(
+            "public probes need a run that reads public rows. Set method.probes=public."
+        )
+    return PublicProbes(data.public, data)
 
 
 @probes.register("private")

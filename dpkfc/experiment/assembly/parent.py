@@ -11,15 +11,8 @@ from dpkfc.data import Data
 from dpkfc.data.overlap import origin_of
 from dpkfc.data.spelling import column_name
 from dpkfc.errors import UsageError
-from dpkfc.experiment.assembly.data import (
-    concealed,
-    load_named_public,
-    load_private,
-    load_public,
-    load_source,
-    public_part,
-    reads_public,
-)
+from dpkfc.experiment.assembly.accounts import concealed
+from dpkfc.experiment.assembly.reading import Inputs, public_part
 from dpkfc.experiment.config.identity import weights_digest
 from dpkfc.experiment.config.schema import BENCHMARKS, Config
 from dpkfc.experiment.runs.checkpoint import WEIGHTS
@@ -77,9 +70,9 @@ def lineage(config: Config) -> list[DataUse]:
     raise UsageError(f"{folder / FILE} is damaged. Restore it, or train that run again.")
 
 
-def write_lineage(config: Config, folder: Path, plan: PrivacyPlan | None) -> None:
+def write_lineage(config: Config, inputs: Inputs, folder: Path, plan: PrivacyPlan | None) -> None:
     """`plan` is None for a run without a guarantee."""
-    own = _own_use(config, folder.name)
+    own = _own_use(config, inputs, folder.name)
     if plan:
         own.releases = list(plan.own_releases)
         own.zero_out = plan.mechanism.zero_out
@@ -87,35 +80,36 @@ def write_lineage(config: Config, folder: Path, plan: PrivacyPlan | None) -> Non
         *(_concealed(config, x, own) for x in lineage(config)),
         _concealed(config, own, own),
     ]
-    if config.text.reads_public or (reads_public(config) and not config.public_share):
-        public = _use(folder.name, public_part(config), load_named_public(config))
+    if inputs.named_public:
+        public = _use(folder.name, public_part(config), inputs.named_public)
         uses.append(public.model_copy(update={"as_public": True}))
     write_json(
         folder / FILE, {"format_version": VERSION, "readings": [r.model_dump() for r in uses]}
     )
 
 
-def history(config: Config) -> History:
+def history(config: Config, inputs: Inputs | None) -> History:
     """What the earlier runs have spent on this run's data."""
-    same = on_same_data(config)
+    same = on_same_data(config, inputs)
     releases = tuple(part for use in same for part in use.releases or ())
     unit = "user" if same and same[0].user else "example"
     return History(releases, any(use.zero_out for use in same), unit)
 
 
-def user_of(config: Config) -> str | None:
+def user_of(config: Config, inputs: Inputs) -> str | None:
     """Name what tells a run's users apart, or return None if its unit is a row."""
-    if load_source(config).train.users is None:
+    if inputs.source.train.users is None:
         return None
     return column_name(config.dataset.user_column or "user")
 
 
-def may_be_split_by_position(config: Config) -> bool:
+def may_be_split_by_position(config: Config, inputs: Inputs) -> bool:
     """Whether an earlier run on this data is from a dpkfc that held rows out by position."""
-    return any(not (x.by_content or x.dataset in BENCHMARKS) for x in on_same_data(config))
+    uses = on_same_data(config, inputs)
+    return any(not (x.by_content or x.dataset in BENCHMARKS) for x in uses)
 
 
-def on_same_data(config: Config) -> list[DataUse]:
+def on_same_data(config: Config, inputs: Inputs | None) -> list[DataUse]:
     """The earlier runs' uses of this run's data. In doubt, theirs counts as the same."""
     uses, declared = lineage(config), config.parent.other_data
     if strays := set(declared) - {use.name for use in uses}:
@@ -125,7 +119,8 @@ def on_same_data(config: Config) -> list[DataUse]:
         )
     if not uses:
         return []
-    own = _own_use(config, "")
+    assert inputs
+    own = _own_use(config, inputs, "")
     uses = [_revealed(config, use, own) for use in uses]
     certain = [x for x in uses if not set(x.marks).isdisjoint(own.marks)]
     # A run on this very data has already held its public set apart from it.
@@ -199,14 +194,14 @@ def _use(run_id: str, part: Component, data: Data) -> DataUse:
     return DataUse(run_id=run_id, dataset=part.name, name=name, marks=[place, data.fingerprint])
 
 
-def _own_use(config: Config, run_id: str) -> DataUse:
-    own = _use(run_id, config.dataset, load_source(config))
+def _own_use(config: Config, inputs: Inputs, run_id: str) -> DataUse:
+    own = _use(run_id, config.dataset, inputs.source)
     own.secure, own.by_content = config.release, not config.dataset.is_benchmark
-    own.user = user_of(config)
-    if config.public_share:
-        own.public_rows = load_public(config).fingerprint
-    if config.shots:
-        own.shots = load_private(config.model_copy(update={"edit_path": None})).fingerprint
+    own.user = user_of(config, inputs)
+    if config.public_share and inputs.data.public:
+        own.public_rows = inputs.data.public.fingerprint
+    if config.shots:  # before any edit of an audit's
+        own.shots = Inputs.of(inputs.source, inputs.cuts, None).data.fingerprint
     return own
 
 

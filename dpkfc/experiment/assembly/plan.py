@@ -1,15 +1,14 @@
-"""The schedule and the privacy plan that a config asks for."""
+"""The stage that plans a run: its schedule and its noise, from the size of its data."""
 
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from dpkfc.data import Data
 from dpkfc.errors import UsageError
 from dpkfc.experiment.assembly import parent
-from dpkfc.experiment.assembly.data import load_private
 from dpkfc.experiment.assembly.mechanisms import build_mechanism
+from dpkfc.experiment.assembly.reading import Inputs
 from dpkfc.experiment.assembly.steps import build_clipping
 from dpkfc.experiment.config.builders import build
 from dpkfc.experiment.config.schema import Config
@@ -18,7 +17,7 @@ from dpkfc.privacy.calibrations import calibrations_in
 from dpkfc.privacy.plan import History, PrivacyPlan, UserLevel
 from dpkfc.privacy.schedule import RoundSchedule, Schedule
 from dpkfc.registry import preconditioners
-from dpkfc.training.refresh import factor_releases
+from dpkfc.training.planning import plan_run
 from dpkfc.training.sizes import batch_and_epochs
 
 FAST_STEPS = 3
@@ -51,19 +50,13 @@ def user_level(config: Config, has_users: bool) -> UserLevel | None:
     return None
 
 
-def plan_for(config: Config, data: Data) -> PrivacyPlan:
-    """Plan a run on this data."""
-    size = None if data.discovery else data.train.units
-    return build_plan(config, size, has_users=data.train.users is not None)
-
-
 def build_plan(
-    config: Config, size: int | None = None, steps: int | None = None, has_users: bool = False
+    config: Config, inputs: Inputs | None, size: int | None = None, steps: int | None = None
 ) -> PrivacyPlan:
     """Plan a run's batches and noise. It needs no model, and with a `size` in units no data."""
-    data, mechanism = None if size else load_private(config), build_mechanism(config)
+    data, mechanism = inputs.data if inputs and not size else None, build_mechanism(config)
     units = data.train.units if data else size or 0
-    has_users |= data.train.users is not None if data else bool(config.dataset.user_column)
+    has_users = data.train.users is not None if data else bool(config.dataset.user_column)
     schedule: Schedule = RoundSchedule.at_rate(units, config.sites.rate, config.sites.rounds)
     if not config.has_sites:
         schedule = mechanism.schedule(*size_of_run(config, units))
@@ -74,16 +67,16 @@ def build_plan(
     name = config.method.preconditioner  # its releases do not depend on its probes
     preconditioner = name and build(config, preconditioners, name, config, WhiteNoise((1,)))
     with calibrations_in(Path(str(config.cache_root), "calibrations")):
-        return PrivacyPlan.create(
+        return plan_run(
             schedule,
             build_clipping(config),
+            preconditioner or None,
             epsilon=config.epsilon,
             noise_multiplier=config.noise_multiplier,
             delta=config.delta,
             accountant=config.privacy.accountant,
-            factor_releases=factor_releases(preconditioner or None, schedule),
             mechanism=mechanism,
-            earlier=History() if config.method.is_oracle else parent.history(config),
+            earlier=History() if config.method.is_oracle else parent.history(config, inputs),
             discovered_columns=data.discovery.demand if data and data.discovery else 0,
             users=user_level(config, has_users),
             trials=config.selection.trials,

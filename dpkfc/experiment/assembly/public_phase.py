@@ -9,7 +9,6 @@ from dpkfc.data.public import PublicProbes
 from dpkfc.engine.batches import device_of
 from dpkfc.engine.ranks import Ranks
 from dpkfc.errors import UsageError
-from dpkfc.experiment.assembly.data import load_public
 from dpkfc.experiment.assembly.objective import build_loss, evaluator_of
 from dpkfc.experiment.assembly.steps import build_lr_schedule
 from dpkfc.experiment.config.schema import Config
@@ -17,6 +16,7 @@ from dpkfc.models.features import Features
 from dpkfc.privacy.schedule import Schedule
 from dpkfc.privacy.streams import Streams
 from dpkfc.releases.sgd.continual import Patience, reset_moments
+from dpkfc.terminal import say
 from dpkfc.training.gradient import PlainGradient
 from dpkfc.training.loop import train
 from dpkfc.training.steps import Training
@@ -25,8 +25,9 @@ _WATCHED = 0.1  # the share of the public rows whose loss patience follows
 
 
 def public_rows(config: Config, private: Data, features: Features | None = None) -> Data:
-    """Load the public rows for training. `test` has those that patience follows."""
-    public = PublicProbes(load_public(config), private).for_training()
+    """Prepare the public rows for training. `test` has those that patience follows."""
+    assert private.public
+    public = PublicProbes(private.public, private).for_training()
     if config.public_phase.steps and config.public_phase.patience:
         kept, watched = public.train.hold_out(
             _WATCHED, config.split_seed, "patience", by_position=True
@@ -52,4 +53,4 @@ def run_public_phase(config: Config, training: Training, public: Data, steps: in
     train(plain, fetch, rates, lr_schedule, after_step=patience)
     reset_moments(training.optimizer, phase.reset)
     if Ranks.current().leads:
-        print(f"public phase: {plain.steps_taken} steps on {len(public.train)} rows", flush=True)
+        say(f"public phase: {plain.steps_taken} steps on {len(public.train)} rows")

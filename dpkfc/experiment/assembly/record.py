@@ -1,6 +1,5 @@
 """What a run puts on record before its first step: its result, charge, statement and lineage."""
 
-import shutil
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -13,18 +12,12 @@ from dpkfc.data import Data
 from dpkfc.data.overlap import origin_of
 from dpkfc.data.schema import Schema
 from dpkfc.data.spelling import listing
-from dpkfc.data.texts.words import BagOfWords
-from dpkfc.errors import UsageError
-from dpkfc.experiment.assembly.budget import claim_of
-from dpkfc.experiment.assembly.data import (
-    ledger_of,
-    load_private,
-    load_source,
-    public_name,
-    text_encoder,
-)
+from dpkfc.experiment.assembly.assemble import Assembly
+from dpkfc.experiment.assembly.charging import reserve
+from dpkfc.experiment.assembly.finding import Run
 from dpkfc.experiment.assembly.parent import may_be_split_by_position, write_lineage
 from dpkfc.experiment.assembly.plugins import plugin_code
+from dpkfc.experiment.assembly.reading import Inputs
 from dpkfc.experiment.config.builders import with_defaults
 from dpkfc.experiment.config.identity import RESULTS_VERSION, Fingerprints, label, run_id, settings
 from dpkfc.experiment.config.schema import Config
@@ -34,6 +27,7 @@ from dpkfc.files import write_json, write_text
 from dpkfc.privacy.ledger.account import Total
 from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.statement import statement
+from dpkfc.terminal import say
 from dpkfc.version import __version__
 
 _LABELS = (
@@ -87,24 +81,24 @@ def initial_result(config: Config, data: Fingerprints) -> dict[str, Any]:
     }
 
 
-def open_record(
-    config: Config, used: Config, folder: RunFolder, plan: PrivacyPlan | None
-) -> dict[str, Any]:
+def open_record(run: Run, assembly: Assembly, plan: PrivacyPlan | None) -> dict[str, Any]:
     """Charge the ledger, describe the run in its folder, and return what to add to its result.
 
-    `used` is `config` with the roles and the automatic settings that were found for it. `plan` is
-    None for a run without a guarantee.
+    `plan` is None for a run without a guarantee.
     """
-    data, words = load_private(used), None
-    total = reserve(config, folder, plan) if plan and config.release else None
-    if isinstance(encoder := text_encoder(config), BagOfWords) and encoder.idf is not None:
-        words, fitted = config.public, {"slots": encoder.slots, "idf": encoder.idf.tolist()}
+    config, inputs, folder, words = run.config, assembly.inputs, run.folder, None
+    total = reserve(run) if plan and config.release else None
+    if inputs.words and inputs.words.idf is not None:
+        words, fitted = (
+            config.public,
+            {"slots": inputs.words.slots, "idf": inputs.words.idf.tolist()},
+        )
         write_json(folder.path / "words.json", {"format_version": 1} | fitted)
-    text = statement_of(config, plan, _unprotected(config), words, bool(total))
-    write_lineage(config, folder.path, plan)
-    _announce(used, total)
+    text = statement_of(config, plan, _unprotected(run), words, bool(total))
+    write_lineage(config, run.inputs, folder.path, plan)
+    _announce(config, inputs, total)
     charged = {"epsilon_total": total.epsilon, "ledger": asdict(total)} if total else {}
-    return charged | describe(config, used, data, folder, text) | label_exposure(load_source(used))
+    return charged | describe(config, assembly, folder, text) | label_exposure(inputs.source)
 
 
 def statement_of(
@@ -116,7 +110,7 @@ def statement_of(
 ) -> str:
     """Write a run's privacy statement, apart from its subject."""
     probes = " and ".join(
-        public_name(config) if source == "public" else f"`{source}` probes"
+        _public_name(config) if source == "public" else f"`{source}` probes"
         for source in config.method.sources
     )
     remarks = [_LOCAL_STEPS] * config.method.fedavg + [_SITES] * config.has_sites
@@ -131,20 +125,20 @@ def statement_of(
     )
 
 
-def describe(
-    config: Config, used: Config, data: Data, folder: RunFolder, text: str
-) -> dict[str, Any]:
+def describe(config: Config, assembly: Assembly, folder: RunFolder, text: str) -> dict[str, Any]:
     """Write a run's statement, config and schema, and return what its result says of the data."""
+    used, data = assembly.config, assembly.data
     write_text(folder.path / "privacy.md", text)
     folder.write_config(with_defaults(config), config._command)
     Schema.of(data).save(folder.path)
-    chosen = [f"lr={used.lr} clip={used.clip}"] * ("auto" in (config.lr, config.clip))
+    lr = None if used.lr == "auto" else used.lr  # a single release has none
+    chosen = [f"lr={lr} clip={used.clip}"] if lr and "auto" in (config.lr, config.clip) else []
     if used.loss != config.loss:
         chosen.append(f"loss={used.loss}")
     if used.kfac.trace_damping != config.kfac.trace_damping:
         chosen.append(f"kfac.trace_damping={used.kfac.trace_damping}")
     if chosen:
-        print("chosen from the noise:", *chosen)
+        say(f"chosen from the noise: {' '.join(chosen)}")
     return {
         "class_names": data.class_names,
         "objective": data.objective,
@@ -155,7 +149,7 @@ def describe(
             f"trained_{_units(data)}": data.train.units,
             f"held_out_{_units(data)}": sum(x.units for x in (data.test, data.validation) if x),
         },
-        "lr": used.lr,
+        "lr": lr,
         "clip": used.clip if config.method.private else None,
     }
 
@@ -195,43 +189,28 @@ def tracked_run(config: Config) -> TrackedRun:
     )
 
 
-def reserve(config: Config, folder: RunFolder, plan: PrivacyPlan) -> Total:
-    """Charge a run to its data's account, unless it is already.
-
-    The folder learns of the entry first, so that no kill can make a resume pay again.
-    """
-    claim = claim_of(config, plan, folder.path, folder.reservation())
-    folder.charge(folder.charged_steps() or 0, claim.entries[-1].reservation)
-    try:
-        return ledger_of(config).reserve(claim)
-    except UsageError:  # another run has taken what was left
-        if [path.name for path in folder.path.iterdir()] == ["ledger.json"]:
-            shutil.rmtree(folder.path)
-        raise
-
-
-def _announce(config: Config, total: Total | None) -> None:
+def _announce(config: Config, inputs: Inputs, total: Total | None) -> None:
     """Say what was read and charged, and what will not be protected."""
-    data, is_own = load_private(config), not config.dataset.is_benchmark
-    if is_own:
+    data = inputs.data
+    if not config.dataset.is_benchmark:
         uses = {"to train on": data.train.units, "held out for testing": data.test.units}
         uses |= {"for validation": data.validation.units} if data.validation else {}
-        read = sum(split.units for split in load_source(config).splits.values())
+        read = sum(split.units for split in inputs.source.splits.values())
         uses |= {"public or unused": rest} if (rest := read - sum(uses.values())) > 0 else {}
         names = f": {listing(data.class_names, 20)}" if data.class_names else ""
-        print(
+        say(
             f"read {read:,} {_units(data)}: " + ", ".join(f"{n:,} {use}" for use, n in uses.items())
         )
         if data.target_range:
-            print("a regression, from {:g} to {:g}".format(*data.target_range))
+            say("a regression, from {:g} to {:g}".format(*data.target_range))
         elif data.objective != "density":
-            print(f"{data.classes} classes{names}")
+            say(f"{data.classes} classes{names}")
     if total:
-        print(f"account {total.account} in {config.ledger_root}, with this run: {total}")
-    warn_of_exposure(config)
+        say(f"account {total.account} in {config.ledger_root}, with this run: {total}")
+    warn_of_exposure(config, inputs)
 
 
-def warn_of_exposure(config: Config) -> None:
+def warn_of_exposure(config: Config, inputs: Inputs) -> None:
     """Warn of what a run will leave unprotected."""
     if not (config.dataset.is_benchmark or config.release):
         warnings.warn(
@@ -240,19 +219,27 @@ def warn_of_exposure(config: Config) -> None:
             "charged. Do not share these weights if the data is sensitive.",
             stacklevel=1,
         )
-    elif load_private(config).labels_unprotected:
+    elif inputs.data.labels_unprotected:
         warnings.warn(
             f"the labels are unprotected. {_LABELS}. State them, as in 'dataset.classes=[no,yes]'.",
             stacklevel=1,
         )
-    if config.release and may_be_split_by_position(config):
+    if config.release and may_be_split_by_position(config, inputs):
         warnings.warn(_OLD_PARENT, stacklevel=1)
 
 
-def _unprotected(config: Config) -> list[str]:
-    lines = [f"The set of labels. {_LABELS}."] if load_private(config).labels_unprotected else []
+def _public_name(config: Config) -> str:
+    return (
+        "the rows declared public" if config.public_share else f"the public set `{config.public}`"
+    )
+
+
+def _unprotected(run: Run) -> list[str]:
+    config, inputs, lines = run.config, run.inputs, [*run.not_covered]
+    if inputs.data.labels_unprotected:
+        lines.append(f"The set of labels. {_LABELS}.")
     if config.public_share or config.trains_on_public:
-        lines.append(f"All of {public_name(config)}.")
+        lines.append(f"All of {_public_name(config)}.")
     if config.shots:
         lines.append(
             "The choice of the shots, which read every label. The guarantee is for the chosen rows."
@@ -264,7 +251,9 @@ def _unprotected(config: Config) -> list[str]:
         )
     if config.parent.path:
         lines.append("Other data that the earlier runs saw; their own statements cover it.")
-        lines += [_OLD_PARENT] if config.release and may_be_split_by_position(config) else []
+        lines += (
+            [_OLD_PARENT] if config.release and may_be_split_by_position(config, inputs) else []
+        )
     if config.privacy.name == "individual" and not config.release:
         lines.append("The checkpoints, which hold what each example has spent.")
     if config.diagnostics:

@@ -18,8 +18,8 @@ from dpkfc.data.types import digest
 from dpkfc.engine.batches import tensors_of
 from dpkfc.engine.ranks import Ranks
 from dpkfc.errors import UsageError
-from dpkfc.experiment.assembly.data import needs_roles
 from dpkfc.experiment.assembly.mechanisms import build_mechanism
+from dpkfc.experiment.assembly.reading import Inputs
 from dpkfc.experiment.config.identity import settings
 from dpkfc.experiment.config.schema import Config
 from dpkfc.precondition.base import Preconditioner
@@ -29,10 +29,11 @@ from dpkfc.version import __version__
 OUR_VERSION = {"the version of dpkfc": __version__}
 
 
-def refuse_across_sites(config: Config, data: Data, preconditioner: Preconditioner | None) -> None:
+def refuse_across_sites(
+    config: Config, inputs: Inputs, preconditioner: Preconditioner | None
+) -> None:
     """Raise for whatever sites cannot do, each on its own rows."""
-    if data.discovery:
-        raise needs_roles("training across sites", data)
+    inputs.require_roles("training across sites")
     reads_rows = preconditioner and (
         preconditioner.releases(1) or preconditioner.reads_private_data
     )

@@ -7,16 +7,18 @@ import torch
 from torch import nn
 
 from dpkfc import registry
-from dpkfc.data import Data, Split
-from dpkfc.engine.batches import LossFn, trainable_parameters
+from dpkfc.data import Split
+from dpkfc.engine.batches import LossFn, device_of, trainable_parameters
 from dpkfc.engine.core import Engine
 from dpkfc.errors import UsageError
 from dpkfc.experiment.assembly import parent
 from dpkfc.experiment.assembly.inference import elbo_ascent
 from dpkfc.experiment.assembly.methods import build_preconditioner
 from dpkfc.experiment.assembly.objective import autocast_of, build_loss
-from dpkfc.experiment.assembly.plan import plan_for, size_of_run, user_level
+from dpkfc.experiment.assembly.plan import build_plan, size_of_run, user_level
+from dpkfc.experiment.assembly.reading import Inputs
 from dpkfc.experiment.assembly.sites import refuse_across_sites, rows_of_sites, site_streams
+from dpkfc.experiment.assembly.steps import build_clipping
 from dpkfc.experiment.config.schema import Config
 from dpkfc.models.features import Features
 from dpkfc.precondition.base import Preconditioner
@@ -28,7 +30,6 @@ from dpkfc.releases.federated.coordinator import FederatedGradient, Federation, 
 from dpkfc.releases.federated.fedavg import FedAvgGradient
 from dpkfc.releases.federated.site import Site
 from dpkfc.releases.posterior.variational import Variational
-from dpkfc.releases.single import ReleaseStep, SingleRelease
 from dpkfc.training.api import checked_engine
 from dpkfc.training.augment import Augment
 from dpkfc.training.gradient import PlainGradient
@@ -39,22 +40,21 @@ from dpkfc.training.steps import PrivateTraining, Training
 
 def build_training(
     config: Config,
-    data: Data,
+    inputs: Inputs,
     model: nn.Module,
-    device: torch.device,
     features: Features | None = None,
     loss_fn: LossFn | None = None,
     streams: Streams | None = None,
     federation: Federation | None = None,
+    plan: PrivacyPlan | None = None,
 ) -> Training:
     """Join the optimizer, the preconditioner and the plan. `config` must have no auto left."""
-    require_guarantee(config)
-    rows = data.train
+    data, rows = inputs.data, inputs.data.train
     preconditioner, limit = build_preconditioner(config, data, features), config.physical_batch_size
-    seed = streams or (None if config.release else parent.streams_of(config))
+    seed = streams or seeded_streams(config)
     loss_fn, autocast = loss_fn or build_loss(config, data, model), autocast_of(config)
     if config.has_sites:
-        refuse_across_sites(config, data, preconditioner)
+        refuse_across_sites(config, inputs, preconditioner)
     if not config.method.private:
         if config.method.fedavg:
             raise UsageError("for local steps without noise, use method=dp_fedavg epsilon=inf")
@@ -63,16 +63,19 @@ def build_training(
         plain = PlainGradient(model, loss_fn, schedule, seed, autocast, rows.owners, level.rows)
         optimizer = _optimizer(config, model, schedule, None)
         return Training(plain, optimizer, limit, _augment(config), config.averaging)
-    plan = plan_for(config, data)
+    plan = replace(plan or build_plan(config, inputs), clipping=build_clipping(config))
     optimizer = _optimizer(config, model, plan.schedule, plan)
-    if isinstance(model, SingleRelease):
-        return Training(ReleaseStep(model, plan, seed, rows.owners), optimizer, limit)
-    example = (features.view(data) if features else data).example(device)
+    example = (features.view(data) if features else data).example(device_of(model))
     engine = checked_engine(config.engine, model, optimizer, loss_fn, example, autocast)
     parts = _Private(config, engine, optimizer, preconditioner)
     if config.has_sites:
         return parts.across_sites(plan, rows, seed, federation)
     return parts.training(plan, rows, seed, config.averaging)
+
+
+def seeded_streams(config: Config) -> Streams | None:
+    """Give a run its streams, unless it is a release and so needs secret ones."""
+    return None if config.release else parent.streams_of(config)
 
 
 def require_guarantee(config: Config) -> None:

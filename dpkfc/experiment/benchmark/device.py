@@ -6,13 +6,7 @@ import secrets
 import torch
 from torch import nn
 
-from dpkfc.engine.batches import (
-    Batch,
-    LossFn,
-    device_of,
-    to_device,
-    trainable_parameters,
-)
+from dpkfc.engine.batches import Batch, LossFn, device_of, to_device, trainable_parameters
 from dpkfc.engine.clipping import Clipping
 from dpkfc.engine.devices import as_strict_as_the_cpu
 from dpkfc.engine.independence import evaluating

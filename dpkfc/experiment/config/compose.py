@@ -81,6 +81,8 @@ class Composer:
         if suited := tree.get("defaults_for_models", {}).get(tree.model.name):
             files = self.files.chosen(point).values()
             taken = {*flatten(stated), *(key for file in files for key in flatten(file.values))}
+            if tree.optimizer.name != tree.default_optimizer:  # a rate suits that one alone
+                taken.add("lr")
             plain: Any = OmegaConf.to_container(suited)
             for key, value in flatten(plain).items():
                 if key not in taken:

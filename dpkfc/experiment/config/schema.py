@@ -409,7 +409,6 @@ class Config(SessionOptions):
     _command: list[str] = PrivateAttr(default=[])  # its arguments, as they were typed
     _stated: frozenset[str] = PrivateAttr(default=frozenset())  # the keys that are no defaults
     _stored_id: str = PrivateAttr(default="")  # of the release whose settings these are
-    _found: str | None = PrivateAttr(default=None)  # the roles that discovery has found, as JSON
 
     @property
     def trains_on_public(self) -> bool:

@@ -20,9 +20,10 @@ from dpkfc import migrations
 from dpkfc.errors import UsageError
 from dpkfc.escape import plain
 from dpkfc.files import NewerFormatError, read_versioned, write_json, write_text, writing
+from dpkfc.privacy.ledger.journal import Count, Journal
 
 RESULT_VERSION = 1
-LEDGER_VERSION = 1
+JOURNAL = "ledger.json"
 SUPERSEDED = "_superseded"
 FINISHED = ("complete", "complete_with_lost_steps")
 _LOCKS = ".locks"
@@ -31,11 +32,6 @@ _COMMAND = "# dpkfc "
 
 class RunBusyError(UsageError):
     """Another process holds the run."""
-
-
-class _Ledger(BaseModel, strict=True):
-    steps: NonNegativeInt
-    reservation: str | None = None  # its entry in the data set's account
 
 
 class _Result(BaseModel, strict=True):
@@ -56,10 +52,6 @@ class _Result(BaseModel, strict=True):
     validation_accuracy: float | None
     seconds: float
     error: str | None
-
-
-def _read(path: Path, version: int, schema: type[BaseModel]) -> dict[str, Any] | None:
-    return read_versioned(path, version, schema) if path.exists() else None
 
 
 def timestamp() -> str:
@@ -146,7 +138,8 @@ class RunFolder:
 
     def result(self) -> dict[str, Any] | None:
         """Read and check `result.json`, or return None if there is none."""
-        return _read(self.path / "result.json", RESULT_VERSION, _Result)
+        path = self.path / "result.json"
+        return read_versioned(path, RESULT_VERSION, _Result) if path.exists() else None
 
     def write_result(self, result: Mapping[str, Any]) -> None:
         """Replace `result.json`."""
@@ -209,22 +202,23 @@ class RunFolder:
         with writing(path), path.open("a", encoding="utf-8") as file:
             file.write(f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S} {text}\n")
 
-    def charged_steps(self) -> int | None:
-        """Read how many steps a release run has begun, or None if it has no ledger."""
-        return self._ledger().get("steps")
+    def charged(self) -> Count | None:
+        """Read what a release run has begun, or None if it has no journal."""
+        try:
+            return Journal(self.path / JOURNAL).read()
+        except NewerFormatError:
+            raise
+        except UsageError:
+            raise self.lost(JOURNAL) from None
 
     def reservation(self) -> str | None:
         """Read the id of a release run's entry in its data set's account, or None."""
-        return self._ledger().get("reservation")
+        return count.reservation if (count := self.charged()) else None
 
-    def has_discovered(self) -> bool:
-        """Whether a release run that has taken no step has drawn its columns' roles."""
-        return bool(self._ledger().get("discovered"))
-
-    def charge(self, steps: int, reservation: str, discovered: bool = False) -> None:
-        """Record in `ledger.json` how many steps a release run has begun, and its reservation."""
-        ledger = {"format_version": LEDGER_VERSION, "steps": steps, "reservation": reservation}
-        write_json(self.path / "ledger.json", ledger | ({"discovered": True} if discovered else {}))
+    def charge(self, steps: int, reservation: str | None, discovered: bool = False) -> None:
+        """Record how many steps a release run has begun, and its reservation."""
+        count = Count(steps=steps, reservation=reservation, discovered=discovered)
+        Journal(self.path / JOURNAL).write(count)
 
     def lost(self, name: str) -> UsageError:
         """Make the error for a release run that cannot go on without this file."""
@@ -233,14 +227,6 @@ class RunFolder:
             "so it cannot go on. Restore the file, or add rerun=true to start anew; the old run's "
             "whole budget then stays spent."
         )
-
-    def _ledger(self) -> dict[str, Any]:
-        try:
-            return _read(self.path / "ledger.json", LEDGER_VERSION, _Ledger) or {}
-        except NewerFormatError:
-            raise
-        except UsageError:
-            raise self.lost("ledger.json") from None
 
     @property
     def _lock_path(self) -> Path:

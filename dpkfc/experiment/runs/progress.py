@@ -13,6 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from dpkfc.experiment.runs.metric_names import METRIC_NAMES, TEXT_METRIC_NAMES
 from dpkfc.privacy.ledger.account import Total
 from dpkfc.privacy.rounding import format_epsilon
+from dpkfc.terminal import is_quiet, say
 
 WIDTH = 28  # of the names in a summary
 _IN_PROGRESS = ("accuracy", "auc", "log_loss", "rmse", "r2")
@@ -116,7 +117,7 @@ class Display:
             TextColumn("{task.description}", markup=False),
             console=Console(file=sys.stdout),
             refresh_per_second=4,
-            disable=not sys.stdout.isatty(),
+            disable=is_quiet.get() or not sys.stdout.isatty(),
         )
         self._task = self._bar.add_task("", total=steps, completed=done)
         self._bar.start()
@@ -128,7 +129,7 @@ class Display:
     def show(self, row: Mapping[str, Any]) -> None:
         """Show an evaluation."""
         if self._bar.disable:
-            print(f"step {row['step']}/{self._steps}  {describe_metrics(row)}", flush=True)
+            say(f"step {row['step']}/{self._steps}  {describe_metrics(row)}")
         self._bar.update(self._task, description=describe_metrics(row))
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ from torch import nn
 from dpkfc.engine.batches import device_of
 from dpkfc.errors import UsageError
 from dpkfc.experiment.runs import checkpoint
-from dpkfc.experiment.runs.folder import FINISHED, RunFolder
+from dpkfc.experiment.runs.folder import FINISHED, JOURNAL, RunFolder
 from dpkfc.experiment.runs.progress import (
     WIDTH,
     Display,
@@ -27,8 +27,9 @@ from dpkfc.models.trainable import without_adapters
 from dpkfc.privacy.ledger.account import Total
 from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.statement import with_subject
-from dpkfc.terminal import warn
-from dpkfc.training.steps import Training
+from dpkfc.releases.base import Release
+from dpkfc.terminal import say, warn
+from dpkfc.training.spending import Spending
 
 _AFTER_THE_LEDGER = (
     "privacy.md",
@@ -53,7 +54,8 @@ class Recorder:
     open_record: Callable[[PrivacyPlan | None], dict[str, Any]]
 
     def __post_init__(self) -> None:
-        self._is_release, self._reservation = self.result["secure_noise"], ""
+        self._is_release = self.result["secure_noise"]
+        self._reservation: str | None = None
         self._tracker: Tracker | None = None
         self._display: Display | None = None
 
@@ -67,7 +69,7 @@ class Recorder:
     def saved_state(self) -> tuple[Any, int]:
         """Read the checkpoint, if any, and the steps that the ledger has charged."""
         folder = self.folder
-        state, charged = checkpoint.load_checkpoint(folder.path), folder.charged_steps()
+        state, charged = checkpoint.load_checkpoint(folder.path), folder.charged()
         if not self._is_release:
             return state, 0
         result: dict[str, Any] = {}
@@ -76,7 +78,7 @@ class Recorder:
         # Going on would spend the budget twice, or replace a model that cannot be made again.
         written = [name for name in _AFTER_THE_LEDGER if (folder.path / name).exists()]
         if charged is None and (written or result.get("steps_planned")):
-            raise folder.lost("ledger.json")
+            raise folder.lost(JOURNAL)
         if state is None and checkpoint.WEIGHTS in written:
             raise folder.lost(checkpoint.LATEST)
         if state is not None:
@@ -88,23 +90,25 @@ class Recorder:
             except UsageError as error:
                 warn(f"{error} Its rows are dropped.")
             state |= {"metrics": rows, "seconds": result.get("seconds", 0.0)}
-        return state, charged or 0
+        return state, charged.steps if charged else 0
 
-    def begin(self, training: Training, metrics: Sequence[Mapping[str, Any]]) -> None:
+    def begin(self, release: Release, metrics: Sequence[Mapping[str, Any]]) -> None:
         """Write the folder's first files, and start the display and the tracker."""
-        (folder := self.folder).create()
-        self.result |= self.open_record(training.plan if training.has_guarantee else None)
-        self._reservation = folder.reservation() or ""
+        folder, spending = self.folder, release.spending
+        taken, steps = spending.steps_taken, spending.schedule.steps
+        folder.create()
+        self.result |= self.open_record(release.plan if spending.has_guarantee else None)
+        self._reservation = folder.reservation()
         self._state_subject()
         folder.write_metrics(metrics)
-        self.update(training)
-        verb = f"resuming at step {training.steps_taken}" if training.steps_taken else "training"
-        device = describe_device(device_of(training.model))
-        line = f"{verb}: {folder.path.name}, {training.steps} steps on {device}"
-        print(line, flush=True)
+        self.update(spending)
+        verb = f"resuming at step {taken}" if taken else "training"
+        device = describe_device(device_of(release.model))
+        line = f"{verb}: {folder.path.name}, {steps} steps on {device}"
+        say(line)
         folder.log(line)
         self._tracker = Tracker(self.tracked, folder.path, metrics)
-        self._display = Display(training.steps, training.steps_taken)
+        self._display = Display(steps, taken)
 
     def before_step(self, step: int) -> None:
         """Charge a release run for the step that it is about to take."""
@@ -113,10 +117,10 @@ class Recorder:
         if self._display:
             self._display.advance(step + 1)
 
-    def update(self, training: Training, **values: Any) -> None:
+    def update(self, spending: Spending, **values: Any) -> None:
         """Rewrite `result.json` with what is spent, and with these values."""
         # A release run may be killed with more charged than this file shows.
-        self.result |= _spending(training, all_charged=self._is_release) | values
+        self.result |= _spent(spending, all_charged=self._is_release) | values
         self.folder.write_result(self.result)
 
     def add_metrics(self, metrics: Sequence[Mapping[str, Any]]) -> None:
@@ -167,11 +171,11 @@ class Recorder:
         self.result["status"] = status
         checkpoint.drop_previous(self.folder.path)
         tracked = self._close()
-        print(f"\n{summary(self.result)}\n{'folder':<{WIDTH}} {self.folder.path}")
+        say(f"\n{summary(self.result)}\n{'folder':<{WIDTH}} {self.folder.path}")
         if doubt := no_better_than_a_constant(self.result):
             warn(doubt)
         if tracked:
-            print(f"{'W&B':<{WIDTH}} {tracked}")
+            say(f"{'W&B':<{WIDTH}} {tracked}")
 
     def abandon(self, error: BaseException) -> None:
         """Record a failure. An interrupted run stays "running", so that it resumes."""
@@ -194,18 +198,18 @@ class Recorder:
         return self._tracker.finish(self.result) if self._tracker else None
 
 
-def _spending(training: Training, all_charged: bool) -> dict[str, Any]:
+def _spent(spending: Spending, all_charged: bool) -> dict[str, Any]:
     """What a run has spent. With `all_charged`, epsilon is that of the whole plan."""
-    schedule, plan = training.schedule, training.plan
+    schedule, plan = spending.schedule, spending.plan
     spent = {
-        "steps": training.steps_taken,
+        "steps": spending.steps_taken,
         "steps_planned": schedule.steps,
         "sampling_rate": schedule.rate,
     }
     if plan is None:
         return spent
-    epsilon, accountant = plan.spent(schedule.steps if all_charged else training.steps_taken)
-    guaranteed = training.has_guarantee
+    epsilon, accountant = plan.spent(schedule.steps if all_charged else spending.steps_taken)
+    guaranteed = spending.has_guarantee
     return spent | {
         "sampling_rate": None if plan.mechanism.zero_out else schedule.rate,
         "adjacency": plan.guarantee(schedule.steps).adjacency if guaranteed else None,

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils import data
 
 from dpkfc.checks import require_choice, require_count, require_number
+from dpkfc.engine.batches import Batch
 from dpkfc.engine.ranks import Ranks
 from dpkfc.engine.views import PLAIN
 from dpkfc.errors import UsageError
@@ -21,10 +22,11 @@ from dpkfc.integrations.opacus.wrappers import DPOptimizer, GradSampleModule
 from dpkfc.precondition.base import Preconditioner
 from dpkfc.privacy import accounting
 from dpkfc.privacy.ledger.named import NamedAccount
-from dpkfc.privacy.plan import PrivacyPlan, require_delta
+from dpkfc.privacy.plan import require_delta
 from dpkfc.privacy.schedule import Schedule
 from dpkfc.training.loader import PrivateLoader, options_of
 from dpkfc.training.optimizers import views_of
+from dpkfc.training.planning import Auto, Planner, plan_run
 from dpkfc.training.steps import only_optimized, require_own_parameters
 from dpkfc.training.user_loop import LoopGradient
 
@@ -117,9 +119,10 @@ class PrivacyEngine:
         require_own_parameters(module, optimizer)
         ModuleValidator.validate(module, strict=True)
         size, length = _size_and_length(data_loader)
-        plan = PrivacyPlan.create(
+        plan = plan_run(
             _OnceAnEpoch(size, size // length, _ENDLESS, length),
             clipping_for(module, optimizer, max_grad_norm),
+            preconditioner,
             epsilon=None,
             noise_multiplier=noise_multiplier,
             delta=target_delta or min(1e-5, 0.5 / size),
@@ -140,17 +143,23 @@ class PrivacyEngine:
     def make_private_with_epsilon(
         self,
         *,
+        module: nn.Module,
+        optimizer: torch.optim.Optimizer,
         data_loader: data.DataLoader[Any],
         target_epsilon: float,
         target_delta: float,
         epochs: int,
+        max_grad_norm: float | list[float] | Auto,
+        lr: Auto | None = None,
+        example: tuple[Batch, Batch] | None = None,
         epsilon_tolerance: float | None = None,
         alphas: object = None,
         **options: Any,
     ) -> tuple[Any, ...]:
         """Like `make_private`, with the noise at which so many epochs spend `target_epsilon`.
 
-        A step after those epochs raises an error.
+        A step after those epochs raises an error. `max_grad_norm="auto"`, `lr="auto"` and `example`
+        work as in `dpkfc.make_private`.
         """
         require_number("target_epsilon", target_epsilon)
         require_delta(target_delta)
@@ -160,9 +169,26 @@ class PrivacyEngine:
                 "this engine has taken steps already, and target_epsilon adds to theirs",
                 stacklevel=2,
             )
-        length = _size_and_length(data_loader)[1] if options.get("poisson_sampling", True) else 1
-        arguments = target_epsilon, 1 / length, epochs * length, target_delta
-        options["noise_multiplier"] = accounting.calibrate(*arguments, self.accountant.mechanism())
+        module, optimizer = _unwrapped(module), getattr(optimizer, "original_optimizer", optimizer)
+        size, length = _size_and_length(data_loader)
+        if not options.get("poisson_sampling", True):  # an epoch is then one sum over all rows
+            length = 1
+            if lr:
+                raise UsageError("lr='auto' needs Poisson batches. Leave poisson_sampling out.")
+        planner = Planner(module, optimizer, options.get("preconditioner"), example)
+        norm = planner.clip(max_grad_norm)
+        plan = plan_run(
+            _OnceAnEpoch(size, size // length, epochs * length, length),
+            clipping_for(module, optimizer, norm),
+            planner.preconditioner,
+            epsilon=target_epsilon,
+            noise_multiplier=None,
+            delta=target_delta,
+            accountant=self.accountant.mechanism(),
+        )
+        options |= {"module": module, "optimizer": optimizer, "max_grad_norm": norm}
+        options["noise_multiplier"] = plan.noise_multiplier
+        options["preconditioner"] = planner.settle(plan, lr)
         results = self.make_private(data_loader=data_loader, target_delta=target_delta, **options)
         results[1]._steps.allowance = earlier + epochs * length
         return results

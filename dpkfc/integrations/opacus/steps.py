@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +15,8 @@ from dpkfc.engine.clipping import Clipping, LayerClipping
 from dpkfc.errors import UsageError
 from dpkfc.integrations.opacus.accountant import Accountant
 from dpkfc.privacy.accounting import Releases
-from dpkfc.privacy.ledger.named import NamedAccount
+from dpkfc.privacy.ledger.account import Entry
+from dpkfc.privacy.ledger.named import NamedAccount, journal_in_ledger
 from dpkfc.privacy.streams import Streams
 from dpkfc.training.loader import Draw
 from dpkfc.training.optimizers import announce_noise
@@ -164,11 +164,12 @@ class Steps:
 
     def _pay_step(self, account: NamedAccount, ahead: Releases) -> tuple[float, float, int, str]:
         """Use one prepaid step or, if none is left, pay for those `ahead`."""
-        noise, rate, count, credit = self.accountant.prepaid
+        noise, rate, count, credit = (accountant := self.accountant).prepaid
         is_alike = count and ahead.noise_multiplier >= noise and ahead.rate == rate
-        if is_alike and account.count_step(credit) <= count:
+        if is_alike and journal_in_ledger(credit).begin_step(most=count - 1):
             return self.accountant.prepaid
         delta, is_fixed = self.gradient.plan.delta, self.fixed_batches is not None
-        account.reserve(ahead, delta, "PrivacyEngine", is_fixed)
-        account.count_step(credit := secrets.token_hex(16))
-        return ahead.noise_multiplier, ahead.rate, int(ahead.count), credit
+        entry = Entry.of("PrivacyEngine", [ahead], delta, accountant.mechanism(), zero_out=is_fixed)
+        account.reserve(entry)
+        journal_in_ledger(entry.reservation).begin_step(most=0)
+        return ahead.noise_multiplier, ahead.rate, int(ahead.count), entry.reservation

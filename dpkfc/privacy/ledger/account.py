@@ -6,13 +6,23 @@ Zrnic, arXiv 2008.11193).
 """
 
 import math
+import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat
 
 from dpkfc.errors import UsageError
-from dpkfc.privacy.accounting import ORDERS, Releases, compose, renyi_divergence, renyi_epsilon
+from dpkfc.privacy.accounting import (
+    ORDERS,
+    Accountant,
+    Releases,
+    compose,
+    renyi_divergence,
+    renyi_epsilon,
+)
 from dpkfc.privacy.rounding import format_epsilon
 
 
@@ -21,7 +31,7 @@ class Entry(BaseModel):
 
     reservation: str  # random, and kept in the run's folder, so that a resume is not charged again
     run_id: str
-    folder: str
+    folder: str = ""
     date: str
     epsilon: NonNegativeFloat  # of these releases alone
     delta: PositiveFloat
@@ -29,6 +39,27 @@ class Entry(BaseModel):
     zero_out: bool
     user: str | None = None  # the column that names its unit, unless that is a row
     replaces: bool = False  # its epsilon is for replacing a unit, with the functional mechanism
+
+    @classmethod
+    def of(
+        cls,
+        run_id: str,
+        releases: Sequence[Releases],
+        delta: float,
+        accountant: Accountant = "pld",
+        reservation: str | None = None,
+        **others: Any,
+    ) -> "Entry":
+        """Make today's entry for these releases. Without a `reservation`, it gets a new one."""
+        return cls(
+            reservation=reservation or secrets.token_hex(16),
+            run_id=run_id,
+            date=f"{datetime.now(UTC):%Y-%m-%d %H:%M}",
+            epsilon=compose(tuple(releases), delta, accountant).epsilon,
+            delta=delta,
+            releases=tuple(releases),
+            **others,
+        )
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,19 @@
 """An account that Python code names, since it has no file by which to find one."""
 
-import os
 import secrets
-from dataclasses import dataclass
-from datetime import UTC, datetime
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
+from dpkfc.engine.ranks import Ranks
 from dpkfc.errors import UsageError
-from dpkfc.files import writing
-from dpkfc.privacy.accounting import Releases, compose
-from dpkfc.privacy.ledger.account import Entry, Total
+from dpkfc.privacy.ledger.account import Entry
+from dpkfc.privacy.ledger.journal import Journal
 from dpkfc.privacy.ledger.place import ledger_root
 from dpkfc.privacy.ledger.store import Claim, Ledger, Subject
+from dpkfc.privacy.plan import PrivacyPlan
 
 
 @dataclass(frozen=True)
@@ -25,41 +25,64 @@ class NamedAccount:
 
     @classmethod
     def of(cls, name: str | None, budget: float | None) -> "NamedAccount | None":
-        """Check the `ledger` and `budget` arguments of an integration."""
+        """Check the `ledger` and `budget` arguments of an entry point."""
         if name is None and budget is not None:
             raise UsageError("a budget needs an account. Name one, as in ledger='visits'.")
         if name is not None and (not name or name[0] == "." or {*name} & {*"/\\"}):
             raise UsageError("ledger names a file, so use no slash and no leading dot")
         return None if name is None else cls(name, budget)
 
-    def reserve(
-        self, releases: Releases, delta: float, who: str, zero_out: bool = False, user: bool = False
-    ) -> Total:
+    def reserve(self, entry: Entry) -> None:
         """Charge the account before these releases are made. Raise if that overdraws it."""
-        if not releases.noise_multiplier:
+        if not all(part.noise_multiplier for part in entry.releases):
             raise UsageError("steps without noise cannot be charged to a ledger")
-        entry = Entry(
-            reservation=secrets.token_hex(16),
-            run_id=who,
-            folder="",
-            date=f"{datetime.now(UTC):%Y-%m-%d %H:%M}",
-            epsilon=compose((releases,), delta).epsilon,
-            delta=delta,
-            releases=(releases,),
-            zero_out=zero_out,
-            user="user" if user else None,
-        )
         subject = Subject(self.name, self.name, np.zeros(0, np.uint64), self.name, self.budget)
-        return Ledger(ledger_root()).reserve(Claim(subject, [entry]))
+        Ledger(ledger_root()).reserve(Claim(subject, [entry]))
 
-    def count_step(self, credit: str) -> int:
-        """Count one more of the steps that were paid for together, and return their number.
 
-        The count is on disk, a byte a step, so that all runs from one checkpoint share it.
-        """
-        with writing(path := ledger_root() / "steps" / Path(credit).name, "DPKFC_LEDGERS"):
-            path.parent.mkdir(exist_ok=True)
-            with path.open("ab", buffering=0) as file:
-                file.write(b".")
-                os.fsync(file.fileno())
-                return file.tell()
+def entry_of(plan: PrivacyPlan, run_id: str, reservation: str | None = None) -> Entry:
+    """Make the entry for the whole of a plan."""
+    return Entry.of(
+        *(run_id, plan.own_releases, plan.delta, plan.accountant, reservation),
+        user="user" if plan.users else None,
+        zero_out=plan.mechanism.zero_out,
+        replaces=plan.mechanism.replaces,
+    )
+
+
+def journal_in_ledger(reservation: str) -> Journal:
+    """Find the journal of a run that has no folder of its own."""
+    return Journal(ledger_root() / "steps" / f"{Path(reservation).name}.json", "DPKFC_LEDGERS")
+
+
+@dataclass
+class Charges:
+    """Pays for a run in Python before its first step, and counts each step before it is taken."""
+
+    plan: PrivacyPlan
+    who: str
+    account: NamedAccount | None
+    journal_of: Callable[[str], Journal] = journal_in_ledger
+    reservation: str = field(
+        default_factory=lambda: Ranks.current().from_leader(lambda: secrets.token_hex(16))
+    )
+    counted: int = 0
+
+    def before_step(self, step: int) -> None:
+        """Put a step on record. A run that fails before its first is free."""
+        if step < self.counted:  # it failed, and is tried again on the same batch
+            return
+        if self.account and not self.counted:
+            self.account.reserve(entry_of(self.plan, self.who, self.reservation))
+        if not self.journal_of(self.reservation).begin_step(most=step, least=step):
+            raise UsageError(
+                f"another process has taken step {step + 1} of this run, and each step is paid for "
+                "once. Resume from the newest checkpoint, in one process."
+            )
+        self.counted = step + 1
+
+    def resume(self, reservation: str) -> int:
+        """Go on under an earlier process's reservation, and return the steps that it began."""
+        count = self.journal_of(reservation).read()
+        self.reservation, self.counted = reservation, count.steps if count else 0
+        return self.counted

@@ -14,15 +14,9 @@ from filelock import FileLock
 from numpy.typing import NDArray
 from pydantic import ValidationError
 
+from dpkfc import migrations
 from dpkfc.errors import UsageError
-from dpkfc.files import (
-    NewerFormatError,
-    private_files,
-    read_versioned,
-    write_json,
-    write_text,
-    writing,
-)
+from dpkfc.files import NewerFormatError, private_files, read_versioned, write_json, writing
 from dpkfc.privacy.ledger.account import Account, Entry, Total
 
 VERSION = 1
@@ -73,9 +67,10 @@ class Ledger:
         if not (path := self.root / _SALT).exists():
             with self._locked():
                 if not path.exists():
-                    write_text(path, secrets.token_hex(32))
+                    version = {"format_version": migrations.SALT_VERSION}
+                    write_json(path, version | {"salt": secrets.token_hex(32)}, "ledger_root")
         with writing(path, "ledger_root"):
-            salt = path.read_bytes()
+            salt = migrations.salt(path.read_bytes(), path)
         if len(salt) != 64:
             raise UsageError(
                 f"{path} is damaged. Restore it, or delete it: earlier runs then get other ids, so "

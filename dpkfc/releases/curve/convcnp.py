@@ -24,7 +24,8 @@ from dpkfc.privacy.guarantee import NoisySum
 from dpkfc.registry import models, option
 from dpkfc.releases.curve.network import CurveNetwork, Prior, Settings, meta_train
 from dpkfc.releases.posterior.variational import Outputs
-from dpkfc.releases.single import SingleRelease
+from dpkfc.releases.single import FilledOnce
+from dpkfc.terminal import say
 
 VERSION = 1
 _DEVIATIONS = 2.5  # of the outcome, in half of its range
@@ -32,7 +33,7 @@ _NO_NOISE = 1e6  # the mu of a run without any
 Ends = Annotated[list[PositiveFloat], Field(min_length=2, max_length=2)]
 
 
-class Curve(SingleRelease):
+class Curve(FilledOnce):
     """Predicts a mean and a deviation from a stored encoding. Each prediction is free."""
 
     encoding: Tensor
@@ -57,13 +58,13 @@ class Curve(SingleRelease):
                 with contextlib.suppress(FileNotFoundError, safetensors.SafetensorError):
                     self.network.load_state_dict(safetensors.torch.load_file(path))
                     return
-                print(f"training the network on simulated curves, once, for {path}", flush=True)
+                say(f"training the network on simulated curves, once, for {path}")
                 with seeded(0, torch.device("cpu")):
                     meta_train(network := CurveNetwork(inputs), prior, steps)
                 write_atomically(path, safetensors.torch.save(network.state_dict()))
                 self.network.load_state_dict(network.state_dict())
 
-    def release(self, inputs: Tensor, targets: Tensor, noise: float, noisy: NoisySum) -> None:
+    def fill(self, inputs: Tensor, targets: Tensor, noise: float, noisy: NoisySum) -> None:
         """A row that lacks an input adds nothing."""
         # On the CPU, since it is a small sum that needs float64.
         network = copy.deepcopy(self.network).cpu()

@@ -48,6 +48,9 @@ class Federation(ABC):
     def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
         """Take that up again."""
 
+    def finish(self, model: nn.Module) -> None:  # noqa: B027
+        """Give the sites the final weights."""
+
 
 class Simulation(Federation):
     """Sites in this process, which share the coordinator's model. `rows` are those of each."""

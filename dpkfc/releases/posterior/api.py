@@ -13,12 +13,12 @@ from dpkfc.checks import require_choice, require_count, require_number
 from dpkfc.engine.batches import count_examples, take
 from dpkfc.engine.numerics import replaced
 from dpkfc.errors import UsageError
-from dpkfc.privacy.ledger.named import NamedAccount
+from dpkfc.privacy.ledger.named import NamedAccount, entry_of
 from dpkfc.privacy.users import Ids, owners_of
+from dpkfc.releases.posterior.fit import VariationalFit
 from dpkfc.releases.posterior.posterior import Posterior
 from dpkfc.releases.posterior.variational import ElboAscent, RowCopies, Variational
 from dpkfc.training.api import make_private
-from dpkfc.training.loop import train
 
 _RECORDS, _BATCH = 200, 4096
 
@@ -157,11 +157,8 @@ def fit_posterior(
         users=users,
     )
     if account:
-        account.reserve(
-            private.plan.gradient_releases(steps), delta, "fit_posterior", user=users is not None
-        )
-    train(private, lambda rows: (take(columns, rows), rows), [lr], lambda done: 1.0)
-    model.settle()
+        account.reserve(entry_of(private.plan, "fit_posterior"))
+    VariationalFit(private, lambda done: 1.0).fit(lambda rows: (take(columns, rows), rows))
     posterior = Posterior(model, model.named, private.epsilon())
     posterior.warn_unless_converged()
     return posterior

@@ -13,15 +13,16 @@ from dpkfc.errors import UsageError
 from dpkfc.extras import require
 from dpkfc.privacy.guarantee import NoisySum
 from dpkfc.registry import models, option
-from dpkfc.releases.single import SingleRelease
+from dpkfc.releases.single import FilledOnce
 from dpkfc.releases.synthesis.cells import Coding
 
 
-class Aim(SingleRelease):
+class Aim(FilledOnce):
     """Keeps a large sample of AIM's fitted model, so that drawing sets needs no OpenDP."""
 
     pool: Tensor
     units: Tensor
+    predicts = False  # it has no likelihood
 
     def __init__(self, coding: Coding, degree: int, rounds: int | None, pool: int) -> None:
         super().__init__()
@@ -33,7 +34,7 @@ class Aim(SingleRelease):
         for module in ("opendp", "polars", "mbi"):
             require(module, "synthesis")
 
-    def release(self, inputs: Tensor, targets: Tensor, noise: float, noisy: NoisySum) -> None:
+    def fill(self, inputs: Tensor, targets: Tensor, noise: float, noisy: NoisySum) -> None:
         """OpenDP draws its own noise, which no seed repeats."""
         if not noise:
             raise UsageError("AIM needs a finite epsilon")
@@ -60,9 +61,6 @@ class Aim(SingleRelease):
         filled = [rows[name].fill_null(size).to_numpy() for name, size in sizes.items()]
         self.pool.copy_(torch.from_numpy(np.stack(filled, 1)))
         self.units.fill_(len(inputs))
-
-    def forward(self, features: Tensor) -> Tensor:
-        return features.new_full((len(features), 1), math.nan)  # it has no likelihood
 
     def sample(self, rows: int, parameters: torch.Generator, generator: torch.Generator) -> Tensor:
         """Draw rows from the pool."""

@@ -1,0 +1,239 @@
+"""The first stage: read all that a config names, as one value that the other stages are given."""
+
+import contextlib
+import functools
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dpkfc import registry
+from dpkfc.data import Data, DataRequest, Split
+from dpkfc.data.edits import edited
+from dpkfc.data.overlap import files_of, same_origin, share_examples
+from dpkfc.data.shots import few_shot
+from dpkfc.data.spelling import listing
+from dpkfc.data.texts.tokens import Tokenized
+from dpkfc.data.texts.words import BagOfWords, DocumentCounts
+from dpkfc.data.types import TextEncoder, digest
+from dpkfc.engine.batches import IGNORED, tensors_of
+from dpkfc.errors import UsageError
+from dpkfc.experiment.config.identity import Fingerprints
+from dpkfc.experiment.config.schema import Config, Text
+from dpkfc.files import expanded
+from dpkfc.options import Component
+
+
+@dataclass(frozen=True)
+class Cuts:
+    """Says which training rows are set aside, or left out."""
+
+    public_share: float = 0.0
+    validation: float = 0.0
+    shots: int | None = None
+    seed: int = 0
+    by_position: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """All that a run reads.
+
+    Attributes:
+        source: the private data, as its builder gives it.
+        data: the splits that the run trains and is scored on, with any public rows beside them.
+        named_public: the set that `public` names, if the run reads it.
+        words: the bag of words, if it was fitted on that set.
+        has_found_roles: whether discovery has given the columns their roles.
+    """
+
+    source: Data
+    data: Data
+    cuts: Cuts = Cuts()
+    named_public: Data | None = None
+    words: BagOfWords | None = None
+    has_found_roles: bool = False
+
+    @classmethod
+    def of(
+        cls, source: Data, cuts: Cuts, named: Data | None, words: BagOfWords | None = None
+    ) -> "Inputs":
+        """Cut the private data into its splits."""
+        data, public = source, named
+        if cuts.public_share:  # first, so that it is the same rows with and without validation
+            kept, held = _held_out(data, "public_share", "public", cuts)
+            data, public = kept, replace(data, train=held, validation=None)
+        if cuts.validation:
+            kept, held = _held_out(data, "validation", "validation", cuts)
+            data = replace(kept, validation=held)
+        if cuts.shots:
+            data = few_shot(data, cuts.shots, cuts.seed)
+        if named and share_examples(named, data):
+            raise UsageError(
+                "the public set holds examples of the private set, which would then go "
+                "unprotected. Choose a public set that is separate from it."
+            )
+        return cls(source, replace(data, public=public) if public else data, cuts, named, words)
+
+    def with_roles(self, found: dict[str, Any]) -> "Inputs":
+        """Encode the table by the roles that discovery has found."""
+        assert self.source.discovery
+        source = self.source.discovery.resolve(found)
+        encoded = Inputs.of(source, self.cuts, self.named_public, self.words)
+        return replace(encoded, has_found_roles=True)
+
+    def require_roles(self, what: str) -> "Inputs":
+        """Refuse a table whose roles are yet to be discovered, since `what` cannot pay for that."""
+        if self.data.discovery is None:
+            return self
+        if not (columns := listing(self.data.discovery.columns)):
+            raise UsageError(f"{what} needs each number's format, as in 'dataset.formats.age=0'.")
+        raise UsageError(
+            f"{what} needs a role for each column, which {columns} lack. State them, or train once "
+            "and add dataset.roles=RUN_FOLDER/roles.yaml."
+        )
+
+
+def read(
+    config: Config, *, public: bool | None = None, by_position: bool = False, frame: Any = None
+) -> Inputs:
+    """Read a config's data.
+
+    Args:
+        public: whether to read the public set. By default, it is read if the run needs it.
+        by_position: hold rows out as the first version did, to recognise one of its runs.
+        frame: Arrow's batches of a table, in place of its file.
+    """
+    text = _encoder(config)
+    request = DataRequest(Path(str(config.data_root)), config.split_seed, text, by_position, frame)
+    source = _load(config.dataset.reader, request, config.rgb)
+    if config.shots or config.edit_path or config.parent.path:
+        Inputs(source, source).require_roles("shots, parent.path or an audit's edit")
+    if config.shots and source.train.users is not None:
+        raise UsageError("shots chooses rows across users, and so bounds none. Leave it out.")
+    shares = config.public_share, config.validation, config.shots
+    cuts = Cuts(*shares, config.split_seed, by_position or config.dataset.is_benchmark)
+    words = text if config.text.reads_public and isinstance(text, BagOfWords) else None
+    cut = _cut if frame is None else Inputs.of  # no cache outlives a caller's frame
+    inputs = cut(source, cuts, named_public(config, public), words)
+    if config.edit_path:
+        return replace(inputs, data=edited(inputs.data, Path(config.edit_path)))
+    return inputs
+
+
+def named_public(config: Config, is_wanted: bool | None = None) -> Data | None:
+    """Load the set that `public` names, if it is wanted. By default, that is if a run reads it."""
+    is_wanted = reads_public(config) if is_wanted is None else is_wanted
+    if not (config.text.reads_public or (is_wanted and not config.public_share)):
+        return None
+    request = DataRequest(Path(str(config.data_root)), 0, _encoder(config), by_position=True)
+    if (public := _load(public_part(config), request)).discovery:
+        raise UsageError(
+            "a public table needs a role for each column, the same as the private one's. State "
+            "them, or use an earlier run's with dataset.roles=RUN_FOLDER/roles.yaml."
+        )
+    return public
+
+
+def plain_fingerprints(config: Config, inputs: Inputs) -> Fingerprints:
+    """Hash the data that a run reads. Anyone can test a guess at the rows against these."""
+    data, named, words = inputs.data, inputs.named_public, inputs.words
+    if named and words and words.idf is not None:
+        return Fingerprints(data.fingerprint, digest([words.idf])[:8] + named.fingerprint)
+    public = data.public if reads_public(config) else None
+    return Fingerprints(data.fingerprint, public.fingerprint if public else None)
+
+
+def reads_public(config: Config) -> bool:
+    """Whether a run probes with public rows, or trains on them."""
+    return "public" in config.method.sources or config.trains_on_public
+
+
+def public_part(config: Config) -> Component:
+    """Name the public set's builder. If it is the private set's, it inherits its options."""
+    names, problem = registry.datasets.names(), "is no data set"
+    if config.public in names:
+        same = config.public == config.dataset.name
+        inherited = config.dataset.reader.model_dump(exclude={"test_path"}) if same else {}
+        part = Component(**inherited | config.public_options | {"name": config.public})
+        if not same_origin(part, config.dataset):
+            return part
+        problem = "is the private set itself, in whole or in part"
+    reader = (
+        "training on public data" if config.trains_on_public else f"method={config.method.name}"
+    )
+    if config.text.reads_public:
+        reader = f"text.words={config.text.words}"
+    raise UsageError(
+        f"{reader} needs public data, and public={config.public or 'null'} {problem}. Set public "
+        f"to another of {', '.join(names)}, or name other files with public_options.path."
+    )
+
+
+def _held_out(data: Data, key: str, purpose: str, cuts: Cuts) -> tuple[Data, Split]:
+    share = getattr(cuts, key)
+    kept, held = data.train.hold_out(share, cuts.seed, purpose, cuts.by_position)
+    if not (len(kept) and len(held)):
+        side = purpose if len(kept) else "train"
+        raise UsageError(f"{key}={share:g} leaves no {side} examples. Change {key}.")
+    return replace(data, train=kept), held
+
+
+def _encoder(config: Config) -> TextEncoder:
+    public = public_part(config).model_dump_json() if config.text.reads_public else None
+    return _text_encoder(config.text, public, str(config.data_root))
+
+
+def _load(part: Component, request: DataRequest, rgb: bool = False) -> Data:
+    request, stamps = replace(request, folder=request.folder / part.name), []
+    for path in files_of(part).values():
+        with contextlib.suppress(OSError, ValueError):  # the reader names the fault
+            status = expanded(path).stat()
+            stamps.append((status.st_ino, status.st_size, status.st_mtime_ns))
+    build = _build if request.frame is None else _build.__wrapped__
+    return build(part.model_dump_json(), request, rgb, tuple(stamps))
+
+
+# These caches let the points of a sweep share their data. One run reads it once in any case.
+_cut = functools.lru_cache(maxsize=2)(Inputs.of)
+
+
+@functools.lru_cache(maxsize=4)
+def _text_encoder(text: Text, public_json: str | None, root: str) -> TextEncoder:
+    if text.tokenizer:
+        return Tokenized(text.tokenizer, text.length)
+    if public_json is None:
+        return BagOfWords(text.features)
+    request = DataRequest(Path(root), 0, counts := DocumentCounts(1), by_position=True)
+    _load(Component.model_validate_json(public_json), request)
+    if not any(counts.texts):
+        raise UsageError(f"text.words={text.words} needs a public set of texts. Change public.")
+    return counts.fitted(text.features, own_vocabulary=text.words == "public")
+
+
+@functools.lru_cache(maxsize=4)
+def _build(part_json: str, request: DataRequest, rgb: bool, stamps: object) -> Data:
+    """`stamps` change when a file does, so that it is read again."""
+    part = Component.model_validate_json(part_json)
+    data: Data = registry.datasets.build(part, request)
+    if rgb:
+        if data.pixels is None:
+            raise UsageError(f"rgb=true is for images, and dataset={part.name} has none")
+        data = replace(data, pixels=replace(data.pixels, rgb=True))
+    if not data.train:
+        raise UsageError(f"dataset={part.name} has no train examples. Check its files.")
+    for name, split in data.splits.items():
+        labels = split.targets
+        is_index = labels.dtype == torch.int64 and bool(
+            ((labels >= 0) & (labels < data.classes) | (labels == IGNORED)).all()
+        )
+        if not (is_index or (labels.is_floating_point() and labels.shape[1:] == (data.classes,))):
+            raise UsageError(f"dataset={part.name} needs int64 labels from 0 to {data.classes - 1}")
+        stored = [tuple(tensors_of(s.inputs)[0].shape[1:]) for s in (split, data.train)]
+        if stored[0] != stored[1]:
+            raise UsageError(
+                f"dataset={part.name} has {name} examples of shape {stored[0]}, but training "
+                f"examples of shape {stored[1]}. Check its files."
+            )
+    return data

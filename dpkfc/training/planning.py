@@ -1,0 +1,91 @@
+"""The one way to a plan, for the launcher and for each entry point in Python."""
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, Literal
+
+from torch import nn
+from torch.optim import Optimizer
+
+from dpkfc.engine.batches import Batch
+from dpkfc.engine.clipping import Clipping
+from dpkfc.errors import UsageError
+from dpkfc.precondition.base import Preconditioner
+from dpkfc.precondition.kfac import Kfac
+from dpkfc.privacy.plan import PrivacyPlan
+from dpkfc.privacy.schedule import Schedule
+from dpkfc.training.auto import trace_damping
+from dpkfc.training.loop import LrSchedule
+from dpkfc.training.refresh import factor_releases
+from dpkfc.training.sizes import batch_and_epochs
+from dpkfc.training.steps import only_optimized
+from dpkfc.training.untuned import Untuned, probes_at_hand
+
+Auto = Literal["auto"]
+
+
+def plan_run(
+    schedule: Schedule, clipping: Clipping, preconditioner: Preconditioner | None, **budget: Any
+) -> PrivacyPlan:
+    """Plan a run, with what its preconditioner releases. `budget` is for `PrivacyPlan.create`."""
+    releases = factor_releases(preconditioner, schedule)
+    return PrivacyPlan.create(schedule, clipping, factor_releases=releases, **budget)
+
+
+@dataclass(frozen=True)
+class Planner:
+    """Plans a run on the objects that a caller has brought, and chooses what is left to "auto"."""
+
+    model: nn.Module
+    optimizer: Optimizer
+    preconditioner: Preconditioner | None
+    example: tuple[Batch, Batch] | None
+
+    def sizes(
+        self,
+        units: int,
+        size: int | Auto,
+        epochs: float | Auto,
+        epsilon: float | None,
+        delta: float,
+    ) -> tuple[int, Any]:
+        """Choose the batch size and the epochs, unless they are stated."""
+        with only_optimized(self.model, self.optimizer):
+            return batch_and_epochs(units, size, epochs, epsilon, delta, self._untuned.is_convex)
+
+    def clip(self, stated: Any) -> Any:
+        """Choose the clip norm, unless it is stated."""
+        if not (isinstance(stated, str) and stated == "auto"):
+            return stated
+        with only_optimized(self.model, self.optimizer):
+            return self._untuned.clip()
+
+    def settle(
+        self, plan: PrivacyPlan, lr: Auto | None, schedule: LrSchedule = lambda done: 1.0
+    ) -> Preconditioner | None:
+        """Set the optimizer's rate if `lr` is "auto", and return the preconditioner to use."""
+        if lr not in (None, "auto"):
+            raise UsageError(
+                f"lr must be 'auto' or None, not {lr!r}. Give the optimizer its number."
+            )
+        if lr and any("initial_lr" in group for group in self.optimizer.param_groups):
+            raise UsageError(
+                "a scheduler has already read the optimizer's rate, and would undo lr='auto'. "
+                "Make it after make_private."
+            )
+        given = self.preconditioner
+        if not (lr or plan.users):
+            return given
+        with only_optimized(self.model, self.optimizer):
+            if lr:
+                rate = self._untuned.rate(self.optimizer, plan, schedule)
+                for group in self.optimizer.param_groups:
+                    group["lr"] = rate
+            if isinstance(given, Kfac) and given.trace_damping is None:
+                return given.damped(trace_damping(self.model, plan))
+        return given
+
+    @cached_property
+    def _untuned(self) -> Untuned:
+        probes = partial(probes_at_hand, self.model, self.preconditioner, self.example)
+        return Untuned(self.model, probes)
