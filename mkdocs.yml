@@ -9,48 +9,58 @@ theme:
 nav:
   - index.md
   - install.md
-  - Training:
+  - Tutorials:
+      - tutorial-sweep.md
+      - tutorial-table.md
+      - tutorial-loop.md
+  - How to set up a run:
       - configuration.md
-      - hydra.md
-      - methods.md
-      - choosing.md
-      - data.md
+      - gpus.md
+      - transfer.md
+  - How to use your own data:
       - tables.md
       - own-data.md
-      - shipping.md
-      - transfer.md
-      - generation.md
-  - Privacy:
-      - privacy.md
-      - sign-off.md
-      - ledger.md
-      - mechanisms.md
-      - audits.md
-  - People and sites:
       - users.md
       - federated.md
-  - Statistics:
+  - How to share a result:
+      - shipping.md
+      - sign-off.md
+      - ledger.md
+  - How to get statistics:
       - posterior.md
       - synthetic.md
       - curves.md
-  - Experiments:
-      - runs.md
+  - How to run experiments:
       - sweeps.md
-      - gpus.md
-      - auto.md
       - tuning.md
       - reports.md
-  - Measurements:
-      - results.md
-      - paper.md
-  - Programming:
+      - audits.md
+  - How to write code:
       - python.md
       - opacus.md
       - trainer.md
       - extending.md
+  - Explanations:
+      - privacy.md
+      - mechanisms.md
+      - methods.md
+      - auto.md
       - engine.md
       - architecture.md
+  - Measurements:
+      - choosing.md
+      - results.md
+      - paper.md
+  - Reference:
+      - keys.md
+      - hydra.md
+      - data.md
+      - runs.md
       - reference.md
+
+hooks:
+  - docs/hooks/keys.py
+exclude_docs: /hooks/
 
 validation:  # with --strict, each warning fails the build
   omitted_files: warn

@@ -1,14 +1,17 @@
 """The manual's examples run as they are printed, and its links lead somewhere."""
 
 import re
+import runpy
 import shlex
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 import dpkfc
 from dpkfc import registry
+from dpkfc.cli import main
 from tests.audit.audits import records
 from tests.commands import QUICK, ROOT, folders, metrics_of, result_of, run, weights_of
 from tests.test_layering import LAYERS
@@ -88,6 +91,55 @@ def test_the_examples_of_the_other_registries_run(outputs):
     assert result["settings"]["loss_options.share"] == 0.2
     last_rate = result["lr"] / result["steps"] ** 2
     assert metrics_of(extras)[-1]["lr"] == pytest.approx(last_rate)
+
+
+def follow(tutorial, *further):
+    """Run a tutorial's Python, then its commands. Returns the names that the Python defines."""
+    text = (DOCS / tutorial).read_text()
+    exec("".join(re.findall(r"^```python\n(.*?)^```", text, re.M | re.S)), found := {})
+    for command in commands_of(text):
+        main([*(re.sub(r"\$\(ls -d (.+)\)", only_match, word) for word in command), *further])
+    return found
+
+
+def only_match(listing):
+    (path,) = Path().glob(listing[1])
+    return str(path)
+
+
+@pytest.mark.slow
+def test_the_sweep_tutorial_ends_in_a_table(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    follow("tutorial-sweep.md", *QUICK.replace("model=logreg", "").split())
+    assert [result_of(x)["status"] for x in folders("outputs")] == ["complete"] * 8
+    table = Path("outputs/paper/report/table.tex").read_text()
+    assert "DP-KFC" in table
+    assert "DP-SGD" in table
+
+
+def test_the_table_tutorial_ends_in_scores(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    follow("tutorial-table.md", "wandb.mode=disabled")
+    (folder,) = folders("outputs")
+    assert result_of(folder)["test_auc"] > 0.6
+    assert Path("shipped/privacy.md").exists()
+    heading, *rows = Path("scores.csv").read_text().splitlines()
+    assert "probability_yes" in heading
+    assert len(rows) == 4000
+
+
+def test_the_loop_tutorial_learns():
+    found = follow("tutorial-loop.md")
+    assert found["private"].epsilon() == pytest.approx(3, abs=0.01)
+    assert found["accuracy"] > 0.6
+
+
+def test_the_page_of_keys_is_filled_in_without_local_paths(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    hook = runpy.run_path(str(DOCS / "hooks" / "keys.py"))["on_page_markdown"]
+    page = hook((DOCS / "keys.md").read_text())
+    assert "kfac.damping=" in page
+    assert "output_root=outputs " in page
 
 
 def prose_of(page):
