@@ -83,6 +83,6 @@ class Charges:
 
     def resume(self, reservation: str) -> int:
         """Go on under an earlier process's reservation, and return the steps that it began."""
-        count = self.journal_of(reservation).read()
+        count = Ranks.current().from_leader(self.journal_of(reservation).read)
         self.reservation, self.counted = reservation, count.steps if count else 0
         return self.counted
