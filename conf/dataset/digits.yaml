@@ -5,4 +5,4 @@ dataset:
 public: photo_patches
 defaults_for_models:
   wavelet_linear:
-    lr: 1.0  # on so few and small images, auto loses 4 points
+    lr: ${oc.select:fixed_lr,1.0}  # on so few and small images, auto loses 4 points

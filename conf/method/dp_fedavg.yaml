@@ -7,4 +7,4 @@ method:
 batch_size: 128
 epochs: 20
 clip: 0.2
-lr: ${oc.select:server_lr,0.3}
+lr: ${oc.select:fixed_lr,0.3}

@@ -3,3 +3,4 @@
 method:
   name: nonprivate
   private: false
+fixed_lr: ${oc.select:nonprivate_lr,0.1}

@@ -3,4 +3,4 @@
 optimizer:
   name: adam
 nonprivate_lr: 0.003
-server_lr: 0.01
+fixed_lr: 0.01  # for the files that do not leave lr to auto

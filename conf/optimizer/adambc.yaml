@@ -3,4 +3,4 @@
 optimizer:
   name: adambc
 nonprivate_lr: 0.003
-server_lr: 0.005
+fixed_lr: 0.005  # for the files that do not leave lr to auto

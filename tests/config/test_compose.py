@@ -188,6 +188,7 @@ def test_the_help_fits_one_screen_and_leads_to_the_rest(capsys):
     assert any("--help-all" in line for line in lines)
 
 
-def test_a_models_fixed_rate_is_for_the_default_optimizer_alone():
-    rates = [config_of("model=wavelet_linear", f"optimizer={x}").lr for x in ("sgd", "adam")]
-    assert rates == [1.0, "auto"]
+@pytest.mark.parametrize("fixed", ["model=wavelet_linear", "dataset=e2e"])
+def test_a_fixed_rate_follows_the_optimizer_and_the_method(fixed):
+    others = ("", "optimizer=adam", "method=nonprivate", "method=nonprivate optimizer=adam")
+    assert [config_of(fixed, x).lr for x in others] == [1.0, 0.01, 0.1, 0.003]

@@ -89,7 +89,7 @@ def test_one_command_gives_a_figure_and_a_compiled_table_against_any_baseline(ro
     page = (folder / "report.html").read_text()
     assert "dpkfc -m method=dp_sgd dataset.path=.../x.csv<" in page
     assert "/home/me" not in page
-    assert '>batch_size</td><td class="l">256</td><td class="l">all<' in page
+    assert '>batch_size</td><td class="l">auto</td><td class="l">all<' in page
     assert '>kfac.rank</td><td class="l">64</td><td class="l">dp_kfac_pink<' in page
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,7 +21,7 @@ from dpkfc.experiment.config.identity import Fingerprints, run_id, settings, wit
 from dpkfc.experiment.config.schema import Config
 from dpkfc.experiment.runs.folder import FINISHED, RunFolder
 from dpkfc.files import read_versioned
-from dpkfc.options import flatten, validate
+from dpkfc.options import affects_result, flatten, validate
 from dpkfc.privacy.plan import PrivacyPlan
 
 # They say what a run is for, so they must agree even where nobody has stated them.
@@ -120,12 +121,23 @@ def require_same_defaults(trial: Config, searched: Iterable[str], folders: Itera
     for folder, result in _releases(folders) if trial.release and trial._command else ():
         theirs = result["settings"]
         changed = [k for k in sorted(theirs.keys() & ours.keys() - free) if theirs[k] != ours[k]]
-        if changed and sorted(folder.command()) == sorted(trial._command):
+        if changed and _choices(folder.command(), trial) == _choices(trial._command, trial):
             raise UsageError(
                 f"this command has paid for {folder.path} under another default for "
                 f"{', '.join(changed)}, and would pay again. To go on with that search, state its "
                 "settings, which CHANGELOG.md lists. To start anew, choose another name."
             )
+
+
+def _choices(command: Iterable[str], config: Config) -> set[str]:
+    """The overrides of a command, without those that only say where and how it runs."""
+    idle = {key for key, x in Config.model_fields.items() if not affects_result(x, config)}
+    overrides = (word for word in command if "=" in word)
+    return {
+        word
+        for word in overrides
+        if word.startswith(("task=", "experiment=")) or re.split("[.=]", word)[0] not in idle
+    }
 
 
 def _releases(folders: Iterable[Path]) -> Iterator[tuple[RunFolder, dict[str, Any]]]:

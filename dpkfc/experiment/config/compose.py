@@ -25,7 +25,7 @@ KEYS = keys_of(Config)
 BUDGET = ("epsilon", "noise_multiplier")
 _BETWEEN_GROUPS = (
     *(f"default_{group}" for group in DEFAULTED),
-    *("default_method_for_texts", "defaults_for_models", "nonprivate_lr", "server_lr"),
+    *("default_method_for_texts", "defaults_for_models", "nonprivate_lr", "fixed_lr"),
 )
 _UNPROTECTED = {"release": False, "diagnostics": True}
 
@@ -81,8 +81,6 @@ class Composer:
         if suited := tree.get("defaults_for_models", {}).get(tree.model.name):
             files = self.files.chosen(point).values()
             taken = {*flatten(stated), *(key for file in files for key in flatten(file.values))}
-            if tree.optimizer.name != tree.default_optimizer:  # a rate suits that one alone
-                taken.add("lr")
             plain: Any = OmegaConf.to_container(suited)
             for key, value in flatten(plain).items():
                 if key not in taken:
