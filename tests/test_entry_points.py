@@ -65,9 +65,8 @@ def parts():
     return model, optimizer, dpkfc.Kfac(dpkfc.PinkNoise((4,)), probes=32)
 
 
-def own_loop(home, budget=None):
-    model, optimizer, preconditioner = parts()
-    private = dpkfc.make_private(
+def made_private(model, optimizer, **options):
+    return dpkfc.make_private(
         model,
         optimizer,
         nn.CrossEntropyLoss(reduction="none"),
@@ -75,12 +74,16 @@ def own_loop(home, budget=None):
         batch_size=BATCH,
         epochs=EPOCHS,
         epsilon=EPSILON,
-        clip="auto",
-        lr="auto",
         accountant="rdp",
-        preconditioner=preconditioner,
         ledger="people",
-        budget=budget,
+        **options,
+    )
+
+
+def own_loop(home, budget=None):
+    model, optimizer, preconditioner = parts()
+    private = made_private(
+        model, optimizer, clip="auto", lr="auto", preconditioner=preconditioner, budget=budget
     )
     if (path := home / "state.pt").exists():
         private.load_state_dict(torch.load(path))
@@ -202,18 +205,7 @@ def test_auto_chooses_as_the_launcher_does(enter, tmp_path):
 def test_steps_after_a_saved_state_stay_spent(noised, tmp_path):
     def private():
         model, optimizer, _ = parts()
-        return dpkfc.make_private(
-            model,
-            optimizer,
-            nn.CrossEntropyLoss(reduction="none"),
-            dataset_size=ROWS,
-            batch_size=BATCH,
-            epochs=EPOCHS,
-            epsilon=EPSILON,
-            clip=1.0,
-            accountant="rdp",
-            ledger="people",
-        )
+        return made_private(model, optimizer, clip=1.0)
 
     def step(run):
         batch = next(run.batches())

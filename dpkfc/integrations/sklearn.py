@@ -150,10 +150,8 @@ class PrivateClassifier(ClassifierMixin, _PrivateEstimator):  # type: ignore[mis
             warnings.warn(
                 "the labels are unprotected. State them with classes=[...].", stacklevel=2
             )
-        labels, doubts = (
-            np.array(names)[places[kept]],
-            [_READ_LABELS] if self.classes is None else [],
-        )
+        labels = np.array(names)[places[kept]]
+        doubts = [_READ_LABELS] if self.classes is None else []
         return self._train(frame[kept], labels, {"dataset.classes": names}, *doubts)
 
     def predict_proba(self, X: Any) -> NDArray[Any]:  # noqa: N803

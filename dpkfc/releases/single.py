@@ -48,9 +48,8 @@ class SingleRelease(Release):
         self, model: FilledOnce, plan: PrivacyPlan, seed: Seed, owners: Tensor | None
     ) -> None:
         spending = Spending(plan.schedule, seed)
-        if {plan.schedule.steps, plan.schedule.rate, plan.clipping.norm, spending.ranks.size} != {
-            1
-        }:
+        sizes = plan.schedule.steps, plan.schedule.rate, plan.clipping.norm, spending.ranks.size
+        if any(size != 1 for size in sizes):
             raise UsageError(
                 "this model reads all rows once, in one process. Leave steps, epochs, batch_size "
                 "and clip out."

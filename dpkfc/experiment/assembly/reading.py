@@ -195,7 +195,7 @@ def _load(part: Component, request: DataRequest, rgb: bool = False) -> Data:
     return build(part.model_dump_json(), request, rgb, tuple(stamps))
 
 
-# These caches let the points of a sweep share their data. One run reads it once in any case.
+# These caches let the points of a sweep share their data.
 _cut = functools.lru_cache(maxsize=2)(Inputs.of)
 
 

@@ -89,10 +89,8 @@ def open_record(run: Run, assembly: Assembly, plan: PrivacyPlan | None) -> dict[
     config, inputs, folder, words = run.config, assembly.inputs, run.folder, None
     total = reserve(run) if plan and config.release else None
     if inputs.words and inputs.words.idf is not None:
-        words, fitted = (
-            config.public,
-            {"slots": inputs.words.slots, "idf": inputs.words.idf.tolist()},
-        )
+        words = config.public
+        fitted = {"slots": inputs.words.slots, "idf": inputs.words.idf.tolist()}
         write_json(folder.path / "words.json", {"format_version": 1} | fitted)
     text = statement_of(config, plan, _unprotected(run), words, bool(total))
     write_lineage(config, run.inputs, folder.path, plan)

@@ -113,7 +113,7 @@ class PrivacyEngine:
         such as `dpkfc.Kfac(dpkfc.PinkNoise((1, 28, 28)))`, turns on DP-KFC. `target_delta` is the
         delta of the ledger's entries.
         """
-        module, optimizer = _unwrapped(module), getattr(optimizer, "original_optimizer", optimizer)
+        module, optimizer = _unwrapped(module, optimizer)
         require_choice("loss_reduction", loss_reduction, ("mean", "sum"))
         _refuse_unsupported(batch_first, wrap_model, clipping, max_grad_norm, optimizer)
         require_own_parameters(module, optimizer)
@@ -169,7 +169,7 @@ class PrivacyEngine:
                 "this engine has taken steps already, and target_epsilon adds to theirs",
                 stacklevel=2,
             )
-        module, optimizer = _unwrapped(module), getattr(optimizer, "original_optimizer", optimizer)
+        module, optimizer = _unwrapped(module, optimizer)
         size, length = _size_and_length(data_loader)
         if not options.get("poisson_sampling", True):  # an epoch is then one sum over all rows
             length = 1
@@ -277,12 +277,13 @@ def _parts(parts: dict[str, Any]) -> list[tuple[str, Any]]:
     return [(name, part) for name, part in parts.items() if part is not None]
 
 
-def _unwrapped(module: Any) -> nn.Module:
+def _unwrapped(module: Any, optimizer: Any) -> tuple[nn.Module, torch.optim.Optimizer]:
     """The ranks add up their clipped sums themselves, so a parallel wrapper has nothing to do."""
     if isinstance(module, GradSampleModule):
-        return module._module
-    is_parallel = "DistributedDataParallel" in type(module).__name__
-    return module.module if is_parallel else module
+        module = module._module
+    elif "DistributedDataParallel" in type(module).__name__:
+        module = module.module
+    return module, getattr(optimizer, "original_optimizer", optimizer)
 
 
 def _refuse_unsupported(
