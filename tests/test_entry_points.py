@@ -65,7 +65,7 @@ def parts():
     return model, optimizer, dpkfc.Kfac(dpkfc.PinkNoise((4,)), probes=32)
 
 
-def made_private(model, optimizer, **options):
+def made_private(model, optimizer, ledger="people", **options):
     return dpkfc.make_private(
         model,
         optimizer,
@@ -75,7 +75,7 @@ def made_private(model, optimizer, **options):
         epochs=EPOCHS,
         epsilon=EPSILON,
         accountant="rdp",
-        ledger="people",
+        ledger=ledger,
         **options,
     )
 
@@ -220,3 +220,12 @@ def test_steps_after_a_saved_state_stay_spent(noised, tmp_path):
     with pytest.raises(dpkfc.UsageError, match="another process has taken step 3"):
         step(first)
     assert (second.steps_taken, len(noised), len(entries())) == (3, 3, 1)
+
+
+def test_a_run_that_resumes_under_another_account_is_charged_to_it():
+    first, second = (made_private(*parts()[:2], name, clip=1.0) for name in ("one", "other"))
+    batch = next(first.batches())
+    first.step(X[batch], Y[batch])
+    second.load_state_dict(first.state_dict())
+    accounts = Ledger(ledger_root()).accounts()
+    assert {x.name: len(x.entries) for x in accounts} == {"one": 1, "other": 1}

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -83,6 +84,10 @@ class Charges:
 
     def resume(self, reservation: str) -> int:
         """Go on under an earlier process's reservation, and return the steps that it began."""
-        count = Ranks.current().from_leader(self.journal_of(reservation).read)
+        ranks = Ranks.current()
+        count = ranks.from_leader(self.journal_of(reservation).read)
+        if self.account and count:  # which is free, unless that process named another account
+            entry = entry_of(self.plan, self.who, reservation)
+            ranks.from_leader(partial(self.account.reserve, entry))
         self.reservation, self.counted = reservation, count.steps if count else 0
         return self.counted
