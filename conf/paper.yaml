@@ -13,6 +13,7 @@ kfac:
   probe_loss: mean
   damping: 1.0e-3
   damping_mode: absolute
+  trace_damping: 0
   diagonal_damping: 1.0e-8
   rescale: false
   probes: 256

@@ -9,8 +9,8 @@ from typing import Any
 
 from dpkfc.files import NewerFormatError, require_known_version
 
-CONFIG_VERSION = ROLES_VERSION = STATE_VERSION = 1
-SALT_VERSION = 2
+ROLES_VERSION = STATE_VERSION = 1
+CONFIG_VERSION = SALT_VERSION = 2
 _MOVED = {"own.columns": "tables.columns", "text.words": "texts.words"}
 _MOVED |= {"text.tokens": "texts.tokens"}
 BY_POSITION = (
@@ -20,8 +20,20 @@ BY_POSITION = (
 
 
 def config(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """Read the keys of a run's config.yaml."""
-    return _without_version(values, path, CONFIG_VERSION)
+    """Read the keys of a run's config.yaml.
+
+    In version 1, a number for `lr` turned the open damping off, and one for `clip` the open loss.
+    """
+    kept = _without_version(values, path, CONFIG_VERSION)
+    if values.get("format_version", 1) > 1 or not {"kfac", "dataset", "model"} <= kept.keys():
+        return kept
+    dataset, kfac = kept["dataset"], kept["kfac"]
+    has_users = dataset.get("user") or dataset.get("name") in ("qmnist", "flair", "docvqa")
+    if kept.get("lr", "auto") != "auto" and kfac.get("trace_damping") is None and not has_users:
+        kept["kfac"] = kfac | {"trace_damping": 0.0}
+    if kept.get("clip", "auto") != "auto" and kept["model"].get("name") == "logreg":
+        kept["loss"] = kept.get("loss") or "plain"
+    return kept
 
 
 def roles(values: Mapping[str, Any], path: Path) -> dict[str, Any]:

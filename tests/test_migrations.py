@@ -1,6 +1,7 @@
 """A file from a later version is refused by its format's version, and a release is found again."""
 
 import hmac
+import json
 
 import pytest
 
@@ -17,7 +18,7 @@ from tests.training.test_devices import private_for
 
 def test_later_formats_are_refused(tmp_path):
     for name in ("config.yaml", "roles.yaml"):
-        (tmp_path / name).write_text("format_version: 2\n")
+        (tmp_path / name).write_text("format_version: 99\n")
     private = private_for(small_cnn(), cross_entropy, 4)
     for read in (
         RunFolder(tmp_path).config,
@@ -53,3 +54,19 @@ def test_the_ledgers_first_salt_and_tally_of_steps_still_count(tmp_path):
     journal = Journal(tmp_path / "steps" / "credit.json")
     assert [journal.begin_step(most=4) for _ in range(3)] == [True, True, False]
     assert journal.read().steps == 5
+
+
+@pytest.mark.parametrize(
+    ("stated", "damping", "loss"),
+    [
+        ({"lr": 4.0, "clip": 0.1}, 0, "plain"),
+        ({"lr": "auto", "clip": "auto"}, None, None),
+        ({"lr": 4.0, "clip": "auto", "dataset": {"user": "id"}}, None, None),
+        ({"lr": 4.0, "clip": 0.1, "format_version": 2}, None, None),
+    ],
+)
+def test_a_stored_config_keeps_its_damping_and_its_loss(tmp_path, stated, damping, loss):
+    usual = {"dataset": {}, "model": {"name": "logreg"}, "kfac": {"trace_damping": None}}
+    (tmp_path / "config.yaml").write_text(json.dumps(usual | stated))
+    found = RunFolder(tmp_path).config()
+    assert (found["kfac"]["trace_damping"], found.get("loss")) == (damping, loss)

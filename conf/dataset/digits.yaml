@@ -6,3 +6,4 @@ public: photo_patches
 defaults_for_models:
   wavelet_linear:
     lr: ${oc.select:fixed_lr,1.0}  # on so few and small images, auto loses 4 points
+    kfac: {trace_damping: 0}

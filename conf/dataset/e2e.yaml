@@ -9,5 +9,6 @@ batch_size: 256
 clip: 0.1
 lr: ${oc.select:fixed_lr,1.0}  # auto has not been scored here
 kfac:
+  trace_damping: 0
   probes: 128
   zipf: 1.0

@@ -12,3 +12,5 @@ eval_epochs: 5
 lr: 30.0
 lr_over_noise: true
 clip: 0.1
+kfac:
+  trace_damping: 0

@@ -12,3 +12,5 @@ epochs: 15
 lr: 9.0
 pretrain_steps: 1000
 clip: 0.1
+kfac:
+  trace_damping: 0

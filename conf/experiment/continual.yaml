@@ -15,3 +15,5 @@ clip: 1.0  # so that the public phase's second moment is of a similar scale
 batch_size: 512
 lr: 3.0e-3
 epochs: 10
+kfac:
+  trace_damping: 0

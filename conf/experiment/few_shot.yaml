@@ -13,3 +13,5 @@ eval_epochs: 10
 lr: 6.0  # 0.1 suits method=nonprivate
 lr_over_noise: true
 clip: 0.1
+kfac:
+  trace_damping: 0

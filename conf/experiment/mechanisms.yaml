@@ -9,3 +9,5 @@ epochs: 3
 clip: 0.1
 batch_size: 1024
 lr: 6.0
+kfac:
+  trace_damping: 0

@@ -11,3 +11,4 @@ text:
 delta: 4.0e-5  # 1/N
 epochs: 32
 lr: 0.1
+loss: plain

@@ -13,3 +13,5 @@ eval_epochs: 5
 clip: 0.03
 lr: 90.0
 lr_over_noise: true
+kfac:
+  trace_damping: 0

@@ -55,16 +55,16 @@ class Edit:
 def edited(data: Data, path: Path) -> Data:
     """Apply the edit that is saved at `path` to the training rows."""
     try:
-        return _edited(data, path, path.read_bytes())
+        tensors = safetensors.torch.load(path.read_bytes())
+        require_known_version(path, int(tensors["format_version"]), VERSION)
+        return _edited(data, tensors)
     except (OSError, safetensors.SafetensorError, KeyError, IndexError, RuntimeError) as error:
         raise UsageError(
             f"edit_path={path} cannot be used ({error}). Run the audit that wrote it again."
         ) from None
 
 
-def _edited(data: Data, path: Path, content: bytes) -> Data:
-    tensors = safetensors.torch.load(content)
-    require_known_version(path, int(tensors["format_version"]), VERSION)
+def _edited(data: Data, tensors: dict[str, Tensor]) -> Data:
     kept = tensors["rows"]
     rows = torch.cat([kept, kept.new_zeros(int(tensors["blanks"]))])
     inputs, targets = take(data.train.inputs, rows), data.train.targets[rows]

@@ -306,8 +306,6 @@ class Data:
         decode, probes, tokens = encoder.decode, encoder.probes, encoder.tokens
         return replace(self, encoder=encoder, decode=decode, probes=probes, tokens=tokens)
 
-    of_texts = encoded_by
-
     @property
     def splits(self) -> dict[str, Split]:
         """The splits that have rows, by name."""

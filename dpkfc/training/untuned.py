@@ -48,7 +48,7 @@ class Untuned:
         return Ranks.current().from_leader(lambda: auto.rounded(self._clip()))
 
     def loss(self) -> str | None:
-        """Name the loss that goes with that clip norm, if it is not the objective's own.
+        """Name the loss to train on, if it is not the objective's own.
 
         Most texts stay in doubt, and the plain loss would leave half of the clip norm unused.
         """

@@ -23,7 +23,7 @@ from dpkfc.training import auto
 from dpkfc.training.metrics import of_classes, of_numbers
 from dpkfc.training.rehearsal import tolerated_noise
 from dpkfc.training.sizes import batch_and_epochs
-from tests.commands import QUICK, config_of, data_of, result_of, run, train
+from tests.commands import QUICK, config_of, data_of, result_of, run, train, weights_of
 from tests.layers import small_cnn, small_images
 from tests.oracle import cross_entropy
 from tests.tables import ROLES, patients, write_table
@@ -103,15 +103,15 @@ def test_a_bag_of_words_tolerates_more_noise_and_still_cuts_no_gradient(tmp_path
 def test_the_stretched_loss_halves_the_rate_that_is_stable(tmp_path):
     table = write_table(tmp_path / "t.csv", [f"w{n},{n % 2}" for n in range(600)], "note,y")
 
-    def rate(clip):
+    def rate(loss):
         config = config_of(
             "dataset=csv dataset.text=note dataset.label=y dataset.classes=[0,1] method=dp_sgd "
-            f"noise_multiplier=0.01 release=false lr=auto clip={clip}",
+            f"noise_multiplier=0.01 release=false loss={loss}",
             table,
         )
         return assemble(config, read(config), CPU).config.lr
 
-    assert (rate("auto"), rate(2)) == (1.9, 3.8)  # (1 + momentum) / (curvature x 2)
+    assert (rate("null"), rate("plain")) == (1.9, 3.8)  # (1 + momentum) / (curvature x 2)
 
 
 @given(chance=st.floats(0.001, 0.999))
@@ -362,10 +362,10 @@ def damping_of(training):
         ("model=logreg lr=auto", 30),
         ("model=mlp lr=auto clip=auto", 10),
         ("model=logreg lr=auto kfac.trace_damping=0", 0),
-        ("model=logreg lr=2", None),
+        ("model=logreg lr=2", 30),
     ],
 )
-def test_the_damping_follows_the_noise_under_auto_alone(overrides, multiple):
+def test_the_damping_follows_the_noise_unless_it_is_stated(overrides, multiple):
     config = config_of("noise_multiplier=3 steps=16 batch_size=100 kfac.probes=8", overrides)
     found = damping_of(assemble(config, read(config), CPU).training)
     assert found == (multiple and pytest.approx(multiple * 3 / (100 * 16**0.5), rel=0.03))
@@ -380,3 +380,14 @@ def test_the_damping_follows_the_noise_in_python(options, expected):
     optimizer, loss = torch.optim.SGD(model.parameters(), 1), nn.CrossEntropyLoss(reduction="none")
     private = dpkfc.make_private(model, optimizer, loss, preconditioner=kfac, **sizes, **options)
     assert damping_of(private) == expected
+
+
+@pytest.mark.parametrize("key", ["lr", "clip"])
+def test_typing_the_value_that_auto_chose_changes_nothing(tmp_path, key):
+    rows = [f"w{n % 7} v{n % 2} u{n % 5},{n % 2}" for n in range(300)]
+    notes = write_table(tmp_path / "notes.csv", rows, "note,y")
+    command = "dataset=csv dataset.label=y dataset.text=note text.features=64 release=false"
+    command += " noise_multiplier=2 steps=4 kfac.probes=16 wandb.mode=disabled"
+    chosen = train(tmp_path / "a", command, notes)
+    typed = train(tmp_path / "b", command, notes, f"{key}={result_of(chosen)[key]}")
+    torch.testing.assert_close(weights_of(typed), weights_of(chosen), rtol=0, atol=0)

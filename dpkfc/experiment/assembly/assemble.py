@@ -62,7 +62,7 @@ def build_model(config: Config, data: Data, device: torch.device, channels_last:
         if config.trainable != "all":  # "all" leaves frozen what the builder froze
             set_trainable(model, config.trainable, lora_rank=config.lora_rank)
     is_fresh = config.model.name == "logreg" or with_frozen_backbone(model)
-    if config.lr == "auto" and is_fresh and is_linear(model) and not config.parent.path:
+    if is_fresh and is_linear(model) and not config.parent.path:
         for parameter in trainable_parameters(model).values():
             nn.init.zeros_(parameter)  # the loss is convex, and a random start is noise to undo
     if with_frozen_backbone(model):

@@ -1,4 +1,4 @@
-"""Replace `lr=auto`, `clip=auto` and an open damping by numbers."""
+"""Choose the rate, the clip norm, the loss and the damping, where they are left open."""
 
 import math
 from dataclasses import replace
@@ -35,47 +35,35 @@ def with_numbers(
     plan: PrivacyPlan | None,
 ) -> Config:
     """Choose the automatic settings for `model`, from the plan and from probes."""
-    if plan and _damping_follows_noise(config, data):
+    is_kronecker = config.method.preconditioner in ("kfac", "private_kfac")
+    # Sites each have their own noise, and must agree on one preconditioner.
+    if plan and is_kronecker and config.kfac.trace_damping is None and not config.has_sites:
         kfac = config.kfac.model_copy(update={"trace_damping": auto.trace_damping(model, plan)})
         config = config.model_copy(update={"kfac": kfac})
+    untuned = _untuned(config, data, model, features)
+    if plan and not config.method.fedavg:
+        config = config.model_copy(update={"loss": config.loss or untuned.loss()})
     if "auto" in (config.lr, config.clip):
-        config = _chosen(config, data, model, features, plan)
+        config = _chosen(config, data, untuned, plan)
+    if config.batch_size == "auto" and auto.is_linear(model) and not features:
+        limit = max(config.physical_batch_size, _BATCH_VALUES // math.prod(data.shape))
+        config = config.model_copy(update={"physical_batch_size": limit})
     return config.model_copy(update={"lr": float(config.lr) * config.lr_factor, "lr_factor": 1.0})
 
 
-def _damping_follows_noise(config: Config, data: Data) -> bool:
-    """Sites each have their own noise, and must agree on one preconditioner."""
-    is_kronecker = config.method.preconditioner in ("kfac", "private_kfac")
-    is_open = is_kronecker and config.kfac.trace_damping is None
-    return (
-        is_open and (config.lr == "auto" or data.train.users is not None) and not config.has_sites
-    )
-
-
-def _chosen(
-    config: Config,
-    data: Data,
-    model: nn.Module,
-    features: Features | None,
-    plan: PrivacyPlan | None,
-) -> Config:
+def _chosen(config: Config, data: Data, untuned: Untuned, plan: PrivacyPlan | None) -> Config:
     if config.method.fedavg:
         raise UsageError("lr=auto and clip=auto are not for local steps. Give numbers.")
-    untuned = _untuned(config, data, model, features)
     if config.clip == "auto":
-        loss = config.loss or (untuned.loss() if plan else None)
         clip = untuned.clip() if plan else 1.0  # which then clips nothing
-        config = config.model_copy(update={"clip": clip, "loss": loss})
+        config = config.model_copy(update={"clip": clip})
     if config.lr == "auto":
-        parameters = [*trainable_parameters(model).values()]
+        parameters = [*trainable_parameters(untuned.model).values()]
         optimizer = registry.optimizers.build(config.optimizer, parameters, 1.0)
         plan = replace(plan, clipping=build_clipping(config)) if plan else None
         sites = noise_factor(config, data) if plan else 1.0
         rate = untuned.rate(optimizer, plan, build_lr_schedule(config), sites, config.loss)
         config = config.model_copy(update={"lr": rate, "lr_over_noise": False})
-    if config.batch_size == "auto" and auto.is_linear(model) and not features:
-        limit = max(config.physical_batch_size, _BATCH_VALUES // math.prod(data.shape))
-        config = config.model_copy(update={"physical_batch_size": limit})
     return config
 
 

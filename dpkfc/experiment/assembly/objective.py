@@ -28,6 +28,9 @@ def build_loss(config: Config, data: Data, model: object = None) -> LossFn:
     return build(config, losses, config.loss, data) if config.loss else objective_of(data).loss
 
 
+losses.register("plain")(lambda data: objective_of(data).loss)
+
+
 @losses.register("stretched")
 def stretched(data: Data) -> LossFn:
     """Weight the cross-entropy of two classes, so that an unsure row uses the whole clip norm."""

@@ -213,7 +213,7 @@ class Kfac(Node):
     )
     damping_mode: Literal["relative", "absolute"] = option("relative: times the mean eigenvalue")
     trace_damping: float | None = option(
-        "adds this share of the eigenvalues' sum; null follows the noise with lr=auto or users",
+        "adds this share of the eigenvalues' sum; null follows the noise",
         ge=0,
         default=None,
         affects=_KRONECKER,
@@ -310,7 +310,7 @@ class Config(SessionOptions):
     clipping_options: dict[str, Any] = option(
         "the options of your rule", default={}, affects=_private
     )
-    loss: str | None = option("a registered loss; null is the objective's", default=None)
+    loss: str | None = option("plain, stretched or your own; null chooses", default=None)
     loss_options: dict[str, Any] = option("its options", default={})
     metrics: list[str] = option("further metrics of your own", default=[])
     metric_options: dict[str, Any] = option("their options", default={})
