@@ -48,10 +48,8 @@ def report(
     with_lost_steps: Annotated[bool, option("count release runs that lost steps too")] = False,
 ) -> None:
     """Compare the runs under one or more names, in tables and figures."""
-    homes, name = (
-        [x.sweep_folder for x in configs],
-        "+".join(dict.fromkeys(x.name for x in configs)),
-    )
+    homes = [x.sweep_folder for x in configs]
+    name = "+".join(dict.fromkeys(x.name for x in configs))
     metric = metric and metric.removeprefix("test_")
     view = View(
         metric, lower_is_better, baseline, names, order, title, size, limits, label, all_figures
@@ -60,9 +58,8 @@ def report(
     comparison = compare(load_runs(homes, bool(audits), with_lost_steps), audits, view)
     paths = []
     if not configs[0].dry_run:
-        from dpkfc.experiment.report.files import (
-            write_report,  # pandas and seaborn are slow to import
-        )
+        # Here, since pandas and seaborn are slow to import.
+        from dpkfc.experiment.report.files import write_report
 
         with private_files(any(run.result.get("secure_noise") for run in comparison.runs)):
             paths = write_report(comparison, name, homes[0].with_name(name[:200]) / "report")
@@ -71,15 +68,12 @@ def report(
 
 
 def _show(comparison: Comparison) -> None:
-    tables = [
-        table
-        for panel in comparison.panels
-        for table in (
-            panel_tables(panel, comparison)
-            if panel.view.stated_baseline
-            else [summary_table(panel)]
-        )
-    ]
+    tables = []
+    for panel in comparison.panels:
+        if panel.view.stated_baseline:
+            tables += panel_tables(panel, comparison)
+        else:
+            tables.append(summary_table(panel))
     for table in (*tables, *audit_tables(comparison)):
         print(plain(table.title))
         rows = (

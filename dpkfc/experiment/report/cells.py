@@ -57,14 +57,14 @@ class Cell:
         noise = self.settings.get("noise_multiplier")
         return text if noise is None else f"{text} (noise {noise})"
 
-    def values(self, metric: str) -> dict[int, float]:
-        """List a metric by seed."""
+    def by_seed(self, metric: str) -> dict[int, float]:
+        """List a metric as it is shown, an accuracy in percent, for the seeds that have it."""
         values = {seed: run.result.get(metric) for seed, run in self.runs.items()}
-        return {seed: value for seed, value in values.items() if value is not None}
+        return {seed: scale_of(metric) * x for seed, x in values.items() if x is not None}
 
-    def shown(self, metric: str) -> dict[int, float]:
-        """List a metric by seed, an accuracy in percent."""
-        return {seed: scale_of(metric) * value for seed, value in self.values(metric).items()}
+    def scores(self, metric: str) -> list[float]:
+        """List those values without their seeds."""
+        return list(self.by_seed(metric).values())
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Panel:
     def metric(self) -> str:
         """The metric that its runs are compared by: the wanted one, else accuracy or RMSE."""
         names = self.view.metric, "accuracy", "rmse"
-        return next(x for x in names if x and any(cell.values(f"test_{x}") for cell in self.cells))
+        return next(x for x in names if x and any(cell.scores(f"test_{x}") for cell in self.cells))
 
     @property
     def sign(self) -> int:
@@ -91,14 +91,14 @@ class Panel:
     def trivial(self, metric: str) -> float | None:
         """The score of the best constant prediction, as it is shown, if the runs have one."""
         key = metric.replace("_", "_constant_", 1)
-        scores = [score for cell in self.cells for score in cell.shown(key).values()]
+        scores = [score for cell in self.cells for score in cell.scores(key)]
         return statistics.fmean(scores) if scores else None
 
     @property
     def metrics(self) -> list[str]:
         """That metric's key for each split that has it, the test set first."""
         keys = f"test_{self.metric}", f"validation_{self.metric}"
-        return [key for key in keys if any(cell.values(key) for cell in self.cells)]
+        return [key for key in keys if any(cell.scores(key) for cell in self.cells)]
 
 
 def scale_of(metric: str) -> int:
@@ -129,18 +129,17 @@ def repeats(runs: Iterable[Run]) -> list[list[Run]]:
 
 def panels(runs: Iterable[Run], view: View) -> list[Panel]:
     """Group finished runs, which must hold no repeats."""
-    problems = [
-        (only(alike[0].settings, PROBLEM), _by_data(alike))
-        for alike in map_reduce(runs, lambda run: frozen(only(run.settings, PROBLEM))).values()
-    ]
     found = []
-    for namesakes in map_reduce(problems, lambda p: (p[0]["dataset"], p[0]["model"])).values():
-        keys = differing([problem for problem, _ in namesakes])
-        for problem, by_data in namesakes:
+    by_name = map_reduce(runs, lambda run: (run.settings["dataset"], run.settings["model"]))
+    for (dataset, model), namesakes in by_name.items():
+        keys = differing([only(run.settings, PROBLEM) for run in namesakes])
+        for alike in map_reduce(namesakes, lambda x: frozen(only(x.settings, PROBLEM))).values():
+            problem = only(alike[0].settings, PROBLEM)
+            by_data = map_reduce(alike, lambda run: run.result["data_fingerprint"])
             named = sorted({*keys, "fast"}) if problem.get("fast") else keys
             for data, members in by_data.items():
                 title = labelled(
-                    f"{problem['dataset']}, {problem['model']}",
+                    f"{dataset}, {model}",
                     problem | {"data": data[:8]},
                     [*named, "data"] if len(by_data) > 1 else named,
                 )
@@ -148,10 +147,6 @@ def panels(runs: Iterable[Run], view: View) -> list[Panel]:
     if view.title is not None:
         found = [replace(x, heading=view.title + f" ({x.title})" * (len(found) > 1)) for x in found]
     return sorted(found, key=lambda panel: _natural(panel.title))
-
-
-def _by_data(runs: list[Run]) -> dict[str, list[Run]]:
-    return map_reduce(runs, lambda run: str(run.result["data_fingerprint"]))
 
 
 def _cells(runs: list[Run], view: View) -> list[Cell]:

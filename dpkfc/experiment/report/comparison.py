@@ -46,22 +46,14 @@ class Comparison:
 
     @property
     def tally(self) -> str:
-        """A sentence that counts the runs by state."""
-        states = Counter(run.state for run in self.runs).most_common()
-        total = f"{len(self.runs)} run{'s' * (len(self.runs) != 1)}"
-        return (
-            total
-            + ": " * bool(states)
-            + ", ".join(f"{n} {state}" for state, n in states)
-            + self._totals
-        )
-
-    @property
-    def _totals(self) -> str:
-        """The latest total of each account that a run here was charged to."""
+        """Count the runs by state, and give the latest total of each account that they charged."""
+        text = "1 run" if len(self.runs) == 1 else f"{len(self.runs)} runs"
+        if self.runs:
+            states = Counter(run.state for run in self.runs).most_common()
+            text += ": " + ", ".join(f"{n} {state}" for state, n in states)
         found = [Total(**run.result["ledger"]) for run in self.runs if run.result.get("ledger")]
         latest = {total.account: total for total in sorted(found, key=lambda total: total.runs)}
-        return "".join(f". epsilon_total when the last began: {x}" for x in latest.values())
+        return text + "".join(f". epsilon_total when the last began: {x}" for x in latest.values())
 
 
 def compare(runs: list[Run], audits: Sequence[Audit] = (), view: View = _USUAL) -> Comparison:
@@ -77,13 +69,8 @@ def compare(runs: list[Run], audits: Sequence[Audit] = (), view: View = _USUAL) 
         reason = f"not counted, as {newest.run_id} has the same settings and seed and is newer"
         flags += [Flag("repeat", run.run_id, reason) for run in older]
         if lost := newest.result["steps_lost"]:
-            flags.append(
-                Flag(
-                    "lost steps",
-                    newest.run_id,
-                    f"it counts, but lost {lost} steps to interruptions",
-                )
-            )
+            reason = f"it counts, but lost {lost} steps to interruptions"
+            flags.append(Flag("lost steps", newest.run_id, reason))
         if newest.curve_problem:
             reason = f"{newest.curve_problem}; its final result still counts"
             flags.append(Flag("no curve", newest.run_id, reason))

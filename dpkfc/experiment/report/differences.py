@@ -30,8 +30,8 @@ class Pairing:
 
     def gains(self, metric: str) -> list[float]:
         """Subtract the baseline's metric, for each seed that both sides have."""
-        ours = self.cell.shown(metric)
-        theirs = self.baseline.shown(metric) if self.baseline else {}
+        ours = self.cell.by_seed(metric)
+        theirs = self.baseline.by_seed(metric) if self.baseline else {}
         return [ours[seed] - theirs[seed] for seed in sorted(ours.keys() & theirs.keys())]
 
     @property

@@ -35,7 +35,10 @@ MOST_FACETS = 12
 MOST_PANELS = 12  # that get all their figures
 _REACH = 3  # how far the axis stretches to show a trivial score, in spans of the curves
 _BARS = "Bars are one sample deviation over seeds."
-_MARKERS = "osD^vPX<>p"
+_LOOKS = [
+    {"color": colour, "marker": marker}
+    for colour, marker in zip(sns.color_palette("colorblind"), "osD^vPX<>p", strict=True)
+]
 _Point = tuple[float, float, float]  # x, mean, deviation
 _Looks = dict[str, dict[str, Any]]  # by label
 
@@ -64,24 +67,18 @@ def _pictures(panel: Panel, comparison: Comparison) -> Iterator[Picture]:
     # A method keeps its colour from panel to panel, while there are colours enough.
     everywhere = [cell for other in comparison.panels for cell in other.cells]
     looks = _looks(everywhere if len(_labels(everywhere)) <= MOST_LINES else shown.cells)
-    relative = partial(
-        difference_figure, comparison.pairings(panel) if panel.view.stated_baseline else []
-    )
+    paired = comparison.pairings(panel) if panel.view.stated_baseline else []
     kinds: dict[str, Callable[..., tuple[Figure, str] | None]] = {
         panel.metric: metric_figure,
-        f"{panel.metric}-difference": relative,
+        f"{panel.metric}-difference": partial(difference_figure, paired),
         "curves": curves_figure,
     }
     for metric, (kind, draw) in itertools.product(panel.metrics, kinds.items()):
         if drawn := draw(shown, metric, looks):
             figure, caption = drawn
-            _finish(
-                figure,
-                panel.heading,
-                _labels(shown.cells),
-                panel.view.size if kind != "curves" else None,
-            )
-            yield Picture(f"{metric.partition('_')[0]}-{kind}", caption + omitted, *render(figure))
+            keeps_size = panel.view.size is not None and kind != "curves"
+            files = _finish(figure, panel.heading, _labels(shown.cells), keeps_size)
+            yield Picture(f"{metric.partition('_')[0]}-{kind}", caption + omitted, *files)
     if picture := _reliability_picture(panel.heading, shown.cells):
         yield picture
     if (family := _shots_family(panel, comparison.panels))[1:] and panel is family[-1]:
@@ -97,20 +94,18 @@ def _reliability_picture(title: str, cells: list[Cell]) -> Picture | None:
     }
     if not curves:
         return None
-    figure, names = Figure((4.8, 3.6), layout="constrained"), [*curves][:MOST_LINES]
+    figure = Figure((4.8, 3.6), layout="constrained")
     axes = figure.subplots()
-    for name, colour, marker in zip(names, sns.color_palette("colorblind"), _MARKERS, strict=False):
-        points = [(x["predicted"], x["observed"], math.nan) for x in curves[name]]
-        _line(axes, points, name, color=colour, marker=marker)
+    for (name, bins), look in zip(curves.items(), _LOOKS, strict=False):
+        _line(axes, [(x["predicted"], x["observed"], math.nan) for x in bins], name, **look)
     top = max(*axes.get_xlim(), *axes.get_ylim())
     axes.plot([0, top], [0, top], color="0.4", linestyle="--", lw=1, label="calibrated")
     axes.set(xlabel="Predicted probability", ylabel="Observed frequency")
-    _finish(figure, title, names)
     caption = (
         "Reliability on the test set, in tenths of the rows, for each cell's first seed. With two "
         "classes it is of the rarer one, and with more of the likeliest."
     )
-    return Picture("test-reliability", caption, *render(figure))
+    return Picture("test-reliability", caption, *_finish(figure, title))
 
 
 def _shots_family(panel: Panel, all_panels: Sequence[Panel]) -> list[Panel]:
@@ -126,32 +121,30 @@ def _shots_family(panel: Panel, all_panels: Sequence[Panel]) -> list[Panel]:
 
 
 def _shots_picture(family: Sequence[Panel]) -> Picture:
-    cells = [cell for panel in family for cell in panel.cells if cell.shown("test_accuracy")]
+    cells = [cell for panel in family for cell in panel.cells if cell.scores("test_accuracy")]
     lines = list(map_reduce(cells, lambda c: frozen(without(c.settings, ["shots"]))).values())
-    shown, figure = lines[:MOST_LINES], Figure((4.8, 3.2), layout="constrained")
-    axes, names = figure.subplots(), []
-    for line, colour, marker in zip(shown, sns.color_palette("colorblind"), _MARKERS, strict=False):
+    figure = Figure((4.8, 3.2), layout="constrained")
+    axes = figure.subplots()
+    for line, look in zip(lines, _LOOKS, strict=False):
         budget = f"ε = {line[0].budget}" if line[0].epsilon < math.inf else "no guarantee"
-        names.append(f"{line[0].label}, {budget}")
         points = [
-            (c.settings["shots"], *mean_and_deviation([*c.shown("test_accuracy").values()]))
-            for c in line
+            (c.settings["shots"], *mean_and_deviation(c.scores("test_accuracy"))) for c in line
         ]
-        _line(axes, points, names[-1], color=colour, marker=marker)
+        _line(axes, points, f"{line[0].label}, {budget}", **look)
     shots = [panel.cells[0].settings["shots"] for panel in family]
     axes.set(xscale="log", xlabel="Examples of each class", ylabel="Test accuracy (%)")
     axes.minorticks_off()
     axes.set_xticks(shots, [str(count) for count in shots])
-    _finish(figure, "{dataset}, {model}".format_map(cells[0].settings), names)
+    title = "{dataset}, {model}".format_map(cells[0].settings)
     caption = "Test accuracy against shots, whose choice is outside the guarantee."
-    if len(lines) > len(shown):
-        caption += f" It shows {len(shown)} of the {len(lines)} variants."
-    return Picture("test-shots", caption, *render(figure))
+    if len(lines) > MOST_LINES:
+        caption += f" It shows {MOST_LINES} of the {len(lines)} variants."
+    return Picture("test-shots", caption, *_finish(figure, title))
 
 
 def metric_figure(panel: Panel, metric: str, looks: _Looks) -> tuple[Figure, str] | None:
     """Draw a metric against epsilon, and word its caption."""
-    scores = [(cell, [*cell.shown(metric).values()]) for cell in panel.cells]
+    scores = [(cell, cell.scores(metric)) for cell in panel.cells]
     if not (axes := _against_epsilon(scores, looks, panel.view.size)):
         return None
     for cell, values in scores:
@@ -217,10 +210,8 @@ def curves_figure(panel: Panel, metric: str, looks: _Looks) -> tuple[Figure, str
         curves, lambda curve: curve[0].budget if curve[0].epsilon < math.inf else ""
     )
     unprotected = facets.pop("", [])
-    budgets, caption = (
-        list(facets) or [""],
-        f"{_words(metric)} during training. Bands are one sample deviation over seeds.",
-    )
+    budgets = list(facets) or [""]
+    caption = f"{_words(metric)} during training. Bands are one sample deviation over seeds."
     if len(budgets) > MOST_FACETS:
         caption += f" It shows {MOST_FACETS} of the {len(budgets)} budgets."
         budgets = [budgets[round(i)] for i in np.linspace(0, len(budgets) - 1, MOST_FACETS)]
@@ -252,10 +243,8 @@ def _curve(cell: Cell, metric: str) -> Iterator[_Point]:
     for step in sorted(curves[0] if curves else ()):
         values: list[Any] = [getattr(curve.get(step), metric, None) for curve in curves]
         if None not in values:
-            yield (
-                curves[0][step].epoch,
-                *mean_and_deviation([scale_of(metric) * value for value in values]),
-            )
+            mean, deviation = mean_and_deviation([scale_of(metric) * value for value in values])
+            yield curves[0][step].epoch, mean, deviation
 
 
 def _line(axes: Axes, points: list[_Point], label: str, **look: Any) -> None:
@@ -281,7 +270,7 @@ def _legible(panel: Panel) -> tuple[Panel, str]:
     metric = panel.metrics[-1]
 
     def score(label: str) -> float:
-        values = [value for cell in lines[label] for value in cell.shown(metric).values()]
+        values = [value for cell in lines[label] for value in cell.scores(metric)]
         return sum(values) / max(1, len(values))
 
     best_first = sorted(lines, key=score, reverse=panel.sign > 0)
@@ -301,8 +290,7 @@ def _labels(cells: list[Cell]) -> list[str]:
 
 
 def _looks(cells: list[Cell]) -> _Looks:
-    parts = zip(_labels(cells), sns.color_palette("colorblind"), _MARKERS, strict=False)
-    return {label: {"color": colour, "marker": marker} for label, colour, marker in parts}
+    return dict(zip(_labels(cells), _LOOKS, strict=False))
 
 
 def _apart(axes: Axes, epsilons: list[float]) -> list[float]:
@@ -317,9 +305,9 @@ def _apart(axes: Axes, epsilons: list[float]) -> list[float]:
 
 
 def _finish(
-    figure: Figure, title: str, labels: list[str], size: Sequence[float] | None = None
-) -> None:
-    """Add the title, and a legend below. It makes the figure taller, unless that has a `size`."""
+    figure: Figure, title: str, labels: Sequence[str] = (), keeps_size: bool = False
+) -> tuple[bytes, bytes]:
+    """Add the title, and a legend below that starts with `labels`. Then render the figure."""
     width, height = figure.get_size_inches()
     letters = int(13 * width)
     lines = {
@@ -343,7 +331,8 @@ def _finish(
     if title:
         figure.suptitle(textwrap.fill(plain(title), letters - 7), fontsize=10)
     rows = math.ceil(sum(text.count("\n") + 1 for text in texts) / columns)
-    figure.set_size_inches(width, height + 0.18 * rows * (size is None))
+    figure.set_size_inches(width, height if keeps_size else height + 0.18 * rows)
+    return render(figure)
 
 
 def _words(metric: str, with_unit: bool = False) -> str:

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from dpkfc.experiment.report.comparison import Comparison
 from dpkfc.experiment.report.figures import pictures
-from dpkfc.experiment.report.markup import latex_tables, markdown_report
-from dpkfc.experiment.report.page import page
+from dpkfc.experiment.report.markup import latex_tables, markdown_report, page
 from dpkfc.experiment.report.paper_table import compiled, paper_tables
 from dpkfc.experiment.report.tables import panel_tables
 from dpkfc.experiment.report.tidy import runs_csv

@@ -12,6 +12,7 @@ from pathlib import Path
 from dpkfc.escape import latex
 from dpkfc.experiment.report.cells import Cell, Panel, digits_of, method_order, scale_of
 from dpkfc.experiment.report.comparison import Comparison
+from dpkfc.experiment.report.markup import latex_float, latex_row
 from dpkfc.experiment.report.tables import MINUS, metric_title, shared_accounting, spread
 from dpkfc.terminal import warn
 
@@ -31,7 +32,7 @@ def paper_tables(name: str, comparison: Comparison) -> str:
     for number, panel in enumerate(comparison.panels, 1):
         label = panel.view.label or "tab:" + "-".join(re.findall(r"[A-Za-z0-9]+", name))
         label += f"-{number}" * (len(comparison.panels) > 1)
-        tables.append("\n".join(_table(panel, comparison, label)))
+        tables.append(_table(panel, comparison, label))
     return "\n\n".join([r"% Needs \usepackage{booktabs,graphicx}.", *tables]) + "\n"
 
 
@@ -57,26 +58,25 @@ def compiled(tables: str) -> bytes | None:
     return None
 
 
-def _table(panel: Panel, comparison: Comparison, label: str) -> Iterator[str]:
+def _table(panel: Panel, comparison: Comparison, label: str) -> str:
     metric, view = panel.metrics[0], panel.view
-    digits, cells = digits_of(metric), [cell for cell in panel.cells if cell.shown(metric)]
-    private = [cell for cell in cells if cell.epsilon < math.inf]
-    budgets = [*dict.fromkeys(cell.budget for cell in private)]
+    digits, cells = digits_of(metric), [cell for cell in panel.cells if cell.scores(metric)]
+    budgets = [*dict.fromkeys(cell.budget for cell in cells if cell.epsilon < math.inf)]
     width = max(1, len(budgets))
-    scores = {(x.label, x.budget): [*x.shown(metric).values()] for x in _in_order(private)}
-    references = {
-        f"{cell.label}, no guarantee": spread([*cell.shown(metric).values()], digits)
-        for cell in _in_order(cells)
-        if cell.epsilon == math.inf
-    }
+    scores, references = {}, {}
+    for cell in sorted(cells, key=method_order):
+        if cell.epsilon < math.inf:
+            scores[cell.label, cell.budget] = cell.scores(metric)
+        else:
+            references[f"{cell.label}, no guarantee"] = spread(cell.scores(metric), digits)
     if (trivial := panel.trivial(metric)) is not None:
         references["a constant"] = spread([trivial], digits)
+    header = [rf"$\varepsilon$ = {latex(budget)}" for budget in budgets] or [""]
+    across = rf"\multicolumn{{{width}}}{{c}}"
     blocks = [
+        [latex_row(["Method", *header])],
         [*_rows(scores, budgets, digits, panel.sign)],
-        [
-            rf"{latex(x)} & \multicolumn{{{width}}}{{c}}{{{latex(y)}}} \\"
-            for x, y in references.items()
-        ],
+        [latex_row([latex(x), f"{across}{{{latex(y)}}}"]) for x, y in references.items()],
     ]
     pairs = comparison.pairings(panel) if view.stated_baseline else []
     pairs.sort(key=lambda pair: method_order(pair.cell))
@@ -88,19 +88,8 @@ def _table(panel: Panel, comparison: Comparison, label: str) -> Iterator[str]:
         heading = latex(f"Difference from {view.name_of(view.baseline)}, paired by seed")
         heading = rf"\multicolumn{{{width + 1}}}{{l}}{{\emph{{{heading}}}}} \\"
         blocks.append([heading, *_rows(gains, budgets, digits, sign=0)])
-    header = [rf"$\varepsilon$ = {latex(budget)}" for budget in budgets] or [""]
-    yield from (r"\begin{table}", r"\centering", rf"\caption{{{latex(_caption(panel, cells))}}}")
-    yield rf"\label{{{label}}}"
-    yield r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{% only if too wide"
-    yield from (rf"\begin{{tabular}}{{l{'c' * width}}}", r"\toprule")
-    yield " & ".join(["Method", *header]) + r" \\"
-    for block in filter(None, blocks):
-        yield from (r"\midrule", *block)
-    yield from (r"\bottomrule", r"\end{tabular}}", r"\end{table}")
-
-
-def _in_order(cells: list[Cell]) -> list[Cell]:
-    return sorted(cells, key=method_order)
+    head = [r"\centering", rf"\caption{{{latex(_caption(panel, cells))}}}", rf"\label{{{label}}}"]
+    return latex_float(head, "l" + "c" * width, blocks)
 
 
 def _rows(
@@ -114,19 +103,16 @@ def _rows(
             if (key := (method, budget)) not in scores:
                 row.append("--")
                 continue
-            text = spread(scores[key], digits)
-            if not sign:
-                text = f"{means[key]:+z.{digits}f}{text.removeprefix(text.split()[0])}"
             rivals = [sign * mean for (_, other), mean in means.items() if other == budget]
             is_best = sign and len(rivals) > 1 and sign * means[key] == max(rivals)
-            text = latex(text.replace("-", MINUS))
+            text = latex(spread(scores[key], digits, signed=not sign).replace("-", MINUS))
             row.append(rf"\textbf{{{text}}}" if is_best else text)
-        yield " & ".join(row) + r" \\"
+        yield latex_row(row)
 
 
 def _caption(panel: Panel, cells: list[Cell]) -> str:
     metric = panel.metrics[0]
-    counts = sorted({len(cell.shown(metric)) for cell in cells})
+    counts = sorted({len(cell.scores(metric)) for cell in cells})
     seeds = " to ".join(map(str, dict.fromkeys((counts[0], counts[-1]))))
     over = "of one seed" if counts == [1] else f"as mean ± sample deviation over {seeds} seeds"
     return (

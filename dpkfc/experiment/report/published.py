@@ -1,66 +1,49 @@
 """Test accuracy (%) as the DP-KFC paper gives it (arXiv 2605.13418)."""
 
+from math import inf
+
 from dpkfc.experiment.report.cells import Cell
 
-_USUAL = (0.5, 1, 2, 3, 8)
-# (experiment, dataset, model) -> its epsilons, and each method's figures at them.
-_TABLES: dict[tuple[str, str, str], tuple[tuple[float, ...], dict[str, list[float | None]]]] = {
-    ("paper_mnist", "mnist", "cnn"): (
-        _USUAL,
-        {
-            "dp_sgd": [90.8, 91.7, 92.5, 92.9, 93.7],
-            "dp_kfac_pink": [93.3, 94.2, 95.0, 95.3, 95.9],
-            "dp_kfac_public": [94.7, 95.3, 95.7, 96.0, 96.4],
-            "adadps": [None, 91.3, 93.2, None, 93.3],
-            "nonprivate": [98.8],
-        },
-    ),
-    ("paper_cifar100", "cifar100", "crossvit"): (
-        _USUAL,
-        {
-            "dp_sgd": [52.1, 56.2, 58.5, 59.5, 61.4],
-            "dp_kfac_pink": [53.6, 57.6, 59.8, 60.9, 62.7],
-            "dp_kfac_public": [53.1, 57.3, 59.6, 60.6, 62.4],
-            "nonprivate": [68.3],
-        },
-    ),
-    ("paper_stackoverflow", "stackoverflow", "bert"): (
-        _USUAL,
-        {
-            "dp_sgd": [78.9, 89.5, 92.9, 93.6, 94.6],
-            "dp_kfac_pink": [81.3, 91.8, 95.4, 95.9, 96.5],
-            "dp_kfac_public": [89.8, 96.1, 97.5, 97.9, 98.2],
-            "nonprivate": [99],
-        },
-    ),
-    ("paper_imdb", "imdb", "logreg"): (
-        (0.5, 1, 8),
-        {
-            "dp_sgd": [82.1, 82.9, 83.2],
-            "dp_kfac_pink": [83.5, 85.1, 86.0],
-            "dp_kfac_public": [83.5, 85.1, 86.0],
-            "nonprivate": [88],
-        },
-    ),
+# (experiment, dataset, model) -> each method's figures by epsilon.
+_TABLES: dict[tuple[str, str, str], dict[str, dict[float, float]]] = {
+    ("paper_mnist", "mnist", "cnn"): {
+        "dp_sgd": {0.5: 90.8, 1: 91.7, 2: 92.5, 3: 92.9, 8: 93.7},
+        "dp_kfac_pink": {0.5: 93.3, 1: 94.2, 2: 95.0, 3: 95.3, 8: 95.9},
+        "dp_kfac_public": {0.5: 94.7, 1: 95.3, 2: 95.7, 3: 96.0, 8: 96.4},
+        "adadps": {1: 91.3, 2: 93.2, 8: 93.3},
+        "nonprivate": {inf: 98.8},
+    },
+    ("paper_cifar100", "cifar100", "crossvit"): {
+        "dp_sgd": {0.5: 52.1, 1: 56.2, 2: 58.5, 3: 59.5, 8: 61.4},
+        "dp_kfac_pink": {0.5: 53.6, 1: 57.6, 2: 59.8, 3: 60.9, 8: 62.7},
+        "dp_kfac_public": {0.5: 53.1, 1: 57.3, 2: 59.6, 3: 60.6, 8: 62.4},
+        "nonprivate": {inf: 68.3},
+    },
+    ("paper_stackoverflow", "stackoverflow", "bert"): {
+        "dp_sgd": {0.5: 78.9, 1: 89.5, 2: 92.9, 3: 93.6, 8: 94.6},
+        "dp_kfac_pink": {0.5: 81.3, 1: 91.8, 2: 95.4, 3: 95.9, 8: 96.5},
+        "dp_kfac_public": {0.5: 89.8, 1: 96.1, 2: 97.5, 3: 97.9, 8: 98.2},
+        "nonprivate": {inf: 99},
+    },
+    ("paper_imdb", "imdb", "logreg"): {
+        "dp_sgd": {0.5: 82.1, 1: 82.9, 8: 83.2},
+        "dp_kfac_pink": {0.5: 83.5, 1: 85.1, 8: 86.0},
+        "dp_kfac_public": {0.5: 83.5, 1: 85.1, 8: 86.0},
+        "nonprivate": {inf: 88},
+    },
     # The paper labels these epsilon 1, and its script has 2.
-    ("paper_transfer", "fashion_mnist", "cnn"): (
-        (2,),
-        {
-            "dp_sgd": [83.5],
-            "dp_kfac_public": [87.6],
-            "dp_kfac_pink": [87.8],
-            "dp_kfac_oracle": [88.3],
-        },
-    ),
-    ("paper_transfer", "pathmnist", "cnn"): (
-        (2,),
-        {
-            "dp_sgd": [68.5],
-            "dp_kfac_public": [73.4],
-            "dp_kfac_pink": [78.2],
-            "dp_kfac_oracle": [78.4],
-        },
-    ),
+    ("paper_transfer", "fashion_mnist", "cnn"): {
+        "dp_sgd": {2: 83.5},
+        "dp_kfac_public": {2: 87.6},
+        "dp_kfac_pink": {2: 87.8},
+        "dp_kfac_oracle": {2: 88.3},
+    },
+    ("paper_transfer", "pathmnist", "cnn"): {
+        "dp_sgd": {2: 68.5},
+        "dp_kfac_public": {2: 73.4},
+        "dp_kfac_pink": {2: 78.2},
+        "dp_kfac_oracle": {2: 78.4},
+    },
 }
 
 
@@ -71,9 +54,6 @@ def published(cell: Cell) -> float | None:
     key = (str(experiment), settings["dataset"], settings["model"])
     if others or key not in _TABLES or settings.get("fast"):
         return None
-    epsilons, methods = _TABLES[key]
-    figures = methods.get(settings["method"], [])
-    if settings["method"] == "nonprivate" and figures:
-        return figures[0]
+    figures = _TABLES[key].get(settings["method"], {})
     epsilon = settings.get("epsilon", settings.get("noise_of_epsilon"))
-    return dict(zip(epsilons, figures, strict=False)).get(epsilon)
+    return figures.get(inf if settings["method"] == "nonprivate" else epsilon)

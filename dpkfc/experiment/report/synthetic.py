@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dpkfc.data.storage import Array
 from dpkfc.escape import plain
-from dpkfc.experiment.report.page import TEMPLATES
+from dpkfc.experiment.report.markup import TEMPLATES
 from dpkfc.experiment.report.style import STYLE, render
 from dpkfc.experiment.report.tables import Table
 from dpkfc.releases.synthesis.cells import Coding

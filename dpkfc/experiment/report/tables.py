@@ -7,7 +7,14 @@ from dataclasses import dataclass
 
 from more_itertools import map_reduce
 
-from dpkfc.experiment.report.cells import Panel, digits_of, mean_and_deviation, scale_of, words_of
+from dpkfc.experiment.report.cells import (
+    Cell,
+    Panel,
+    digits_of,
+    mean_and_deviation,
+    scale_of,
+    words_of,
+)
 from dpkfc.experiment.report.comparison import Comparison
 from dpkfc.experiment.report.differences import Pairing, interval
 from dpkfc.experiment.report.published import published
@@ -45,35 +52,39 @@ def panel_tables(panel: Panel, comparison: Comparison) -> list[Table]:
 
 def summary_table(panel: Panel) -> Table:
     """Give each cell's mean and deviation."""
-    metrics = panel.metrics
-    rows = [
-        [cell.budget, cell.label, str(len(cell.runs))]
-        + [spread(list(cell.shown(metric).values()), digits_of(metric)) for metric in metrics]
-        for cell in panel.cells
-    ]
+    cells = panel.cells
+    names = {metric: words_of(metric, True) for metric in panel.metrics}
+    for key, name in _FURTHER.items():
+        if any(cell.scores(key) for cell in cells):
+            names.setdefault(key, name)
+    columns = {"n": [str(len(cell.runs)) for cell in cells]}
+    for key, name in names.items():
+        columns[name] = [spread(cell.scores(key), digits_of(key)) for cell in cells]
     caption = (
         f"{metric_title(panel)} as mean ± sample deviation over n seeds{shared_accounting(panel)}."
     )
-    header = ["epsilon", "method", "n", *(words_of(metric, True) for metric in metrics)]
     if kinds := {
         f"privacy={shown(cell.settings, 'privacy')}"
-        for cell in panel.cells
+        for cell in cells
         if any(run.result.get("adjacency") == "zero-out" for run in cell.runs.values())
     }:
         caption += f" Epsilon is for zero-out neighbours under {', '.join(sorted(kinds))}."
-    for key, name in _FURTHER.items():
-        if key not in metrics and any(scores := [cell.values(key) for cell in panel.cells]):
-            header.append(name)
-            spreads = (spread([*x.values()], digits_of(key)) for x in scores)
-            rows = [[*row, spread] for row, spread in zip(rows, spreads, strict=True)]
     for name in ("log_loss", "rmse"):
-        if constant := [*panel.cells[0].values(f"test_constant_{name}").values()]:
+        if constant := cells[0].scores(f"test_constant_{name}"):
             caption += f" A constant has a {words_of(f'test_{name}')} of {constant[0]:.3f}."
-    if panel.metric == "accuracy" and any(figures := [published(cell) for cell in panel.cells]):
-        header.append("published (%)")
-        rows = [[*row, f"{x:.1f}" if x else ""] for row, x in zip(rows, figures, strict=True)]
+    if panel.metric == "accuracy" and any(figures := [published(cell) for cell in cells]):
+        columns["published (%)"] = [f"{x:.1f}" if x else "" for x in figures]
         caption += " Published figures are the DP-KFC paper's, under its own settings and data."
-    return Table(panel.title, caption, header, "ll" + "r" * (len(header) - 2), rows)
+    return _cell_table(panel.title, caption, cells, columns)
+
+
+def _cell_table(
+    title: str, caption: str, cells: list[Cell], columns: dict[str, list[str]]
+) -> Table:
+    """A row for each cell: its budget, its label, and its entry in each of the columns."""
+    alignment = "ll" + "".join("l" if name == "note" else "r" for name in columns)
+    rows = [[x.budget, x.label, *row] for x, *row in zip(cells, *columns.values(), strict=True)]
+    return Table(title, caption, ["epsilon", "method", *columns], alignment, rows)
 
 
 def audit_tables(comparison: Comparison) -> list[Table]:
@@ -165,22 +176,18 @@ def flag_table(comparison: Comparison) -> Table:
 def _difference_table(panel: Panel, paired: list[Pairing]) -> Table:
     metrics = panel.metrics
     baseline, word = panel.view.name_of(panel.view.baseline), "gain" if panel.sign > 0 else "change"
-    header = ["epsilon", "method", "pairs", *(f"{m.partition('_')[0]} {word}" for m in metrics)]
-    rows = [
-        [pair.cell.budget, pair.cell.label, str(len(pair.gains(metrics[0])))]
-        + [_gain(pair.gains(metric), digits_of(metric)) for metric in metrics]
-        for pair in paired
-    ]
-    alignment = "llr" + "r" * len(metrics)
+    columns = {"pairs": [str(len(pair.gains(metrics[0]))) for pair in paired]}
+    for metric in metrics:
+        gains = [_gain(pair.gains(metric), digits_of(metric)) for pair in paired]
+        columns[f"{metric.partition('_')[0]} {word}"] = gains
     if any(notes := [_note(pair, metrics[0], baseline) for pair in paired]):
-        header, alignment = [*header, "note"], alignment + "l"
-        rows = [[*row, note] for row, note in zip(rows, notes, strict=True)]
+        columns["note"] = notes
     unit = " in percentage points" * (scale_of(panel.metric) > 1)
     caption = (
         f"{metric_title(panel)} minus that of {baseline}{unit}, paired by seed, with 95% t "
         "intervals that are not adjusted for the number of comparisons."
     ) + " Lower is better." * (panel.sign < 0)
-    return Table(panel.title, caption, header, alignment, rows)
+    return _cell_table(panel.title, caption, [pair.cell for pair in paired], columns)
 
 
 def _note(pair: Pairing, metric: str, baseline: str) -> str:
@@ -212,12 +219,13 @@ def metric_title(panel: Panel) -> str:
     return name[0].upper() + name[1:]
 
 
-def spread(values: Sequence[float], digits: int) -> str:
+def spread(values: Sequence[float], digits: int, signed: bool = False) -> str:
     """Write the mean and, for several values, the sample deviation."""
     if not values:
         return ""
     mean, deviation = mean_and_deviation(values)
-    return f"{mean:.{digits}f}" + f" ± {deviation:.{digits}f}" * (len(values) > 1)
+    text = f"{mean:+z.{digits}f}" if signed else f"{mean:.{digits}f}"
+    return f"{text} ± {deviation:.{digits}f}" if len(values) > 1 else text
 
 
 def _gain(gains: Sequence[float], digits: int) -> str:
