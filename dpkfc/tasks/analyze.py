@@ -1,7 +1,7 @@
 """task=analyze."""
 
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import torch
 
@@ -28,6 +28,7 @@ from dpkfc.registry import option, tasks
 from dpkfc.training.steps import PrivateTraining
 
 CAVEAT = "Reads private data without noise: no privacy guarantee."
+_PUBLIC_CAVEAT = "Reads public data only, and leaves any preconditioner out of the gradients."
 Kind = Literal["spectrum", "tracking", "snr", "individual", "curvature", "variance"]
 _PUBLIC_KINDS = ("curvature", "variance")
 _SOURCES = ["public", "pink", "white"]
@@ -51,11 +52,7 @@ def analyze(
     """Study a run's curvature, factors or noise, and save tables and a figure."""
     options = {key: value for key, value in locals().items() if key != "config"}
     is_public = kind in _PUBLIC_KINDS
-    caveat = (
-        "Reads public data only, and leaves any preconditioner out of the gradients."
-        if is_public
-        else CAVEAT
-    )
+    caveat = _PUBLIC_CAVEAT if is_public else CAVEAT
     if config.release and not is_public:
         raise UsageError(
             "task=analyze reads the data without noise, which release=true forbids. Set "
@@ -85,14 +82,13 @@ def analyze(
         else:
             tables = studies.spectrum(subject, named, rows, widest, lanczos_steps, lanczos_starts)
 
-    from dpkfc.experiment.analysis.figures import DRAW
+    from dpkfc.experiment.analysis import figures
     from dpkfc.experiment.report.artifacts import write_artifacts
 
     name = f"{kind}-{label(config)}-{digest_of(config, config.public, options)}"
     folder = config.sweep_folder / ("analyses" if is_public else "nonprivate") / name
-    write_artifacts(
-        folder, tables, DRAW[kind], [f"{config.dataset.name}, {config.model.name}", caveat]
-    )
+    title = [f"{config.dataset.name}, {config.model.name}", caveat]
+    write_artifacts(folder, tables, getattr(figures, kind), title)
     record = {
         "reads_private_data": not is_public,
         "analysis": options,
@@ -121,13 +117,11 @@ def _from_public(
             )
         assembly.warm_up()
         return {"variance": [*landscape.variances(plan, partial(_with_batches, assembly))]}
-    table: list[dict[str, Any]] = [
-        {"when": "at the start"} | landscape.curvature(plan, probes, seed)
-    ]
+    found = {"at the start": landscape.curvature(plan, probes, seed)}
     if config.public_phase.steps or config.pretrain_steps:
         assembly.warm_up()
-        table.append({"when": "at the switch"} | landscape.curvature(plan, probes, seed))
-    return {"curvature": table}
+        found["at the switch"] = landscape.curvature(plan, probes, seed)
+    return {"curvature": [{"when": when, **values} for when, values in found.items()]}
 
 
 def _read(config: Config, public: bool | None = None) -> Inputs:
@@ -150,11 +144,9 @@ def _individual(config: Config, device: torch.device) -> studies.Tables:
         raise UsageError("task.kind=individual needs privacy=individual and a method with noise")
     subject.train(lambda: None)
     names, labels = data.class_names or range(data.classes), data.train.targets
-    classes = (
-        [str(names[n]) for n in labels.tolist()]
-        if data.objective == "classification"
-        else ["all"] * len(labels)
-    )
+    classes = ["all"] * len(labels)
+    if data.objective == "classification":
+        classes = [str(names[n]) for n in labels.tolist()]
     return {"individual": individual_epsilons(training, classes)}
 
 
@@ -163,9 +155,8 @@ def _subject(config: Config, device: torch.device) -> tuple[studies.Subject, Ass
     data, training = assembly.prepare(), assembly.training
     fetch = data.fetcher(data.train, device)
     loss, streams = build_loss(assembly.config, data), Streams.create(config.seed)
-    return studies.Subject(
-        training, fetch, loss, assembly.fit, streams, config.eval_epochs
-    ), assembly
+    subject = studies.Subject(training, fetch, loss, assembly.fit, streams, config.eval_epochs)
+    return subject, assembly
 
 
 def _sources(

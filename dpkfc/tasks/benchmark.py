@@ -86,22 +86,11 @@ def benchmark(
         formats = ["contiguous"] + ["channels_last"] * has_convolutions
     del model
     build = partial(_trainer, config, inputs, device)
-    results = measure(
-        build, names, formats, device, *((2, 2) if config.fast else (steps, runs)), memory
-    )
-    header = (
-        "contender",
-        "format",
-        "ms a step",
-        "of which refresh",
-        "time ratio",
-        "range of runs",
-        "peak MB",
-        "memory ratio",
-        "operations",
-        "waits",
-    )
-    print_table(header, [_row(result, results[0]) for result in results if not result.error])
+    if config.fast:
+        steps = runs = 2
+    results = measure(build, names, formats, device, steps, runs, memory)
+    rows = [_row(result, results[0]) for result in results if not result.error]
+    print_table([*rows[0]], [[*row.values()] for row in rows])
     for result in results:
         if result.error:
             print(f"{result.name} fails to run: {result.error}")
@@ -146,21 +135,20 @@ def _trainer(
     return our_trainer(training, fetch)
 
 
-def _row(result: Measurement, baseline: Measurement) -> list[str]:
-    memory = ["", ""]
+def _row(result: Measurement, baseline: Measurement) -> dict[str, str]:
+    peak = ratio = ""
     if result.peak_bytes and baseline.peak_bytes:
-        memory = [
-            f"{result.peak_bytes / 1e6:.1f}",
-            f"{result.peak_bytes / baseline.peak_bytes:.2f}",
-        ]
-    return [
-        result.name,
-        result.memory_format,
-        f"{1e3 * result.seconds:.2f}",
-        f"{1e3 * result.refresh_seconds:.2f}",
-        f"{median(result.ratios):.2f}",
-        f"{min(result.ratios):.2f} to {max(result.ratios):.2f}",
-        *memory,
-        str(result.launches),
-        str(result.waits),
-    ]
+        peak = f"{result.peak_bytes / 1e6:.1f}"
+        ratio = f"{result.peak_bytes / baseline.peak_bytes:.2f}"
+    return {
+        "contender": result.name,
+        "format": result.memory_format,
+        "ms a step": f"{1e3 * result.seconds:.2f}",
+        "of which refresh": f"{1e3 * result.refresh_seconds:.2f}",
+        "time ratio": f"{median(result.ratios):.2f}",
+        "range of runs": f"{min(result.ratios):.2f} to {max(result.ratios):.2f}",
+        "peak MB": peak,
+        "memory ratio": ratio,
+        "operations": str(result.launches),
+        "waits": str(result.waits),
+    }

@@ -1,6 +1,6 @@
-"""A figure for each analysis."""
+"""A figure for each analysis, by a function that has the name of its `task.kind`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -103,16 +103,6 @@ def individual(tables: Mapping[str, pd.DataFrame]) -> Figure:
     axes.set_yticks(range(1, len(worst) + 1), [plain(name)[:24] for name in worst[::-1]])
     axes.set(xlabel="an example's own epsilon: quartiles and range", ylabel="class", xlim=(0, None))
     return figure
-
-
-DRAW: dict[str, Callable[[Mapping[str, pd.DataFrame]], Figure]] = {
-    "spectrum": spectrum,
-    "tracking": tracking,
-    "snr": snr,
-    "curvature": curvature,
-    "variance": variance,
-    "individual": individual,
-}
 
 
 def _some_layers(table: pd.DataFrame) -> list[str]:

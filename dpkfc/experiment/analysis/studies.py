@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
+from more_itertools import map_reduce
 from torch import Tensor
 
 from dpkfc.engine.batches import Fetch, LossFn
@@ -146,11 +147,8 @@ def signal_to_noise(subject: Subject, method: str) -> list[dict[str, Any]]:
     deviation = training.noise_multiplier * training.plan.clipping.norm
 
     def look() -> None:
-        layers: dict[str, list[Tensor]] = {}
         sums = training.unprotected_sum(subject.batches(training.schedule.batch_size)).gradients
-        for name, total in sums.items():
-            layers.setdefault(layer_of(name), []).append(total.flatten())
-        for layer, parts in layers.items():
+        for layer, parts in map_reduce(sums, layer_of, lambda name: sums[name].flatten()).items():
             ratio = float(torch.cat(parts).square().mean().sqrt()) / deviation
             table.append({"epoch": subject.epoch, "method": method, "layer": layer, "snr": ratio})
 

@@ -11,6 +11,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+_READ_BY_THE_HOST = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
 
 class Operations(TorchDispatchMode):
     """Counts what torch computes on one kind of device inside a `with` block.
@@ -33,9 +35,7 @@ class Operations(TorchDispatchMode):
         is_free = func.is_view or any(word in str(func) for word in ("empty", "unsafe_view"))
         if self._kind in read | made and not is_free:
             self.launches += 1
-            is_read = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {
-                *func.tags
-            }
+            is_read = _READ_BY_THE_HOST.intersection(func.tags)
             is_lookup = func is torch.ops.aten.index.Tensor and not any(
                 x is not None and x.dtype == torch.bool for x in args[1]
             )
@@ -45,14 +45,12 @@ class Operations(TorchDispatchMode):
 
 def seconds_of(work: Callable[[], object], device: torch.device) -> float:
     """Time one call of `work`, including what it queues on a GPU."""
-
-    def now() -> float:
-        torch.get_device_module(device).synchronize()
-        return time.perf_counter()
-
-    start = now()
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = time.perf_counter()
     work()
-    return now() - start
+    synchronize()
+    return time.perf_counter() - start
 
 
 def peak_bytes_of(work: Callable[[], object], device: torch.device) -> int | None:

@@ -101,7 +101,5 @@ def _with_positions(inputs: Batch) -> Batch:
     if not isinstance(inputs, Mapping):
         return inputs
     ids = inputs["input_ids"]
-    return {
-        **inputs,
-        "position_ids": torch.arange(ids.shape[1], device=ids.device).repeat(len(ids), 1),
-    }
+    positions = torch.arange(ids.shape[1], device=ids.device).repeat(len(ids), 1)
+    return {**inputs, "position_ids": positions}
