@@ -57,22 +57,20 @@ def launch(configs: Sequence[Config], advise: bool = True) -> None:
         ]
 
     before = states()
+    due, releases = {}, []
     for run in before:
-        if run.state == "finished" and not runs[run.run_id].rerun:
-            warn_of_changed_code(runs[run.run_id], run.result)
-    due = {
-        run.run_id: runs[run.run_id]
-        for run in before
-        if run.state != "running" and (runs[run.run_id].rerun or not _is_done(run))
-    }
-    training = [
-        config
-        for run in before
-        if (config := due.get(run.run_id)) and (config.rerun or run.state != "finished")
-    ]
-    for config in (config for config in training if config.release):
+        config = runs[run.run_id]
+        if run.state == "finished" and not config.rerun:
+            warn_of_changed_code(config, run.result)
+            if needs_weights(run.folder, run.result or {}):
+                due[run.run_id] = config
+        elif run.state != "running":
+            due[run.run_id] = config
+            if config.release:
+                releases.append(config)
+    for config in releases:
         require_resumable(find(config))
-    totals = preview(find(config) for config in training if config.release)
+    totals = preview(map(find, releases))
     if first.dry_run:
         header, names = _varying_values(configs, runs)
         rows = ((*names[x.run_id], x.state, "run" if x.run_id in due else "skip") for x in before)
@@ -127,20 +125,13 @@ def _varying_values(
 
     def value(config: Config, key: str) -> str:
         typed = typed_overrides(config)
-        is_unread = (
-            key in read and key not in settings(config) and key in KEYS and KEYS[key].is_required()
-        )
-        return (
-            "-"
-            if key not in typed or (is_unread and typed[key] != math.inf)
-            else plain(shown(typed, key))
-        )
+        is_idle = key in read and key not in settings(config)
+        is_unread = is_idle and key in KEYS and KEYS[key].is_required()
+        if key not in typed or (is_unread and typed[key] != math.inf):
+            return "-"
+        return plain(shown(typed, key))
 
     return keys, {identity: [value(x, key) for key in keys] for identity, x in runs.items()}
-
-
-def _is_done(run: RunState) -> bool:
-    return run.state == "finished" and not needs_weights(run.folder, run.result or {})
 
 
 def _start(launcher: Launcher, due: Mapping[str, Config]) -> bool:
@@ -175,7 +166,6 @@ def _conclude(runs: list[RunState], config: Config) -> None:
 
 
 def _address(config: Config) -> str:
-    usual = Path(config.output_root) == Path("outputs").absolute()
-    return f"name={quote(config.name)}" + (
-        "" if usual else f" output_root={quote(config.output_root)}"
-    )
+    if Path(config.output_root) == Path("outputs").absolute():
+        return f"name={quote(config.name)}"
+    return f"name={quote(config.name)} output_root={quote(config.output_root)}"

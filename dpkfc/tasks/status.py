@@ -18,10 +18,8 @@ def status(configs: Sequence[Config]) -> None:
     for run in runs:
         if run.reason and run.state != "pending":
             print(f"\n{run.run_id} ({run.state}): {run.reason}")
-    counts = Counter(run.state for run in runs)
-    print(
-        f"\n{len(runs)} runs: " + ", ".join(f"{count} {state}" for state, count in counts.items())
-    )
+    counts = (f"{count} {state}" for state, count in Counter(run.state for run in runs).items())
+    print(f"\n{len(runs)} runs: {', '.join(counts)}")
 
 
 def _row(run: RunState) -> list[str]:

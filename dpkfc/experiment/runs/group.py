@@ -6,12 +6,12 @@ import re
 import socket
 import subprocess
 import warnings
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+from more_itertools import map_reduce
 
 from dpkfc.engine.ranks import Ranks
 from dpkfc.errors import UsageError
@@ -77,9 +77,9 @@ def process_group(device: torch.device) -> Iterator[None]:
 
 def check_seats(seats: Sequence[Seat]) -> None:
     """Refuse two processes on one GPU, and warn of GPUs that are hidden from each other."""
-    for host, processes in Counter(seat.host for seat in seats).items():
-        here = [seat for seat in seats if seat.host == host]
-        if (gpus := len({seat.gpu for seat in here})) < processes:
+    for host, here in map_reduce(seats, lambda seat: seat.host).items():
+        processes, gpus = len(here), len({seat.gpu for seat in here})
+        if gpus < processes:
             raise UsageError(
                 f"{processes} processes on {host} share {gpus} GPU{'s' * (gpus > 1)}, and NCCL "
                 "needs one for each. Start fewer processes or ask for more GPUs, and leave "

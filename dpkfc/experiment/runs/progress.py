@@ -18,6 +18,8 @@ from dpkfc.terminal import is_quiet, say
 WIDTH = 28  # of the names in a summary
 _IN_PROGRESS = ("accuracy", "auc", "log_loss", "rmse", "r2")
 _ELSEWHERE = ("loss", "perplexity", "bleu", "rouge_l", "expected_events", "observed_events")
+_FORMS = {"rmse": "{:#.4g}", "mae": "{:#.4g}"}  # these are in the label's unit, of any size
+_NEIGHBOURS = {"zero-out": ", for zero-out neighbours", "replace-one": ", for replacing one"}
 
 
 def describe_device(device: torch.device) -> str:
@@ -44,14 +46,9 @@ def describe_metrics(row: Mapping[str, Any]) -> str:
 
 def score_lines(result: Mapping[str, Any], split: str) -> dict[str, str]:
     """Write each metric of a split beside that of a constant prediction."""
-    keys = [
-        k.removeprefix(f"{split}_")
-        for k, x in result.items()
-        if k.startswith(f"{split}_") and x is not None
-    ]
-    own = [
-        key for key in keys if key not in (*METRIC_NAMES, *_ELSEWHERE) and "constant_" not in key
-    ]
+    present = (key for key, value in result.items() if value is not None)
+    keys = [key.removeprefix(f"{split}_") for key in present if key.startswith(f"{split}_")]
+    own = [x for x in keys if x not in (*METRIC_NAMES, *_ELSEWHERE) and "constant_" not in x]
     names = [*(name for name in METRIC_NAMES if name in keys), *own]
     lines = {f"{split} {METRIC_NAMES.get(x, x)}": _score(result, split, x, True) for x in names}
     if "observed_events" in keys and "expected_events" in keys:
@@ -85,13 +82,7 @@ def _chooses_well(result: Mapping[str, Any], split: str) -> bool:
 
 
 def _score(row: Mapping[str, Any], split: str, name: str, with_constant: bool) -> str:
-    form = (
-        "{:.2%}"
-        if name.endswith("accuracy")
-        else "{:#.4g}"
-        if name in ("rmse", "mae")
-        else "{:.3f}"
-    )
+    form = "{:.2%}" if name.endswith("accuracy") else _FORMS.get(name, "{:.3f}")
     constant = row.get(f"{split}_constant_{name}") if with_constant else None
     beside = "" if constant is None else f" (a constant: {form.format(constant)})"
     return form.format(row[f"{split}_{name}"]) + beside
@@ -107,13 +98,10 @@ class Display:
 
     def __init__(self, steps: int, done: int) -> None:
         self._steps = steps
-        columns = (
+        self._bar = Progress(
             BarColumn(24),
             MofNCompleteColumn(),
             TimeRemainingColumn(elapsed_when_finished=True),
-        )
-        self._bar = Progress(
-            *columns,
             TextColumn("{task.description}", markup=False),
             console=Console(file=sys.stdout),
             refresh_per_second=4,
@@ -152,10 +140,9 @@ def summary(result: Mapping[str, Any]) -> str:
             f"epsilon {format_epsilon(result['epsilon'])} at delta {result['delta']:g} "
             f"({result['accountant']}; noise multiplier {result['noise_multiplier']:g})"
         )
-        lines["privacy"] += ", for one user" * (result.get("unit") == "user")
-        if result.get("adjacency") == "zero-out":
-            lines["privacy"] += ", for zero-out neighbours"
-        lines["privacy"] += ", for replacing one" * (result.get("adjacency") == "replace-one")
+        if result.get("unit") == "user":
+            lines["privacy"] += ", for one user"
+        lines["privacy"] += _NEIGHBOURS.get(result.get("adjacency", ""), "")
         if total := result.get("ledger"):
             lines["epsilon_total"] = str(Total(**total))
         seeded = "follows from the seed; use release=true for weights that you will share"

@@ -38,16 +38,13 @@ def deferring_signals() -> Iterator[set[int]]:
 def restore_default_signals() -> None:
     """Undo `deferring_signals` in a process that was forked inside it."""
     for number in _NUMBERS:
-        signal.signal(
-            number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
-        )
+        default = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+        signal.signal(number, default)
 
 
-@contextlib.contextmanager
-def interrupted_by_signals() -> Iterator[None]:
+def interrupted_by_signals() -> contextlib.AbstractContextManager[None]:
     """Make any stop signal inside this block act as Ctrl-C does."""
-    with _handled_by(signal.default_int_handler):
-        yield
+    return _handled_by(signal.default_int_handler)
 
 
 @contextlib.contextmanager

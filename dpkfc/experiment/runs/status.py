@@ -52,9 +52,7 @@ def states_of(sweep_folder: Path, may_be_empty: bool = False) -> list[RunState]:
     }
     if not ((ids := sorted(present | planned.keys())) or may_be_empty):
         root = sweep_folder.parent
-        names = (
-            sorted(path.name for path in root.iterdir() if path.is_dir()) if root.is_dir() else []
-        )
+        names = sorted(path.name for path in root.glob("*") if path.is_dir())
         hint = f"Names there: {', '.join(names)}." if names else "Check name and output_root."
         raise UsageError(f"name={sweep_folder.name} has no runs in {root}. {hint}")
     return [inspect(RunFolder(sweep_folder / run_id), planned.get(run_id)) for run_id in ids]

@@ -55,10 +55,8 @@ class LocalLauncher:
                     print(json.dumps(orders(submission, slots, gpus)), file=pool.stdin, flush=True)
                     for ended, line in enumerate(pool.stdout, 1):
                         place, code = map(int, line.split())
-                        print(
-                            f"[{ended}/{len(jobs)}] {_outcome(submission, jobs[place], code)}",
-                            flush=True,
-                        )
+                        outcome = _outcome(submission, jobs[place], code)
+                        print(f"[{ended}/{len(jobs)}] {outcome}", flush=True)
             except BaseException:
                 pool.terminate()  # its runs save first
                 pool.wait()
@@ -97,9 +95,8 @@ def _visible_gpus() -> list[str]:
 
 def _outcome(submission: Submission, job: Job, code: int) -> str:
     run = inspect(RunFolder(submission.folder.parents[1] / job.run_id))
+    text = f"{run.state}: {job.run_id}"
     if code < 0:  # SIGKILL is most often the kernel's, for want of memory
-        return f"{run.state}: {job.run_id}, killed by {signal.Signals(-code).name}"
+        return f"{text}, killed by {signal.Signals(-code).name}"
     accuracy = run.result["test_accuracy"] if run.result and run.state == "finished" else None
-    return f"{run.state}: {job.run_id}" + (
-        "" if accuracy is None else f", test accuracy {accuracy:.2%}"
-    )
+    return text if accuracy is None else f"{text}, test accuracy {accuracy:.2%}"

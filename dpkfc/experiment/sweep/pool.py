@@ -21,15 +21,14 @@ from dpkfc.terminal import reporting_errors
 
 # Elsewhere a fork is unsafe or absent, and each run starts afresh.
 _CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+_CUDA_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 def serve(
     worker: str, jobs: list[dict[str, Any]], slots: list[dict[str, str]], libraries: list[str]
 ) -> None:
     """Run the jobs, one in each slot at a time. A slot is given by its environment variables."""
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = (
-        "1"  # or a look for GPUs spoils CUDA for the forks
-    )
+    os.environ[_CUDA_CHECK] = "1"  # or a look for GPUs spoils CUDA for the forks
     with contextlib.redirect_stdout(sys.stderr):
         for name in (worker, *libraries):
             importlib.import_module(name)
@@ -61,7 +60,7 @@ def _work(worker: str, job: dict[str, Any], environment: dict[str, str]) -> None
     import torch
 
     restore_default_signals()
-    del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
+    del os.environ[_CUDA_CHECK]
     if not job["names_its_gpu"]:
         os.environ.update(environment)
     with Path(job["log"]).open("ab") as log:

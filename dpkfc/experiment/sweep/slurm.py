@@ -137,15 +137,10 @@ class SlurmLauncher:
         job = FrozenJob()  # type: ignore[no-untyped-call]
         first, *_ = executor.map_array(job, [submission.worker] * len(files), files)
         has_gpus = any(stated[key] for key in ("gpus_per_node", "gpus_per_task", "gres"))
-        note = (
-            ""
-            if has_gpus or places.start
-            else ", without GPUs (launcher.gpus_per_node=1 asks for one)"
-        )
-        print(
-            f"submitted {len(files)} jobs as SLURM job {first.job_id.partition('_')[0]}{note}",
-            flush=True,
-        )
+        text = f"submitted {len(files)} jobs as SLURM job {first.job_id.partition('_')[0]}"
+        if not (has_gpus or places.start):
+            text += ", without GPUs (launcher.gpus_per_node=1 asks for one)"
+        print(text, flush=True)
 
 
 def _gpus_in(gres: str | None) -> int:

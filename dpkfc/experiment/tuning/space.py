@@ -66,11 +66,8 @@ def space_of(resolve: Resolve, stated: Mapping[str, Any], usual: Point | None = 
         raise UsageError(f"task.space leaves method={now['method.name']} nothing to tune")
     start = {key: now[key] for key in ranges if key in now and _holds(ranges[key], now[key])}
     is_sgd = now.get("optimizer.base", now["optimizer.name"]) == "sgd"
-    return Space(
-        ranges,
-        start,
-        now["clip"] if is_sgd and now["clip"] != "auto" and "lr" not in stated else None,
-    )
+    is_rescaled = is_sgd and now["clip"] != "auto" and "lr" not in stated
+    return Space(ranges, start, now["clip"] if is_rescaled else None)
 
 
 def _has_effect(resolve: Resolve, key: str, values: Any) -> bool:
