@@ -4,7 +4,6 @@ import hashlib
 import io
 import pickle
 import tarfile
-import zlib
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -12,7 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from dpkfc.data.benchmarks.download import damaged, download
+from dpkfc.data.benchmarks.download import download, reading
+from dpkfc.data.benchmarks.inert_pickle import unpickle
 from dpkfc.data.types import Data, DataRequest, Pixels, Split
 from dpkfc.registry import datasets
 
@@ -71,49 +71,23 @@ def load(folder: Path, archive: Archive, mirrors: tuple[str, ...] = MIRRORS) -> 
     if not path.is_dir() and not (path := folder / archive.name).is_file():
         urls = [mirror + archive.name for mirror in mirrors]
         download(path, urls, lambda content: hashlib.md5(content).hexdigest() == archive.md5)
-    try:
+    with reading(path, pickle.UnpicklingError, AttributeError, LookupError, TypeError):
         batches = _read(path, names)
-        train, test = ([batches[name] for name in part] for part in (archive.train, [archive.test]))
-        splits = _split(train, archive.label_key), _split(test, archive.label_key)
-    except _READ_ERRORS as error:
-        raise damaged(path, f"{type(error).__name__}: {error}") from None
-    return Data(*splits, archive.classes, Pixels())
-
-
-_READ_ERRORS = (
-    *(OSError, EOFError, zlib.error, tarfile.TarError),
-    *(pickle.UnpicklingError, KeyError, TypeError, ValueError),
-)
+        train = _split([batches[name] for name in archive.train], archive.label_key)
+        test = _split([batches[archive.test]], archive.label_key)
+    return Data(train, test, archive.classes, Pixels())
 
 
 def _read(path: Path, names: tuple[str, ...]) -> dict[str, Any]:
     if path.is_dir():
-        return {name: _unpickle((path / name).read_bytes()) for name in names}
+        return {name: unpickle(io.BytesIO((path / name).read_bytes())) for name in names}
     with tarfile.open(path) as members:
         return {
-            name: _unpickle(file.read())
+            name: unpickle(file)
             for member in members
             if (name := PurePosixPath(member.name).name) in names
             and (file := members.extractfile(member))
         }
-
-
-class _ArraysOnly(pickle.Unpickler):
-    """A pickle may call anything that it can name, so it can name only what makes an array."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        makers = {
-            "_reconstruct": np.empty(0).__reduce__()[0],
-            "ndarray": np.ndarray,
-            "dtype": np.dtype,
-        }
-        if module.partition(".")[0] != "numpy" or name not in makers:
-            raise pickle.UnpicklingError(f"it holds a {module}.{name}, and not only arrays")
-        return makers[name]
-
-
-def _unpickle(content: bytes) -> Any:
-    return _ArraysOnly(io.BytesIO(content), encoding="latin1").load()  # written by Python 2
 
 
 def _split(batches: list[dict[str, Any]], label_key: str) -> Split:

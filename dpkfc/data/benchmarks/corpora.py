@@ -2,14 +2,12 @@
 
 import csv
 import tarfile
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, TypeAlias
 
-from dpkfc.data.benchmarks.download import damaged
+from dpkfc.data.benchmarks.download import damaged, reading
 from dpkfc.data.examples import Examples, TestShare, assemble
 from dpkfc.data.hub import Repository, TestSplit, TrainSplit, texts
 from dpkfc.data.spelling import bucket
@@ -26,13 +24,14 @@ class Corpus:
     repository: Repository
     columns: tuple[str, ...]
     classes: int
-    original: Callable[[Path, str], Rows | None]  # (folder, split) -> rows, if its files are there
+    files: Callable[[str], list[str]]  # a split -> the names that the publisher's file may have
+    parse: Callable[[Path, str], Rows]  # (that file, the split) -> rows
 
     def load(self, request: DataRequest, train: str, test: str | None, share: float) -> Data:
         """Read and encode the named splits. Without `test`, `share` of the rows is held out."""
 
         def read(split: str) -> Examples:
-            rows = self.original(request.folder, split) or self._from_hub(request.folder, split)
+            rows = self._rows(request.folder, split)
             return texts(rows, request, f"the {split} split of {request.folder.name}")
 
         request = replace(request, by_position=True)
@@ -41,49 +40,48 @@ class Corpus:
             raise damaged(request.folder, f"its labels are not the {self.classes} published ones")
         return replace(data, class_names=None, labels_unprotected=False).encoded_by(request.text)
 
-    def _from_hub(self, folder: Path, split: str) -> Rows:
+    def _rows(self, folder: Path, split: str) -> Rows:
+        for path in (folder / name for name in self.files(split)):
+            if path.exists():
+                with reading(path):
+                    yield from self.parse(path, split)
+                return
         for record in self.repository.records(folder, split, [*self.columns, "label"]):
             yield [record[column] for column in self.columns], record["label"]
 
 
 def _table(path: Path, **dialect: Any) -> Iterator[list[str]]:
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            yield from (row for row in csv.reader(file, strict=True, **dialect) if any(row))
-    except (OSError, UnicodeError, csv.Error) as error:
-        raise damaged(path, str(error)) from None
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        yield from (row for row in csv.reader(file, strict=True, **dialect) if any(row))
 
 
-def _glue(
-    columns: tuple[str, ...], labels: tuple[str, ...], folder: Path, split: str
-) -> Rows | None:
-    def rows(path: Path) -> Rows:
+def _glue(name: str, columns: tuple[str, ...], labels: tuple[str, ...]) -> Corpus:
+    def files(split: str) -> list[str]:
+        return ["dev.tsv" if split == "validation" else f"{split}.tsv"]
+
+    def parse(path: Path, split: str) -> Rows:
         lines = _table(path, delimiter="\t", quoting=csv.QUOTE_NONE)
         header = next(lines, [])
         if not {*columns, "label"} <= {*header}:
-            raise damaged(path, f"its header lacks one of {', '.join(columns)}, label")
+            raise ValueError(f"its header lacks one of {', '.join(columns)}, label")
         for number, line in enumerate(lines, 1):
             cells = dict(zip(header, line, strict=False))
             if len(line) != len(header) or cells["label"] not in labels:
-                raise damaged(path, f"row {number} is not in GLUE's form")
+                raise ValueError(f"row {number} is not in GLUE's form")
             yield [cells[column] for column in columns], labels.index(cells["label"])
 
-    path = folder / f"{'dev' if split == 'validation' else split}.tsv"
-    return rows(path) if path.is_file() else None
+    return Corpus(Repository("nyu-mll/glue", name), columns, 2, files, parse)
 
 
-def _ag_news(folder: Path, split: str) -> Rows | None:
-    def rows(path: Path) -> Rows:
-        for number, line in enumerate(_table(path), 1):
-            if len(line) != 3 or line[0] not in ("1", "2", "3", "4"):
-                raise damaged(path, f"row {number} is not a class, a title and a description")
-            yield [f"{line[1]} {line[2]}"], int(line[0]) - 1
-
-    return rows(path) if (path := folder / f"{split}.csv").is_file() else None
+def _ag_news(path: Path, split: str) -> Rows:
+    for number, line in enumerate(_table(path), 1):
+        if len(line) != 3 or line[0] not in ("1", "2", "3", "4"):
+            raise ValueError(f"row {number} is not a class, a title and a description")
+        yield [f"{line[1]} {line[2]}"], int(line[0]) - 1
 
 
-def _imdb(folder: Path, split: str) -> Rows | None:
-    def files(path: Path) -> Iterator[tuple[tuple[str, ...], bytes]]:
+def _imdb(path: Path, split: str) -> Rows:
+    def files() -> Iterator[tuple[tuple[str, ...], bytes]]:
         if path.is_dir():
             yield from ((file.parts, file.read_bytes()) for file in path.glob(f"{split}/*/*.txt"))
             return
@@ -92,19 +90,12 @@ def _imdb(folder: Path, split: str) -> Rows | None:
                 if member.name.endswith(".txt") and (file := archive.extractfile(member)):
                     yield PurePosixPath(member.name).parts, file.read()
 
-    def rows(path: Path) -> Rows:
-        try:
-            reviews = sorted(
-                (parts[-2:], content.decode())
-                for parts, content in files(path)
-                if parts[-3:-1] in ((split, "neg"), (split, "pos")) and parts[-1][0] != "."
-            )
-        except (OSError, EOFError, UnicodeError, zlib.error, tarfile.TarError) as error:
-            raise damaged(path, str(error)) from None
-        yield from (([review], int(label == "pos")) for (label, _), review in reviews)
-
-    places = (folder / "aclImdb", folder / "aclImdb_v1.tar.gz")
-    return next((rows(path) for path in places if path.exists()), None)
+    reviews = sorted(
+        (parts[-2:], content.decode())
+        for parts, content in files()
+        if parts[-3:-1] in ((split, "neg"), (split, "pos")) and parts[-1][0] != "."
+    )
+    yield from (([review], int(label == "pos")) for (label, _), review in reviews)
 
 
 def _register(name: str, corpus: Corpus, labelled_test: str = "test") -> None:
@@ -119,16 +110,14 @@ def _register(name: str, corpus: Corpus, labelled_test: str = "test") -> None:
         return corpus.load(request, train_split, test_split, test_share)
 
 
-_register("imdb", Corpus(Repository("stanfordnlp/imdb", "plain_text"), ("text",), 2, _imdb))
-_register("ag_news", Corpus(Repository("fancyzhx/ag_news"), ("text",), 4, _ag_news))
+_IMDB, _AG_NEWS = Repository("stanfordnlp/imdb", "plain_text"), Repository("fancyzhx/ag_news")
+_register("imdb", Corpus(_IMDB, ("text",), 2, lambda _: ["aclImdb", "aclImdb_v1.tar.gz"], _imdb))
+_register("ag_news", Corpus(_AG_NEWS, ("text",), 4, lambda split: [f"{split}.csv"], _ag_news))
 for _name, _columns, _labels in [
     ("sst2", ("sentence",), ("0", "1")),
     ("qnli", ("question", "sentence"), ("entailment", "not_entailment")),
 ]:
-    _corpus = Corpus(
-        Repository("nyu-mll/glue", _name), _columns, 2, partial(_glue, _columns, _labels)
-    )
-    _register(_name, _corpus, "validation")  # GLUE's test labels are hidden
+    _register(_name, _glue(_name, _columns, _labels), "validation")  # GLUE's test labels are hidden
 
 STACKOVERFLOW = Repository(
     "mteb/stackoverflowdupquestions-reranking", revision="e185fbe320c72810689fc5848eb6114e1ef5ec69"

@@ -212,12 +212,8 @@ def _read(path: Path) -> list[_Question]:
             words = [*map(str, record["ocr_tokens"])]
             boxes = np.asarray(record["ocr_normalized_boxes"], np.float32).reshape(len(words), 4)
             first, *others = map(str, always_iterable(record["answers"]))
-            document = str(record["image_name"])
-            found.append(
-                _Question(
-                    str(record["question"]), [first, *others], words, np.nan_to_num(boxes), document
-                )
-            )
+            document, text = str(record["image_name"]), str(record["question"])
+            found.append(_Question(text, [first, *others], words, np.nan_to_num(boxes), document))
         except (KeyError, TypeError, ValueError, IndexError):
             raise UsageError(
                 f"{path}: record {number} lacks a question, an answer, or a box for each word."

@@ -1,9 +1,13 @@
 """Downloads that are checked, atomic, and safe when many jobs start at once."""
 
+import contextlib
+import csv
 import http.client
 import sys
+import tarfile
 import urllib.request
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from urllib.error import URLError
 
@@ -14,6 +18,7 @@ from dpkfc.errors import UsageError
 from dpkfc.files import write_atomically
 
 _TIMEOUT_SECONDS = 30
+_DAMAGE = (OSError, EOFError, ValueError, RecursionError, csv.Error, tarfile.TarError, zlib.error)
 
 
 def download(target: Path, urls: Sequence[str], is_intact: Callable[[bytes], bool]) -> None:
@@ -44,9 +49,11 @@ def _may_pass(error: BaseException) -> bool:
 def _get(url: str, is_intact: Callable[[bytes], bool]) -> bytes:
     print(f"downloading {url}", file=sys.stderr, flush=True)
     with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
-        if not is_intact(content := response.read()):
-            raise OSError("wrong checksum")
-    return content
+        content = response.read()
+    with contextlib.suppress(*_DAMAGE):  # the check may have to unpack it or parse it
+        if is_intact(content):
+            return content
+    raise OSError("wrong checksum")
 
 
 def _fetch(target: Path, urls: Sequence[str], is_intact: Callable[[bytes], bool]) -> bytes:
@@ -68,3 +75,13 @@ def damaged(path: Path, reason: str) -> UsageError:
         f"{path} cannot be read: {reason}. Delete it to download it again, or set data_root to a "
         "good copy."
     )
+
+
+@contextlib.contextmanager
+def reading(path: Path, *further: type[Exception]) -> Iterator[None]:
+    """Report the usual errors of unpacking and parsing, and `further` ones, as damage to a file."""
+    try:
+        yield
+    except _DAMAGE + further as error:
+        reason = f"KeyError: {error}" if isinstance(error, KeyError) else str(error)
+        raise damaged(path, getattr(error, "strerror", None) or reason) from None

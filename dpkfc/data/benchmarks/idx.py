@@ -4,7 +4,6 @@ import gzip
 import hashlib
 import math
 import struct
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,12 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dpkfc.data.benchmarks.download import damaged, download
+from dpkfc.data.benchmarks.download import damaged, download, reading
 from dpkfc.data.types import Data, DataRequest, Pixels, Split
 from dpkfc.registry import datasets
 
 _CLASSES = 10
-_READ_ERRORS = (OSError, EOFError, zlib.error)
 
 
 @dataclass(frozen=True)
@@ -103,18 +101,10 @@ def _find(folder: Path, name: str, publisher: Publisher) -> Path:
     for spelling in (f"{name}.gz", name, name.replace("-idx", ".idx")):
         if (folder / spelling).is_file():
             return folder / spelling
-
-    def is_intact(content: bytes) -> bool:
-        try:
-            return (
-                hashlib.sha256(_unpack(content)).hexdigest()
-                == publisher.sha256[name.partition("-idx")[0]]
-            )
-        except _READ_ERRORS:
-            return False
-
-    download(folder / f"{name}.gz", [f"{url}{name}.gz" for url in publisher.mirrors], is_intact)
-    return folder / f"{name}.gz"
+    path, checksum = folder / f"{name}.gz", publisher.sha256[name.partition("-idx")[0]]
+    urls = [mirror + path.name for mirror in publisher.mirrors]
+    download(path, urls, lambda content: hashlib.sha256(_unpack(content)).hexdigest() == checksum)
+    return path
 
 
 def _unpack(content: bytes) -> bytes:
@@ -123,10 +113,8 @@ def _unpack(content: bytes) -> bytes:
 
 
 def _read(path: Path, dims: int, kind: str = "u1") -> Tensor:
-    try:
+    with reading(path):
         content = _unpack(path.read_bytes())
-    except _READ_ERRORS as error:
-        raise damaged(path, str(error)) from None
     header, dtype = 4 + 4 * dims, np.dtype(kind)
     code, what = (8, "bytes") if kind == "u1" else (12, "integers")
     if len(content) <= header or content[:4] != bytes([0, 0, code, dims]):

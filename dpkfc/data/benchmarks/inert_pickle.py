@@ -1,8 +1,8 @@
-"""Read the values of a pickled NumPy array, and call nothing that the file names."""
+"""Read the values of a pickle with NumPy arrays, and call nothing that the file names."""
 
 import pickle
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -27,8 +27,13 @@ class _Note:
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> type[_Note]:
         if module.partition(".")[0] != "numpy" or name not in _NUMPY:
-            raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
+            raise pickle.UnpicklingError(f"it is not only arrays, and asks to run {module}.{name}")
         return type(name, (_Note,), {})
+
+
+def unpickle(file: IO[bytes]) -> Any:
+    """Read a pickle of lists, dicts, texts, numbers and arrays, even one from Python 2."""
+    return _plain(_Unpickler(file, encoding="latin1").load())
 
 
 def read_objects(path: Path) -> list[Any]:
@@ -36,7 +41,7 @@ def read_objects(path: Path) -> list[Any]:
     try:
         with path.open("rb") as file:
             npy_header(file)
-            return [*_plain(_Unpickler(file).load())]
+            return [*unpickle(file)]
     except Exception as error:  # a damaged pickle can raise nearly anything
         reason = getattr(error, "strerror", None) or error
         raise UsageError(f"{path} cannot be read: {reason}. Download it again.") from None
@@ -57,6 +62,8 @@ def _plain(value: Any) -> Any:
     return _numbers(kind, content).reshape(shape, order="F" if is_fortran else "C")
 
 
-def _numbers(kind: _Note, content: bytes) -> np.ndarray:
+def _numbers(kind: _Note, content: bytes | str) -> np.ndarray:
     """`frombuffer` refuses any type that holds objects."""
+    if isinstance(content, str):  # Python 2's bytes
+        content = content.encode("latin1")
     return np.frombuffer(content, np.dtype(str(kind.arguments[0])).newbyteorder(kind.state[1]))

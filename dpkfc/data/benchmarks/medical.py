@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import yaml
 
-from dpkfc.data.benchmarks.download import damaged, download
+from dpkfc.data.benchmarks.download import download, reading
 from dpkfc.data.images.arrays import DAMAGE
 from dpkfc.data.types import Data, DataRequest, Pixels, Split
 from dpkfc.registry import datasets
@@ -26,11 +26,8 @@ def load(name: str, request: DataRequest) -> Data:
     if path is None:
         path = places[0]
         download(path, [URL.format(name)], lambda x: hashlib.md5(x).hexdigest() == info["md5"])
-    try:
-        with np.load(path, allow_pickle=False) as arrays:
-            train, validation, test = (_split(arrays, part) for part in ("train", "val", "test"))
-    except (KeyError, TypeError, *DAMAGE) as error:
-        raise damaged(path, f"{type(error).__name__}: {error}") from None
+    with reading(path, KeyError, TypeError, *DAMAGE), np.load(path, allow_pickle=False) as arrays:
+        train, validation, test = (_split(arrays, part) for part in ("train", "val", "test"))
     names = tuple(info["labels"])
     return Data(train, test, len(names), Pixels(), validation=validation, class_names=names)
 

@@ -11,7 +11,7 @@ from typing import Annotated, Literal, TypeAlias
 
 import torch
 
-from dpkfc.data.benchmarks.download import damaged, download
+from dpkfc.data.benchmarks.download import download, reading
 from dpkfc.data.texts.tokens import PADDING, Tokenized
 from dpkfc.data.types import Data, DataRequest, Prompts, Split
 from dpkfc.engine.batches import IGNORED
@@ -41,24 +41,18 @@ class Publisher:
         def is_intact(content: bytes) -> bool:
             if checksum:
                 return hashlib.sha256(content).hexdigest() == checksum
-            return not isinstance(self._read(content), str)
+            return bool(self._read(content))
 
         if not (path := folder / name).exists():
             download(path, [self.address + name], is_intact)
-        try:
-            found = self._read(path.read_bytes())
-        except OSError as error:
-            found = str(error.strerror)
-        if isinstance(found, str):
-            raise damaged(path, found)
-        return found
+        with reading(path):
+            return self._read(path.read_bytes())
 
-    def _read(self, content: bytes) -> list[Pair] | str:
-        """Its pairs, or what is wrong with it."""
-        try:
-            return list(self.parse(content.decode("utf-8-sig"))) or "it has no texts"
-        except (ValueError, csv.Error, RecursionError) as error:
-            return str(error)
+    def _read(self, content: bytes) -> list[Pair]:
+        found = list(self.parse(content.decode("utf-8-sig")))
+        if not found:
+            raise ValueError("it has no texts")
+        return found
 
 
 def _e2e(text: str) -> Iterator[Pair]:
