@@ -63,9 +63,8 @@ class Reader:
                 "this model writes texts, or its rows were decoded by a plugin's own code, so "
                 "dpkfc cannot predict with it. Load model.safetensors into the model yourself."
             )
-        path = (
-            locate(os.fspath(given), folder=None) if isinstance(given, str | os.PathLike) else None
-        )
+        is_path = isinstance(given, str | os.PathLike)
+        path = locate(os.fspath(given), folder=None) if is_path else None
         if self.schema.encoder:
             return self._table(path, given)
         if path and path.suffix.lower() != ".npz" and self.schema.pixels:
@@ -91,10 +90,8 @@ class Reader:
                 for heading, cells in ((x, chunk[chunk.name_of(x)]) for x in kept):
                     kept[heading] += cells.texts.take(cells.codes).to_pylist()
                 if self.with_targets and self.schema.objective == "classification":
-                    labels.extend(
-                        label_cells(chunk, file.problems, True),
-                        np.zeros(len(chunk.rows), np.uint64),
-                    )
+                    names = label_cells(chunk, file.problems, True)
+                    labels.extend(names, np.zeros(len(chunk.rows), np.uint64))
                 elif self.with_targets and self.schema.target_range:
                     values.append(label_values(chunk, file.problems))
                 elif self.with_targets:
@@ -105,12 +102,11 @@ class Reader:
         stored = store(encoded(chunks), self.schema.stored_shape, self.schema.encoder.dtype)
         file.problems.check()
         encode.warn()
-        if not (values and self.with_targets):
+        if not values:
             return NewRows(stored, self._classes(labels), kept)
         ends, whole = self.schema.target_range, np.concatenate(values)
-        return NewRows(
-            stored, scaled_targets(whole, ends) if ends else torch.from_numpy(whole), kept
-        )
+        targets = scaled_targets(whole, ends) if ends else torch.from_numpy(whole)
+        return NewRows(stored, targets, kept)
 
     def _images(self, path: Path) -> NewRows:
         strays, labels, schema = list[Path](), Labels(path), self.schema
@@ -129,9 +125,8 @@ class Reader:
         if schema.pixels and schema.pixels.top != 255:
             stored = stored * np.float32(schema.pixels.top / 255)
         home = path if path.is_dir() else path.parent
-        return NewRows(
-            stored, self._classes(labels), {"file": [str(x.relative_to(home)) for x in files]}
-        )
+        kept = {"file": [str(x.relative_to(home)) for x in files]}
+        return NewRows(stored, self._classes(labels), kept)
 
     def _arrays(self, path: Path | None, given: Any) -> NewRows:
         schema, layout, where = self.schema, self.schema.source.layout, path or "the input"
@@ -149,12 +144,10 @@ class Reader:
                 examples = file.examples(names, layout)
                 rows = NewRows(examples.inputs, self._classes(examples.labels))
             else:
-                rows = NewRows(
-                    (read := file.rows(names, layout, schema.target_range)).inputs, read.targets
-                )
-        if rows.stored.shape[1:] != schema.stored_shape or (rows.stored.dtype == np.uint8) != bool(
-            schema.pixels
-        ):
+                read = file.rows(names, layout, schema.target_range)
+                rows = NewRows(read.inputs, read.targets)
+        are_images = rows.stored.dtype == np.uint8
+        if rows.stored.shape[1:] != schema.stored_shape or are_images != bool(schema.pixels):
             kind = "uint8 images" if schema.pixels else "numbers"
             raise UsageError(
                 f"{where} has examples of shape {rows.stored.shape[1:]} and type "
@@ -167,9 +160,8 @@ class Reader:
             return None
         schema = self.schema
         names = [*map(word, schema.class_names or range(schema.classes))]
-        targets = labels.targets(
-            names, schema.classes - 1 if schema.source.other_class else IGNORED
-        )
+        others = schema.classes - 1 if schema.source.other_class else IGNORED
+        targets = labels.targets(names, others)
         if (unknown := int((targets == IGNORED).sum())) == len(targets):
             raise UsageError(f"{labels.source} has none of the model's classes: {listing(names)}.")
         if unknown:
@@ -199,16 +191,12 @@ def batches_of(given: Any, source: Source, texts: Sequence[str] = ()) -> list[pa
     frame = pd.DataFrame([given] if is_one_row else given)
     if len(texts) == 1 == frame.shape[1] and not isinstance(given, pd.DataFrame | dict):
         frame.columns = texts
-    columns = [
-        pa.array(
-            column.to_numpy() if isinstance(column.dtype, pd.SparseDtype) else column,
-            from_pandas=True,
-        )
-        if column.dtype.kind in "biuf"
-        else pa.array(
-            [as_text(x, source) for x in column.astype(object).where(column.notna(), None)],
-            pa.large_string(),
-        )
-        for _, column in frame.items()
-    ]
+    columns = []
+    for _, column in frame.items():
+        if column.dtype.kind in "biuf":
+            dense = column.to_numpy() if isinstance(column.dtype, pd.SparseDtype) else column
+            columns.append(pa.array(dense, from_pandas=True))
+        else:
+            cells = column.astype(object).where(column.notna(), None)
+            columns.append(pa.array([as_text(x, source) for x in cells], pa.large_string()))
     return pa.table(columns, [*map(str, frame.columns)]).to_batches(2**14)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -49,25 +50,14 @@ def predict(
     _require_free(output, input, model)
     if output.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".json", ".jsonl", ".gz"):
         raise UsageError(f"task.output={output} would hold CSV. End its name in .csv.")
-    trained, rows = _read(
-        config,
-        model,
-        input,
-        False,
-        [*map(str, keep)],
-        columns,
-        decimal,
-        day_first,
-        encoding,
-        quotes,
-    )
+    trained = _loaded(config, model, columns, decimal, day_first)
+    reader = Reader(trained.schema, keep=[*map(str, keep)], encoding=encoding, quotes=quotes)
+    rows = _read(reader, input)
     chances = trained.predictions(rows)
     decided, classes = trained.decisions(chances), trained.classes or []
-    if decided.ndim == 2:
-        decided = [
-            ";".join(x for x, holds in zip(classes, row, strict=True) if holds) for row in decided
-        ]  # type: ignore[assignment]
     table: dict[str, Any] = {**rows.kept, "prediction": decided}
+    if decided.ndim == 2:
+        table["prediction"] = [";".join(itertools.compress(classes, row)) for row in decided]
     table |= {f"probability_{name}": chances[:, place] for place, name in enumerate(classes)}
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
     writer.writerow(map(_cell, table))
@@ -94,9 +84,8 @@ def evaluate(
     """Score a model on labelled rows. The scores have no privacy guarantee."""
     if output:
         _require_free(output, input, model)
-    trained, rows = _read(
-        config, model, input, True, [], columns, decimal, day_first, encoding, quotes
-    )
+    trained = _loaded(config, model, columns, decimal, day_first)
+    rows = _read(Reader(trained.schema, with_targets=True, encoding=encoding, quotes=quotes), input)
     scores = {f"test_{name}": score for name, score in trained.scores(rows).items()}
     assert rows.targets is not None
     labels = rows.targets[rows.targets != IGNORED] if rows.targets.ndim == 1 else rows.targets
@@ -112,18 +101,10 @@ def evaluate(
         write_json(output, {"format_version": 1} | finite(scores), "task.output")
 
 
-def _read(
-    config: Config,
-    folder: Path,
-    path: Path,
-    with_targets: bool,
-    keep: list[str],
-    columns: list[Word] | None,
-    decimal: DecimalMark | None,
-    day_first: bool | None,
-    encoding: str,
-    quotes: bool | None,
-) -> tuple[Model, NewRows]:
+def _loaded(
+    config: Config, folder: Path, columns: Columns, decimal: Decimal, day_first: DayFirst
+) -> Model:
+    """Load a model, and let its schema say how the new file is written."""
     model = load(folder)
     model.module.to(choose_device(config))
     stated: dict[str, Any] = {"decimal": decimal, "day_first": day_first}
@@ -132,10 +113,13 @@ def _read(
             print(f"reading with task.{key}={str(inherited).lower()}, as in training")
     stated["header"] = tuple(map(str, columns)) if columns else None
     source = replace(model.schema.source, **{k: x for k, x in stated.items() if x is not None})
+    model.schema = replace(model.schema, source=source)
+    return model
+
+
+def _read(reader: Reader, path: Path) -> NewRows:
     try:
-        return model, Reader(
-            replace(model.schema, source=source), with_targets, keep, encoding, quotes
-        ).read(path)
+        return reader.read(path)
     except UsageError as error:  # the reader names the options of training
         raise UsageError(_READING.sub("task.", str(error))) from None
 
