@@ -73,9 +73,8 @@ def _poison(target: Target, data: Data) -> Split:
     elif data.objective == "classification":  # the class that a clean model finds least likely
         target.train([clean := target.model("clipbkd/clean", None)])
         classes = torch.arange(data.classes)
-        label = confidences(
-            target.losses(clean, Split(take(inputs, 0 * classes), classes))
-        ).argmin()[None]
+        losses = target.losses(clean, Split(take(inputs, 0 * classes), classes))
+        label = confidences(losses).argmin()[None]
     count = len(inputs) if isinstance(inputs, Tensor) else 1
     return Split(inputs, torch.cat([label] * count))
 

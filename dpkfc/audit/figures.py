@@ -50,10 +50,10 @@ def _mechanism(tables: Mapping[str, pd.DataFrame]) -> Figure:
 
 def _scores(scores: pd.DataFrame) -> Figure:
     attacks = scores[np.isfinite(scores.score)].groupby("attack", sort=False)
-    figure = Figure((3 + 3.5 * max(1, len(attacks)), 3.8), layout="constrained")
-    for axes, (name, rows) in zip(
-        figure.subplots(1, max(1, len(attacks)), squeeze=False)[0], attacks, strict=False
-    ):
+    count = max(1, len(attacks))
+    figure = Figure((3 + 3.5 * count, 3.8), layout="constrained")
+    panels = figure.subplots(1, count, squeeze=False)[0]
+    for axes, (name, rows) in zip(panels, attacks, strict=False):
         edges = np.histogram_bin_edges(rows.score, 30)
         for member, label in ((True, "trained on"), (False, "left out")):
             axes.hist(rows.score[rows.member == member], edges, alpha=0.6, label=label)

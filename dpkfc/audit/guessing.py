@@ -7,7 +7,7 @@ from functools import partial
 from torch import Tensor
 
 from dpkfc.audit import bounds
-from dpkfc.audit.findings import Finding
+from dpkfc.audit.findings import Finding, Rows
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,15 @@ def best_bound(
         )
         for g in tries
     )
+
+
+def score_rows(scores: Mapping[str, Tensor], members: Tensor) -> Rows:
+    """List each attack's score for each candidate, and whether that one was trained on."""
+    return [
+        {"attack": name, "member": member, "score": score}
+        for name, values in scores.items()
+        for member, score in zip(members.tolist(), values.tolist(), strict=True)
+    ]
 
 
 def thresholded(

@@ -43,10 +43,8 @@ def mechanism(
 class _Evidence:
     def __init__(self, training: Training, delta: float, streams: Streams) -> None:
         plan, self._schedule, self._delta = training.plan, training.schedule, delta
-        self._group, self._owners = (
-            plan.mechanism.group if plan else 1,
-            training.gradient.roster.owners,
-        )
+        self._group = plan.mechanism.group if plan else 1
+        self._owners = training.gradient.roster.owners
         if self._owners is not None and self._group > 1:  # each row that is kept is measured
             kept = int(self._owners.bincount().clamp(max=self._group).sum())
             self._schedule = RoundSchedule.at_rate(kept, self._schedule.rate, training.steps)
@@ -54,9 +52,8 @@ class _Evidence:
         self._mechanism = plan.mechanism if plan else POISSON
         self._whitening = Whitening(plan) if plan else None
         noise = plan.noise_multiplier * plan.mechanism.scale(plan.schedule) if plan else 0
-        claimed = Releases(
-            noise, 1 if self._mechanism.zero_out else self._schedule.rate, training.steps
-        )
+        rate = 1 if self._mechanism.zero_out else self._schedule.rate
+        claimed = Releases(noise, rate, training.steps)
         # Of a user's own law only the event is known, so only the bound and the rows are tested.
         self._is_known_law = not (plan and plan.gradient_releases(1).event)
         if plan and isinstance(plan.mechanism, CustomNoise):
@@ -69,14 +66,11 @@ class _Evidence:
                 stacklevel=1,
             )
         self._run, self._shifts_of_first_run = 0, list[float]()
-        self._gradient = Channel(
-            "gradient", claimed, plan.clipping.norm if plan else math.inf, rows
-        )
-        self._factor = (
-            Channel("factor", plan.factor, 1, training.schedule.dataset_size)
-            if plan and plan.factor
-            else None
-        )
+        clip = plan.clipping.norm if plan else math.inf
+        self._gradient = Channel("gradient", claimed, clip, rows)
+        self._factor: Channel | None = None
+        if plan and plan.factor:
+            self._factor = Channel("factor", plan.factor, 1, training.schedule.dataset_size)
         self._batches: list[Tensor] = []
         self._with_factor: list[tuple[Tensor, Tensor]] = []  # a batch, and its step's factor's rows
         self._steps_of_first_run = 0
@@ -162,9 +156,8 @@ class _Evidence:
     def _bound_from_flat_canary(self, k: float, gradient: Releases, level: float) -> float:
         """For the worst gradient that is as long as the longest which clipping let through."""
         assert self._whitening
-        theta = bounds.theta_lower(
-            k, torch.cat(self._whitening.draws).double().abs().numpy(), level
-        )
+        sizes = torch.cat(self._whitening.draws).double().abs().numpy()
+        theta = bounds.theta_lower(k, sizes, level)
         reach, width = theta * self._gradient.largest_shift, sum(self._gradient.noise.sizes)
         count = int(gradient.count + 1e-6)
         return bounds.from_flat_canary(k, reach, width, gradient.rate, count, self._delta)
@@ -206,10 +199,8 @@ class _Evidence:
                 Check("rows of one user", most, self._group, float(most <= self._group), fault)
             )
         elif self._factor:
-            rows, chance = (
-                self._schedule.dataset_size,
-                self._schedule.rate * self._factor.claimed.rate,
-            )
+            rows = self._schedule.dataset_size
+            chance = self._schedule.rate * self._factor.claimed.rate
             found.append(
                 sampling.overlap("rows shared with the factor", self._with_factor, rows, chance)
             )

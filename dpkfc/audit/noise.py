@@ -67,23 +67,17 @@ class NoiseLog:
             agreement = float(self._agreement.abs().max()) / (steps - 1)
             repeats["in a weight"] = _hoeffding(agreement, steps - 1, width)
         distance, chance = _from_gaussian(self.samples[:16].flatten().double())
-        return [
-            *(
-                Check(
-                    f"{name} noise {kind}",
-                    found,
-                    deviation,
-                    p,
-                    f"the {name} sum gets too little noise",
-                )
-                for kind, (found, p) in scales.items()
-            ),
-            *(
-                Check(f"{name} noise correlation {kind}", found, 0, p, f"the {name} noise repeats")
-                for kind, (found, p) in repeats.items()
-            ),
-            Check(f"{name} noise shape", distance, 0, chance, f"the {name} noise has another law"),
+        too_little, repeated = f"the {name} sum gets too little noise", f"the {name} noise repeats"
+        checks = [
+            Check(f"{name} noise {kind}", found, deviation, p, too_little)
+            for kind, (found, p) in scales.items()
         ]
+        checks += [
+            Check(f"{name} noise correlation {kind}", found, 0, p, repeated)
+            for kind, (found, p) in repeats.items()
+        ]
+        fault = f"the {name} noise has another law"
+        return [*checks, Check(f"{name} noise shape", distance, 0, chance, fault)]
 
 
 def closest_steps(noise: Tensor) -> tuple[int, int, float]:
@@ -105,9 +99,8 @@ def _least(
     squares, counts = zip(*usable, strict=True)
     chances = stats.chi2.cdf([s / (deviation * (1 - 1e-6)) ** 2 for s in squares], counts)
     worst = int(chances.argmin())
-    return math.sqrt(squares[worst] / counts[worst]), min(
-        1.0, float(chances[worst]) * (tries or len(usable))
-    )
+    p_value = min(1.0, float(chances[worst]) * (tries or len(usable)))
+    return math.sqrt(squares[worst] / counts[worst]), p_value
 
 
 def _within(noise: Tensor) -> tuple[float, float]:

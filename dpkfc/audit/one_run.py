@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dpkfc.audit.canaries import Examples, audited_training, auditor, divisor_of, synthetic
 from dpkfc.audit.findings import Finding, claim_of
-from dpkfc.audit.guessing import best_bound, guess
+from dpkfc.audit.guessing import best_bound, guess, score_rows
 from dpkfc.audit.target import Target
 from dpkfc.data import Split
 from dpkfc.engine.batches import (
@@ -18,6 +18,7 @@ from dpkfc.engine.batches import (
     LossFn,
     even_slices,
     example_losses,
+    fetched,
     trainable_parameters,
 )
 from dpkfc.engine.independence import evaluating
@@ -56,11 +57,7 @@ def one_run(
     tries = [(name, g) for name, values in scores.items() for g in guess(values, included, guessed)]
     tables = {
         "attacks": [{"attack": n, "guesses": g.count, "correct": g.correct} for n, g in tries],
-        "scores": [
-            {"attack": name, "member": member, "score": score}
-            for name, values in scores.items()
-            for member, score in zip(included.tolist(), values.tolist(), strict=True)
-        ],
+        "scores": score_rows(scores, included),
     }
     bound = partial(best_bound, [g for _, g in tries], target.delta)
     return Finding(claim_of(training), bound, tables, ceiling=partial(bound, perfect=True))
@@ -117,8 +114,7 @@ class _Watcher:
         rest = {name: p.grad * size for name, p in parameters.items() if p.grad is not None}
         if isinstance(training, PrivateTraining):
             batch = training.gradient.rows(training.steps_taken - 1)
-            parts = (batch[part] for part in even_slices(len(batch), self._limit))
-            others = (self._planted.fetch(rows, False) for rows in parts)
+            others = fetched(partial(self._planted.fetch, with_canaries=False), batch, self._limit)
             known = training.unprotected_sum(others, training.gradient.roster.sizes(batch))
             rest = {name: total - known.gradients[name] for name, total in rest.items()}
             rest = training.gradient.preconditioning.apply(rest)
@@ -128,8 +124,7 @@ class _Watcher:
         if length > 0:
             ends = []
             for nudge in (_NUDGE, -_NUDGE):
-                with View(
-                    shifts={parameters[n]: nudge / length * x for n, x in rest.items()}
-                ).shifted():
+                moved = View(shifts={parameters[n]: nudge / length * x for n, x in rest.items()})
+                with moved.shifted():
                     ends.append(self.losses())
             self.scores += weights * (ends[0] - ends[1]) * length / (2 * _NUDGE)

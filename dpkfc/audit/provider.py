@@ -15,7 +15,7 @@ from torch import Tensor
 from dpkfc.audit.attacks import rates_at
 from dpkfc.audit.canaries import auditor
 from dpkfc.audit.findings import Finding, Rows
-from dpkfc.audit.guessing import best_bound, guess
+from dpkfc.audit.guessing import best_bound, guess, score_rows
 from dpkfc.audit.target import Target, claim_of, results
 from dpkfc.data import Split
 from dpkfc.data.edits import Edit
@@ -50,9 +50,8 @@ def _game(target: Target) -> _Game:
     if questions is None or train.owners is None:
         raise UsageError("this audit asks about providers' documents. Use it with dataset=docvqa.")
     coins, owners = auditor(target.seed, "provider"), train.owners
-    pairs, documents = torch.stack([owners, questions.documents(train)]).unique(
-        dim=1, return_inverse=True
-    )
+    both = torch.stack([owners, questions.documents(train)])
+    pairs, documents = both.unique(dim=1, return_inverse=True)
     counts = pairs[0].bincount()
     places = torch.arange(pairs.shape[1]) - (counts.cumsum(0) - counts)[pairs[0]]
     is_unseen = (places % 2 == 1)[documents]
@@ -77,13 +76,9 @@ def provider(target: Target) -> Finding:
     quality = torch.stack([found["exact_match"], found["anls"]], 1)
     clusters = KMeans(min(2, len(quality.unique(dim=0))), n_init=10, random_state=0).fit(quality)
     is_better = torch.from_numpy(clusters.labels_ == clusters.cluster_centers_.sum(1).argmax())
-    forest, features = (
-        RandomForestClassifier(class_weight="balanced", random_state=0),
-        torch.stack([*found.values()], 1),
-    )
-    learnt = cross_val_predict(
-        forest, features.numpy(), members.numpy(), cv=_FOLDS, method="predict_proba"
-    )
+    forest = RandomForestClassifier(class_weight="balanced", random_state=0)
+    features = torch.stack([*found.values()], 1).numpy()
+    learnt = cross_val_predict(forest, features, members.numpy(), cv=_FOLDS, method="predict_proba")
     chances = torch.from_numpy(learnt[:, 1])
     attacks = {
         "two clusters": (quality.sum(1), is_better),
@@ -124,11 +119,6 @@ def _finding(
     target: Target, game: _Game, rows: Rows, scores: dict[str, Tensor], fair: str, members: Tensor
 ) -> Finding:
     quality = {"test_anls": results([game.model])[0].get("test_anls")}
-    each = [
-        {"attack": name, "member": member, "score": score}
-        for name, values in scores.items()
-        for member, score in zip(members.tolist(), values.tolist(), strict=True)
-    ]
-    tables = {"attacks": [row | quality for row in rows], "scores": each}
+    tables = {"attacks": [row | quality for row in rows], "scores": score_rows(scores, members)}
     bound = partial(best_bound, guess(scores[fair], members, _GUESSED), target.delta)
     return Finding(claim_of([game.model]), bound, tables, ceiling=partial(bound, perfect=True))

@@ -97,15 +97,14 @@ def _run(config: Config, folder: Path, confidence: float) -> Record:
     from dpkfc.experiment.report.artifacts import write_artifacts
 
     # The node that submits jobs may have no GPU.
-    here = (
-        config if config.launcher.name == "local" else config.model_copy(update={"device": "auto"})
-    )
+    is_local = config.launcher.name == "local"
+    here = config if is_local else config.model_copy(update={"device": "auto"})
     with RunFolder(folder).locked():
-        finding: Finding = registry.audits.build(
-            config.audit, AuditedRun(config, choose_device(here))
-        )
+        target = AuditedRun(config, choose_device(here))
+        finding: Finding = registry.audits.build(config.audit, target)
         tables = ({"checks": _checks(finding)} if finding.checks else {}) | finding.tables
-        record = _record(config, finding, next(iter(tables.values())), confidence)
+        measured = next(iter(tables.values()))
+        record = _record(config, finding, measured, confidence)
         claimed = "none" if record.epsilon_claimed is None else f"{record.epsilon_claimed:.3g}"
         outcome = (
             f"epsilon claimed: {claimed}; at least {record.epsilon_lower_bound:.3g} "
@@ -114,13 +113,9 @@ def _run(config: Config, folder: Path, confidence: float) -> Record:
         title = [f"{record.audit} audit of {record.method} on {record.dataset}", outcome]
         write_artifacts(folder, tables, partial(draw, record), title)
         record.save(folder)
-        tracked = Tracker(tracked_run(config), folder).finish_audit(
-            record.model_dump(), folder / "figure.png"
-        )
-    cells = (
-        [f"{x:.4g}" if isinstance(x, float) else x for x in r.values()]
-        for r in next(iter(tables.values()))
-    )
+        tracker = Tracker(tracked_run(config), folder)
+        tracked = tracker.finish_audit(record.model_dump(), folder / "figure.png")
+    cells = ([f"{x:.4g}" if isinstance(x, float) else x for x in row.values()] for row in measured)
     print_table([*record.measured[0]], cells)
     print(f"{outcome}\nverdict: {record.verdict}\nsaved to {folder}", flush=True)
     if tracked:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import pyarrow as pa
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -88,19 +89,15 @@ class AuditedRun(Target):
             raise UsageError("audit=file removes a row from a table. Use it with dataset=csv.")
         options = dict(registry.datasets.options(self._config.dataset))
         header = options["columns"] and tuple(map(str, options["columns"]))
-        path, source = (
-            locate(options["path"], folder=None),
-            Source(header=header, decimal=options["decimal"]),
-        )
+        path = locate(options["path"], folder=None)
+        source = Source(header=header, decimal=options["decimal"])
         rows: list[dict[str, object]] = []
         file, user = TableFile(path, source, (), options["encoding"], options["quotes"]), None
         for chunk in file.chunks():
             if options["user"]:
                 (user := user or Ids(chunk.name_of(options["user"]), file.problems)).add(chunk)
-            columns = {name: x.texts.take(x.codes).to_pylist() for name, x in chunk.columns.items()}
-            rows += [
-                dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
-            ]
+            columns = {name: x.texts.take(x.codes) for name, x in chunk.columns.items()}
+            rows += pa.table(columns).to_pylist()
         return rows, user.keys().tolist() if user else [*range(len(rows))]
 
     def model(self, role: str, edit: Edit | None, path: Path | None = None) -> PlannedRun:
@@ -170,14 +167,11 @@ class AuditedRun(Target):
         data = as_trained(find(model.config))
         initial = without_adapters(build_model(model.config, data, CPU, False)).state_dict()
         moves = {name: saved[name].double() - x.double() for name, x in initial.items()}
-        found = {f"class {name}": torch.ones(1) for name in data.class_names or ()}
+        facts = [f"class {name}" for name in data.class_names or ()]
         if data.discovery and (table := table_of(data.encoder)):  # features differ from run to run
             if moves[first := next(iter(moves))].shape[1:] == (table.width,):
                 moves |= dict(zip(table.names(), moves.pop(first).T, strict=True))
-            found |= {
-                f"{name} {x}": torch.ones(1)
-                for name, x in table.columns.items()
-                if isinstance(x, Range)
-            }
-            found |= {f"has {name}": torch.ones(1) for name in table.names()}
+            facts += [f"{name} {x}" for name, x in table.columns.items() if isinstance(x, Range)]
+            facts += [f"has {name}" for name in table.names()]
+        found = {fact: torch.ones(1) for fact in facts}
         return found | {f"{name} {[*x.shape]}": x for name, x in moves.items()}
