@@ -23,12 +23,8 @@ class PublicProbes:
     def __post_init__(self) -> None:
         public, private = self.public, self.private
         both_images = public.pixels and private.pixels
-        alike = (public.shape, public.pixels, public.tokens) == (
-            private.shape,
-            private.pixels,
-            private.tokens,
-        )
-        if not (both_images or alike):
+        ours, theirs = ((data.shape, data.pixels, data.tokens) for data in (private, public))
+        if not (both_images or ours == theirs):
             raise UsageError(
                 f"public has examples of shape {public.shape}, which cannot be brought to the "
                 f"private set's {private.shape}. Choose a public set of the same kind."

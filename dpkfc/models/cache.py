@@ -62,11 +62,8 @@ def write(path: Path, count: int, batches: Iterable[tuple[Tensor, Tensor]]) -> N
         with open(partial, "wb", opener=functools.partial(os.open, mode=0o600)) as file:
             for numbers, rows in batches:
                 if not start:
-                    header = {
-                        "descr": "<f4",
-                        "fortran_order": False,
-                        "shape": (count, *rows.shape[1:]),
-                    }
+                    shape = (count, *rows.shape[1:])
+                    header = {"descr": "<f4", "fortran_order": False, "shape": shape}
                     np.lib.format.write_array_header_1_0(file, header)
                     start = file.tell()
                 for number, row in zip(numbers.tolist(), rows.numpy().astype("<f4"), strict=True):

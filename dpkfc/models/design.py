@@ -34,17 +34,11 @@ class Design:
         """Make the design of a table, or of `width` plain features."""
         if not (table and table.columns):
             names = ["intercept", *(f"x{n}" for n in range(width))]
-            return cls(
-                names,
-                torch.arange(width),
-                torch.eye(width + 1).double(),
-                [*range(1, width + 1)],
-                width + 1,
-            )
+            units, numbers = torch.eye(width + 1).double(), [*range(1, width + 1)]
+            return cls(names, torch.arange(width), units, numbers, width + 1)
         starts = dict(zip(table.starts, table.columns.values(), strict=False))
         kept = [n for n in range(table.width) if n not in starts or isinstance(starts[n], Range)]
-        units, names = torch.eye(len(kept) + 1).double(), table.names()
-        numbers = []
+        units, numbers = torch.eye(len(kept) + 1).double(), []
         for place, n in enumerate(kept, 1):
             if isinstance(column := starts.get(n), Range):  # the feature is slope x value + offset
                 slope = 2 / (column.high - column.low)
@@ -52,13 +46,9 @@ class Design:
                 # A missing cell, which is the next feature, has no value and so no offset.
                 units[place, [place, 0, place + 1]] = units.new_tensor([slope, offset, -offset])
                 numbers.append(place)
-        return cls(
-            ["intercept", *(names[n] for n in kept)],
-            torch.tensor(kept),
-            units,
-            numbers,
-            len(starts) + 1,
-        )
+        features = table.names()
+        names = ["intercept", *(features[n] for n in kept)]
+        return cls(names, torch.tensor(kept), units, numbers, len(starts) + 1)
 
     def rows(self, features: Tensor) -> Tensor:
         """Make the design's rows from a batch of features."""

@@ -94,10 +94,8 @@ def upright(images: Tensor) -> Tensor:
         slant = mean(x * y) / tall
         wide = mean((x - slant * y) ** 2).clamp(min=1e-3)
         # Only half of the way in width, which is what tells a 1 from a 0.
-        zoom_x, zoom_y = (
-            (wide.sqrt() / (2 * _USUAL_WIDTH)).sqrt(),
-            tall.sqrt() / (2 * _USUAL_HEIGHT),
-        )
+        zoom_x = (wide.sqrt() / (2 * _USUAL_WIDTH)).sqrt()
+        zoom_y = tall.sqrt() / (2 * _USUAL_HEIGHT)
         rows = [zoom_x, slant * zoom_y, centre_x, 0 * slant, zoom_y, centre_y]
         grid = functional.affine_grid(torch.cat(rows, 1).view(-1, 2, 3), [*images.shape], False)
         moved = functional.grid_sample(images.float(), grid, "bicubic", align_corners=False)

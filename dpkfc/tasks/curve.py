@@ -37,9 +37,8 @@ def curve(
     deviation = unit(deviation) - unit(0 * deviation)
     inputs = []
     for column, own in zip(table.columns.values(), places.T, strict=True):
-        values = (
-            (column.low + (own + 1) / 2 * (column.high - column.low)).round(decimals=9).tolist()
-        )
+        unscaled = column.low + (own + 1) / 2 * (column.high - column.low)
+        values = unscaled.round(decimals=9).tolist()
         inputs.append([*map(date_of, values)] if column.kind == "dates" else values)
     reach = NormalDist().inv_cdf(0.975) * deviation
     band = torch.stack([mean, deviation, mean - reach, mean + reach]).tolist()

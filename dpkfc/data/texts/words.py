@@ -30,6 +30,7 @@ _LONGEST_PROBE = 256  # words
 _MOST_COUNT = 15
 _TERM_WEIGHTS = torch.tensor([0, *(1 + math.log(n) for n in range(1, _MOST_COUNT + 1))])
 _BYTE_WEIGHTS = torch.cartesian_prod(_TERM_WEIGHTS, _TERM_WEIGHTS)  # [256, 2]
+_TensorAsList = Annotated[Tensor, PlainValidator(torch.tensor), PlainSerializer(Tensor.tolist)]
 
 
 def words_of(segments: Sequence[str]) -> list[str]:
@@ -43,9 +44,7 @@ class BagOfWords:
 
     width: int
     slots: Mapping[str, int] | None = None
-    idf: Annotated[Tensor, PlainValidator(torch.tensor), PlainSerializer(Tensor.tolist)] | None = (
-        None
-    )
+    idf: _TensorAsList | None = None
     dtype: ClassVar[type] = np.uint8
     tokens: ClassVar[None] = None
 

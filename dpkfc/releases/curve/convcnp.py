@@ -41,10 +41,8 @@ class Curve(FilledOnce):
 
     def __init__(self, inputs: int, prior: Prior, steps: int) -> None:
         super().__init__()
-        self.network, self._recipe = (
-            CurveNetwork(inputs).requires_grad_(False),
-            (inputs, prior, steps),
-        )
+        self.network = CurveNetwork(inputs).requires_grad_(False)
+        self._recipe = (inputs, prior, steps)
         self.register_buffer("encoding", torch.zeros(self.network.shape))
         self.register_buffer("task", torch.ones(1 + len(Settings._fields)))
 

@@ -70,12 +70,12 @@ class CurveNetwork(nn.Module):
         """Turn standard normals into Gaussian processes that have the sums' own kernel."""
         points = self.grid.double()[None, :, None].expand(len(normals), -1, 1)
         kernel = self._kernels(points, settings.width.double())[:, :, 0]
-        root = torch.linalg.cholesky(kernel + _JITTER * torch.eye(len(self.grid)).to(kernel)).to(
-            normals
-        )
-        shaped = (
-            normals @ root.mT if self.inputs == 1 else root[:, None] @ normals @ root.mT[:, None]
-        )
+        jitter = _JITTER * torch.eye(len(self.grid)).to(kernel)
+        root = torch.linalg.cholesky(kernel + jitter).to(normals)
+        if self.inputs == 1:
+            shaped = normals @ root.mT
+        else:
+            shaped = root[:, None] @ normals @ root.mT[:, None]
         return shaped * self._each(torch.stack(settings[2:], 1))
 
     def forward(self, encoding: Tensor, rows: Tensor, settings: Settings, x: Tensor) -> Tensor:
@@ -90,9 +90,8 @@ class CurveNetwork(nn.Module):
         places = torch.meshgrid(*[self.grid] * self.inputs, indexing="ij")
         ratio = signal / (density.clamp(min=0) + noise + 1e-3)
         channels = [density / (1 + noise), signal / (1 + noise), ratio, *flat, *places]
-        states = [
-            functional.gelu(self.first(torch.stack([c.expand_as(signal) for c in channels], 1)))
-        ]
+        stacked = torch.stack([channel.expand_as(signal) for channel in channels], 1)
+        states = [functional.gelu(self.first(stacked))]
         for layer in self.down:
             states.append(functional.gelu(layer(states[-1])))
         state = states.pop()
@@ -135,12 +134,9 @@ def simulated(inputs: int, rows: int, prior: Prior) -> tuple[Tensor, Tensor]:
     sides = torch.randn(_TASKS, 1, inputs).sign()
     x = sides * (2 * torch.rand(_TASKS, count, inputs) ** skew - 1)
     # Student's t with three degrees of freedom is the spectrum of a Matern-3/2 kernel.
-    tails = (
-        torch.randn(_TASKS, 3, _WAVES).square().mean(1, keepdim=True).rsqrt().where(is_varied, 1)
-    )
-    frequencies = (
-        torch.randn(_TASKS, inputs, _WAVES) * tails / _between(prior.lengthscale, _TASKS, inputs, 1)
-    )
+    tails = torch.randn(_TASKS, 3, _WAVES).square().mean(1, keepdim=True).rsqrt()
+    spectrum = torch.randn(_TASKS, inputs, _WAVES) * tails.where(is_varied, 1)
+    frequencies = spectrum / _between(prior.lengthscale, _TASKS, inputs, 1)
     waves = (x @ frequencies + 2 * math.pi * torch.rand(_TASKS, 1, _WAVES)).cos()
     curves = (waves @ torch.randn(_TASKS, _WAVES, 1))[..., 0] * math.sqrt(2 / _WAVES)
     return x, curves + _between(prior.noise, _TASKS, 1) * torch.randn(_TASKS, count)

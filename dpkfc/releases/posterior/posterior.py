@@ -49,9 +49,8 @@ class Posterior:
         for name, values in self.draws().items():
             flat = values.cpu().double().reshape(len(values), -1)
             ends = flat.quantile(torch.tensor([0.025, 0.975]).double(), 0)
-            for place, row in enumerate(
-                torch.stack([flat.mean(0), flat.std(0), *ends], 1).tolist()
-            ):
+            statistics = torch.stack([flat.mean(0), flat.std(0), *ends], 1)
+            for place, row in enumerate(statistics.tolist()):
                 rows[f"{name}[{place}]" if values.ndim > 1 else name] = row
         return pd.DataFrame.from_dict(rows, "index", columns=["mean", "sd", "low", "high"])
 

@@ -99,10 +99,8 @@ class Regression(Variational):
 
     def loss(self, outputs: Any, targets: Any) -> Tensor:
         if self.family == "logistic":
-            targets, each = (
-                targets[:, None],
-                functional.cross_entropy(outputs.logits, targets, reduction="none")[:, None],
-            )
+            each = functional.cross_entropy(outputs.logits, targets, reduction="none")[:, None]
+            targets = targets[:, None]
         elif self.family == "linear":
             each = ((outputs.logits - targets) / outputs.extra.exp()).square() / 2 + outputs.extra
         else:
@@ -150,9 +148,8 @@ class Regression(Variational):
             return dict(zip(names, found[:, 0].T, strict=True)) | noise
         if self._shape[0] > 1:
             names = [f"{outcome}: {name}" for outcome in self._classes[1:] for name in names]
-        return dict(
-            zip(names, (-found if self._is_against_rest else found).flatten(1).T, strict=True)
-        )
+        signed = -found if self._is_against_rest else found
+        return dict(zip(names, signed.flatten(1).T, strict=True))
 
     def uninformed(self) -> set[str]:
         """Name the coefficients of missing and unlisted cells that hardly differ from zero."""

@@ -147,12 +147,10 @@ class Variational(nn.Module, ABC):
             self.mean.copy_(mean)
             self.raw.copy_(logs.exp() + (-logs.exp()).expm1().neg().log())
             self.lower.copy_(self.mean_lower)
-            self.errors[: len(blocks)] = (
-                centred[:, 0] / max(1, len(blocks) * (len(blocks) - 1)) ** 0.5
-            )
-            self.slack.copy_(
-                (least**2 - fitted**2 - self.errors.square().sum(0)).clamp(min=0).sqrt()
-            )
+            pairs = max(1, len(blocks) * (len(blocks) - 1))
+            self.errors[: len(blocks)] = centred[:, 0] / pairs**0.5
+            lacking = least**2 - fitted**2 - self.errors.square().sum(0)
+            self.slack.copy_(lacking.clamp(min=0).sqrt())
             self.drifting.copy_(is_moving.any(0) | (len(blocks) < _BLOCKS))
         self.stand_at(self.mean)
 

@@ -43,9 +43,8 @@ def mix_in(training: PrivateTraining, fetch: Fetch, size: int, weight: float) ->
     gradient = training.gradient
 
     def mix(private: list[Tensor], views: Sequence[View]) -> None:
-        generator = torch.Generator().manual_seed(
-            gradient.streams.seed("mix", gradient.steps_taken)
-        )
+        seed = gradient.streams.seed("mix", gradient.steps_taken)
+        generator = torch.Generator().manual_seed(seed)
         rows = torch.randperm(size, generator=generator)[: gradient.schedule.batch_size]
         batches = fetched(fetch, gradient.ranks.shard(rows), training.physical_batch_size)
         sums = gradient.clipped_sum(batches, views, gradient.plan.clipping).gradients.values()

@@ -32,10 +32,8 @@ def pretrain(
     device, features, losses = device_of(model), [], []
     optimizer = torch.optim.Adam(trainable_parameters(model).values(), _LR)
     move = Augment(shift=min(shape[1:]) // 7)
-    generator, partners = (
-        torch.Generator().manual_seed(seed),
-        torch.arange(2 * _IMAGES).roll(_IMAGES),
-    )
+    generator = torch.Generator().manual_seed(seed)
+    partners = torch.arange(2 * _IMAGES).roll(_IMAGES)
     with (
         seeded(seed, device),
         head.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0])),

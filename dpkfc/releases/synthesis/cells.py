@@ -99,23 +99,16 @@ class Coding:
         role, blank = self.table.columns[column.name], self.source.blank
         if not isinstance(role, Range):
             are_numbers = all(map(_PLAIN_NUMBER.fullmatch, column.categories))
-            names = [
-                *column.categories,
-                *[blank if are_numbers else OTHER] * (role.slots - len(column.categories)),
-                blank,
-            ]
+            unlisted = [blank if are_numbers else OTHER] * (role.slots - len(column.categories))
+            names = [*column.categories, *unlisted, blank]
             return [names[code] for code in codes]
         bins, form = self._bins(column.name, role), self._format(column.name, role)
         uniform = torch.rand(len(codes), generator=generator, dtype=torch.float64).numpy()
         values = role.low + (codes - uniform).clip(0, bins) * (role.high - role.low) / bins
         scale = 10.0 ** len(form[2:]) if role.kind == "range" else 1.0
-        values = (
-            np.minimum(np.ceil(values * scale - 1e-6), math.floor(role.high * scale + 1e-6)) / scale
-        )
-        return [
-            blank if code > bins else x
-            for code, x in zip(codes, written(values, form), strict=True)
-        ]
+        highest = math.floor(role.high * scale + 1e-6)
+        texts = written(np.minimum(np.ceil(values * scale - 1e-6), highest) / scale, form)
+        return [blank if code > bins else x for code, x in zip(codes, texts, strict=True)]
 
     def _format(self, name: str, role: Range) -> str:
         stated = next((x.format for x in self.source.written if x.name == name), "")

@@ -59,10 +59,9 @@ class Ensemble:
         self.members_ = [clone(self.estimator).fit(*pair) for pair in sets]
         if not self.members_:
             raise UsageError("an ensemble needs at least one set")
-        found = (
-            [member.classes_ for member in self.members_] if is_classifier(self.estimator) else []
-        )
-        self.classes_ = np.unique(np.concatenate(found)) if found else None
+        self.classes_ = None
+        if is_classifier(self.estimator):
+            self.classes_ = np.unique(np.concatenate([x.classes_ for x in self.members_]))
         return self
 
     def predict(self, inputs: Any) -> Any:

@@ -29,9 +29,8 @@ def synthetic_set(
         torch.Generator().manual_seed(Streams.create(number).seed(purpose))
         for number, purpose in ((seed if draw is None else draw, "parameters"), (seed, "rows"))
     )
-    return model.coding.cells(
-        model.sample(rows or int(model.units), parameters, generator), generator
-    )
+    codes = model.sample(rows or int(model.units), parameters, generator)
+    return model.coding.cells(codes, generator)
 
 
 def as_csv(cells: dict[str, list[str]], separator: str) -> str:

@@ -51,9 +51,8 @@ class Mixture(Variational):
             (1, sum(widths)),
             (0 if outcome is None else sizes[outcome], 1 + sum(widths)),
         ]
-        start = torch.cat(
-            [0.5 * torch.randn(shapes[0]).flatten(), torch.zeros(sum(map(math.prod, shapes[1:])))]
-        )
+        own = 0.5 * torch.randn(shapes[0]).flatten()
+        start = functional.pad(own, (0, sum(map(math.prod, shapes[1:]))))
         super().__init__(start, 0.1, False, _RECORDS)
         self.coding, self._outcome, self._modelled = coding, outcome, modelled
         self._shapes, self._widths, self._is_sized = shapes, widths, components is not None
@@ -90,9 +89,8 @@ class Mixture(Variational):
         shares, own, common, coefficients = self._split(theta)
         shares = shares.where(self.is_used, -1e4).log_softmax(0)
         codes = (own + common * self.is_used[:, None]).clamp(-30, 30)
-        totals = codes.new_zeros(len(codes), len(self._widths)).index_add(
-            1, self.column_of, codes.exp()
-        )
+        zeros = codes.new_zeros(len(codes), len(self._widths))
+        totals = zeros.index_add(1, self.column_of, codes.exp())
         logs = torch.cat([shares[:, None], codes - totals.log()[:, self.column_of]], 1)
         return [logs] if self.regression is None else [logs, coefficients * _OUTCOME_UNIT]
 

@@ -59,14 +59,11 @@ def fit(family: Family, *parts: Rows) -> tuple[Tensor, Tensor]:
         covariance = (x.T * weights @ x + torch.eye(len(coefficients)) / _PRIOR**2).inverse()
         step = covariance @ (x.T @ (y - mean) - coefficients / _PRIOR**2)
         if step.abs().max() < 1e-7:
-            return coefficients, covariance * (
-                (y - mean).square().mean() if family == "linear" else 1
-            )
+            dispersion = (y - mean).square().mean() if family == "linear" else 1
+            return coefficients, covariance * dispersion
         least = score(coefficients) - 1e-9 * len(y)
-        coefficients = next(
-            (at for n in range(40) if score(at := coefficients + step / 2**n) >= least),
-            coefficients,
-        )
+        tries = (coefficients + step / 2**n for n in range(40))
+        coefficients = next((at for at in tries if score(at) >= least), coefficients)
     raise UsageError("the regression has not converged. Check that task.family suits the outcome.")
 
 
