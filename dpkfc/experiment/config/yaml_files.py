@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import hydra
 from hydra.core.config_store import ConfigStore
@@ -28,9 +28,6 @@ DEFAULTED = ("model", "optimizer", "method")  # another file may name these, as 
 _HEADER = "# @package _global_"
 
 Choices: TypeAlias = tuple[tuple[str, Any], ...]  # an option of each group
-
-# Hydra is slow, so its results are kept for each set of folders that cannot change. Users' may.
-COMPOSITIONS: dict[tuple[Path, ...], dict[Choices, DictConfig]] = {(): {}}
 
 for _name in LAUNCHERS.keys() - {"basic"}:  # so that a file may choose one without its plugin
     ConfigStore.instance().store(_name, {}, group="hydra/launcher")
@@ -62,7 +59,13 @@ class ConfigFile:
         return {key: value for key, value in stated.items() if is_hydra_key(key)}
 
 
-_OUR_FILES: dict[Path, ConfigFile] = {}
+class _Composition(NamedTuple):
+    tree: DictConfig
+    files: dict[str, ConfigFile]  # by group
+
+
+# Hydra is slow, so its results are kept for each set of folders that cannot change. Users' may.
+COMPOSITIONS: dict[tuple[Path, ...], dict[Choices, _Composition]] = {(): {}}
 
 
 class ConfigFiles:
@@ -80,7 +83,6 @@ class ConfigFiles:
             if str(folder) not in sys.path:
                 sys.path.append(str(folder))
         self._composed = COMPOSITIONS.get(self.folders, {})
-        self._read: dict[Path, ConfigFile] = {}  # the user's
         self.primary = self._find_primary(primary) if primary else None
 
     def options(self, group: str) -> dict[str, Path]:
@@ -94,25 +96,11 @@ class ConfigFiles:
 
     def groups(self, point: Mapping[str, Any]) -> DictConfig:
         """Compose the files that a point chooses, without its other overrides."""
-        stated = {**(self.primary.choices if self.primary else {}), **point}
-        choices = tuple((key, stated[key]) for key in GROUPS if key in stated)
-        chosen, later = self._compose(choices).hydra.runtime.choices, dict[str, Any]()
-        for groups in (DEFAULTED[:1], DEFAULTED[1:]):  # Hydra lets no group choose a later one
-            composed = self._compose((*choices, *later.items()))
-            later |= {x: composed[f"default_{x}"] for x in groups if chosen[x] is None}
-        own = (flatten(self.primary.values) if self.primary else {}) | {**point}
-        if "method" in later and own.get("dataset.text", composed.dataset.get("text")):
-            later["method"] = composed.get("default_method_for_texts", later["method"])
-        launcher = stated.get("hydra/launcher", chosen["hydra/launcher"])
-        if launcher != "basic" and "launcher" not in stated:
-            later |= translated("hydra/launcher", launcher)
-        return self._compose((*choices, *later.items()))
+        return self._composition(point).tree
 
     def chosen(self, point: Mapping[str, Any]) -> dict[str, ConfigFile]:
         """Read the file that a point chooses in each group, and last the primary one."""
-        choices = self.groups(point).hydra.runtime.choices
-        paths = {group: self.options(group).get(choices.get(group)) for group in GROUPS}
-        files = {group: self._group_file(group, path) for group, path in paths.items() if path}
+        files = self._composition(point).files
         return files | ({"primary": self.primary} if self.primary else {})
 
     def overlay(self, point: Mapping[str, Any]) -> dict[str, Any]:
@@ -128,12 +116,27 @@ class ConfigFiles:
         kept = {key: value for key, value in values.items() if key not in ("hydra", *others)}
         return {key: value for key, value in flatten(kept).items() if key not in later}
 
-    def _compose(self, choices: Choices) -> DictConfig:
+    def _composition(self, point: Mapping[str, Any]) -> _Composition:
+        stated = {**(self.primary.choices if self.primary else {}), **point}
+        choices = tuple((key, stated[key]) for key in GROUPS if key in stated)
+        chosen, later = self._compose(choices).tree.hydra.runtime.choices, dict[str, Any]()
+        for groups in (DEFAULTED[:1], DEFAULTED[1:]):  # Hydra lets no group choose a later one
+            composed = self._compose((*choices, *later.items())).tree
+            later |= {x: composed[f"default_{x}"] for x in groups if chosen[x] is None}
+        own = (flatten(self.primary.values) if self.primary else {}) | {**point}
+        if "method" in later and own.get("dataset.text", composed.dataset.get("text")):
+            later["method"] = composed.get("default_method_for_texts", later["method"])
+        launcher = stated.get("hydra/launcher", chosen["hydra/launcher"])
+        if launcher != "basic" and "launcher" not in stated:
+            later |= translated("hydra/launcher", launcher)
+        return self._compose((*choices, *later.items()))
+
+    def _compose(self, choices: Choices) -> _Composition:
         if choices not in self._composed:
             self._composed[choices] = self._compose_groups(choices)
         return self._composed[choices]
 
-    def _compose_groups(self, choices: Choices) -> DictConfig:
+    def _compose_groups(self, choices: Choices) -> _Composition:
         overrides = []
         for group, choice in choices:
             if choice is None and group in OPTIONAL_GROUPS:
@@ -147,27 +150,9 @@ class ConfigFiles:
         homes = [QuotedString(f"file://{home}", Quote.single) for home in (ROOT, *self.folders)]
         overrides.append(f"hydra.searchpath=[{','.join(home.with_quotes() for home in homes)}]")
         with _reading(), hydra.initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
-            composed = hydra.compose("config", overrides, return_hydra_config=True)
-        for group in GROUPS:
-            if path := self.options(group).get(composed.hydra.runtime.choices.get(group)):
-                self._group_file(group, path)
-        return composed
-
-    def _group_file(self, group: str, path: Path) -> ConfigFile:
-        """Without the header, Hydra files a file's keys under the name of its group."""
-        read = _OUR_FILES if path.is_relative_to(ROOT / "conf") else self._read
-        if path not in read:
-            file = _load(path)
-            first_line = path.read_bytes().lstrip().partition(b"\n")[0]
-            if first_line.split() != _HEADER.encode().split():
-                if group in (*OPTIONAL_GROUPS, *file.values):
-                    raise UsageError(
-                        f"{path} must begin with the line '{_HEADER}', with nothing before it, not "
-                        "even a byte-order mark."
-                    )
-                file.values = {group: file.values}
-            read[path] = file
-        return read[path]
+            tree = hydra.compose("config", overrides, return_hydra_config=True)
+        paths = {x: self.options(x).get(tree.hydra.runtime.choices.get(x)) for x in GROUPS}
+        return _Composition(tree, {x: _group_file(x, path) for x, path in paths.items() if path})
 
     def _find_primary(self, name: str) -> ConfigFile | None:
         file_name = name.removesuffix(".yaml") + ".yaml"
@@ -192,6 +177,20 @@ class ConfigFiles:
                 f"{suggestion(unknown[0], [*GROUPS])} The groups are {', '.join(GROUPS)}."
             )
         return file
+
+
+def _group_file(group: str, path: Path) -> ConfigFile:
+    """Without the header, Hydra files a file's keys under the name of its group."""
+    file = _load(path)
+    first_line = path.read_bytes().lstrip().partition(b"\n")[0]
+    if first_line.split() != _HEADER.encode().split():
+        if group in (*OPTIONAL_GROUPS, *file.values):
+            raise UsageError(
+                f"{path} must begin with the line '{_HEADER}', with nothing before it, not "
+                "even a byte-order mark."
+            )
+        file.values = {group: file.values}
+    return file
 
 
 def _load(path: Path, includes: list[Path] | None = None) -> ConfigFile:
