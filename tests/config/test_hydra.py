@@ -102,6 +102,40 @@ def test_the_place_of_self_decides_who_wins(home):
         assert (config.lr, config.seed, config.delta) == (lr, 4, 0.01)
 
 
+@pytest.mark.parametrize("left_open", ["null", "'???'"])
+def test_a_group_that_the_command_chooses_keeps_its_place_after_self(home, left_open):
+    (home / "main.yaml").write_text(f"defaults: [_self_, method: {left_open}]\nlr: 5\n")
+    assert Composer([home], "main").config({"method": "dp_fedavg"}).lr == 0.3
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_primary_file_has_hydras_defaults_list(home):
+    (home / "base.yaml").write_text("defaults: [method: dp_fedavg]\nseed: 4\n")
+    (home / "narrow.yaml").write_text("rank: 8\n")
+    (home / "config.yaml").write_text(
+        "defaults: [config, base, narrow@kfac, override method: dp_sgd, override /model: mlp]\n"
+    )
+    config = Composer([home], "config").config({})
+    assert (config.method.name, config.model.name) == ("dp_sgd", "mlp")
+    assert (config.seed, config.kfac.rank) == (4, 8)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("defaults: [metod: dp_sgd]", "Did you mean method"),
+        ("defaults: [lost]", "Could not load 'lost'"),
+        ("defaults: [main]", "includes itself"),
+        ("defaults: {method: dp_sgd}", "must be a list"),
+        ("[1, 2]", "must hold keys"),
+    ],
+)
+def test_a_primary_file_that_cannot_work_is_explained(home, text, message):
+    (home / "main.yaml").write_text(text)
+    with pytest.raises(UsageError, match=message):
+        Composer([home], "main")
+
+
 def test_hydras_keys_work_in_an_experiment(home, tmp_path):
     (home / "experiment").mkdir()
     (home / "experiment" / "far.yaml").write_text(

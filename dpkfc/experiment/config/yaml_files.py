@@ -1,16 +1,24 @@
 """Find the YAML files of each group, ours and the user's, and compose them with Hydra."""
 
 import contextlib
+import itertools
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import hydra
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import ConfigRepository
+from hydra._internal.defaults_list import Overrides, _create_defaults_list
+from hydra._internal.utils import create_config_search_path
 from hydra.core.config_store import ConfigStore
+from hydra.core.default_element import GroupDefault, InputDefault
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
+from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
@@ -25,7 +33,6 @@ PACKAGE = Path(__file__).resolve().parents[2]
 ROOT = PACKAGE if (PACKAGE / "conf").is_dir() else PACKAGE.parent  # a wheel, or a checkout
 OPTIONAL_GROUPS = ("experiment", "sweeps")
 DEFAULTED = ("model", "optimizer", "method")  # another file may name these, as default_model does
-_HEADER = "# @package _global_"
 
 Choices: TypeAlias = tuple[tuple[str, Any], ...]  # an option of each group
 
@@ -43,8 +50,8 @@ class ConfigFile:
     """
 
     path: Path
-    values: dict[str, Any] = field(default_factory=dict)
-    choices: dict[str, Any] = field(default_factory=dict)
+    values: dict[str, Any]
+    choices: dict[str, Any]
     yields_to: list[str] = field(default_factory=list)
 
     @property
@@ -163,7 +170,7 @@ class ConfigFiles:
             raise UsageError(
                 f"--config-name {name}: there is no {paths[0]}. Name its folder with --config-path."
             )
-        file = _load(path, includes=[])
+        file = _primary_file(path)
         for group in GROUPS:  # a run's config.yaml has no defaults list, and names its parts
             node = file.values.get(group)
             choice = node.get("name") if isinstance(node, dict) else node
@@ -179,49 +186,82 @@ class ConfigFiles:
         return file
 
 
+class _Repository(ConfigRepository):
+    """Hydra's reader of the files beside `path`.
+
+    The groups' files and our config.yaml read as empty. They are composed apart, in our order and
+    for each point, since a run must know which of its values the user stated.
+    """
+
+    def __init__(self, path: Path) -> None:
+        hydra.version.setbase("1.3")
+        self.config_search_path = create_config_search_path(str(path.parent))
+        super().__init__(self.config_search_path)
+        self._folder = path.parent
+        has_own_config = path.name != "config.yaml" and self.config_exists("config")
+        self._empty = set() if has_own_config else {"config"}
+
+    def load_config(self, config_path: str) -> Any:
+        if config_path in self._empty:
+            return ConfigResult("dpkfc", config_path, OmegaConf.create(), {"package": None})
+        loaded = super().load_config(config_path)
+        if loaded is None:
+            return None
+        if not isinstance(loaded.config, DictConfig):
+            raise UsageError(
+                f"{self._folder / config_path} must hold keys and their values, and not a list"
+            )
+        self._empty |= {f"{group}/{x}" for group, x in _choices(loaded.defaults_list or ()).items()}
+        return loaded
+
+
+def _choices(entries: Iterable[InputDefault]) -> dict[str, Any]:
+    return {str(x.group).lstrip("/"): x.value for x in entries if isinstance(x, GroupDefault)}
+
+
 def _group_file(group: str, path: Path) -> ConfigFile:
     """Without the header, Hydra files a file's keys under the name of its group."""
-    file = _load(path)
-    first_line = path.read_bytes().lstrip().partition(b"\n")[0]
-    if first_line.split() != _HEADER.encode().split():
-        if group in (*OPTIONAL_GROUPS, *file.values):
+    loaded = _Repository(path).load_config(path.name)
+    values: Any = OmegaConf.to_container(loaded.config)
+    if loaded.header["package"] != "_global_":
+        if group in (*OPTIONAL_GROUPS, *values):
             raise UsageError(
-                f"{path} must begin with the line '{_HEADER}', with nothing before it, not "
-                "even a byte-order mark."
+                f"{path} must begin with the line '# @package _global_', with nothing before it, "
+                "not even a byte-order mark."
             )
-        file.values = {group: file.values}
-    return file
+        values = {group: values}
+    return ConfigFile(path, values, _choices(loaded.defaults_list))
 
 
-def _load(path: Path, includes: list[Path] | None = None) -> ConfigFile:
-    """With a list of `includes` so far, the files beside it that it lists are read into it."""
-    with _reading():
-        values: Any = OmegaConf.to_container(OmegaConf.load(path))
-    if not isinstance(values, dict):
-        raise UsageError(f"{path} must hold keys and their values, and not a list")
-    file, entries = ConfigFile(path), values.pop("defaults", None) or []
-    layers, has_self = list[Any](), False
-    for entry in [*entries, *["_self_"] * ("_self_" not in entries)]:
-        if isinstance(entry, dict):
-            stated = {key.split()[-1].lstrip("/"): choice for key, choice in entry.items()}
-            file.choices |= stated
-            file.yields_to += [*stated] * has_self
-        elif entry == "_self_":
-            layers, has_self = [*layers, values], True
-        elif includes is not None:
-            other = path.parent / f"{str(entry).removesuffix('.yaml')}.yaml"
-            if other not in (path, *includes) and (entry != "config" or other.exists()):
-                included = _load(other, [*includes, path])
-                layers.append(included.values)
-                file.choices |= included.choices
-    with _reading():
-        file.values = OmegaConf.to_container(OmegaConf.merge(*layers))  # type: ignore[assignment]
-    return file
+def _primary_file(path: Path) -> ConfigFile:
+    """Have Hydra follow a file's defaults list, and merge it with the files that it includes.
+
+    `hydra.compose` cannot: it refuses a choice from a group that our config.yaml lists unless that
+    has `override`, and refuses `override` unless the file includes ours.
+    """
+    repository = _Repository(path)
+    overrides = Overrides(repository, [])
+    with _reading(), warnings.catch_warnings(action="ignore"):  # `_self_` may be left out
+        entries, _ = _create_defaults_list(
+            repository, path.name, overrides, prepend_hydra=False, skip_missing=True
+        )
+        loader = ConfigLoaderImpl(repository.config_search_path)
+        merged = loader._compose_config_from_defaults_list(entries, repository)
+    values: Any = OmegaConf.to_container(merged)
+    choices = overrides.override_choices | overrides.known_choices
+    # Hydra's result has no place for a group that is null or ??? until a command chooses from it.
+    listed = repository.load_config(path.name).defaults_list
+    later = itertools.dropwhile(lambda entry: not entry.is_self(), listed)
+    return ConfigFile(path, values, choices, [*_choices(later)])
 
 
 @contextlib.contextmanager
 def _reading() -> Iterator[None]:
     try:
         yield
-    except (HydraException, OmegaConfBaseException, YAMLError, UnicodeError, OSError) as error:
+    except UsageError:
+        raise
+    except RecursionError:
+        raise UsageError("a config file cannot be used: it includes itself") from None
+    except (HydraException, OmegaConfBaseException, YAMLError, ValueError, OSError) as error:
         raise UsageError(f"a config file cannot be used: {' '.join(str(error).split())}") from None
