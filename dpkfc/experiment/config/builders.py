@@ -41,6 +41,8 @@ CHOOSERS: dict[str, dict[str, Registry]] = {
 _PLAIN: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(pydantic.JsonValue)
 # The builders of a run's own parts.
 PARTS = [x for x in CHOOSERS if x not in ("public_options", "task", "audit", "launcher")]
+# Those that are checked with the config. The others may be slow to import, and come later.
+LIGHT_PARTS = [x for x in PARTS if x not in ("dataset", "model", "optimizer")]
 
 
 def load_builders(values: Mapping[str, Any]) -> None:
@@ -70,6 +72,11 @@ def schema_under(prefix: str, values: Mapping[str, Any]) -> type[pydantic.BaseMo
     return _joined(*dict.fromkeys(schemas))
 
 
+def lacks_option(schema: type[pydantic.BaseModel], name: str) -> bool:
+    """Whether these builders would refuse an option of this name."""
+    return name not in schema.model_fields and schema.model_config["extra"] != "allow"
+
+
 def options_under(config: Config, prefix: str) -> pydantic.BaseModel:
     """Check the options under a prefix against the builders that share it."""
     heads = {key.partition(".")[0] for key in CHOOSERS[prefix]}
@@ -78,8 +85,7 @@ def options_under(config: Config, prefix: str) -> pydantic.BaseModel:
     for name in schema.model_fields.keys() & ours:
         warnings.warn(
             f"{prefix}.{name} is a key of dpkfc's own, so your builder's option of that "
-            "name always "
-            "has its default. Rename the option.",
+            "name always has its default. Rename the option.",
             stacklevel=1,
         )
     return validate(schema, _given(config, prefix), f"{prefix}.")
@@ -89,10 +95,7 @@ def refuse_unknown_options(config: Config) -> None:
     """Check the names of all options, and not whether those that are needed are there."""
     for prefix in _in_use(config):
         schema = schema_under(prefix, flatten(config.model_dump()))
-        if (
-            schema.model_config["extra"] != "allow"
-            and _given(config, prefix).keys() - schema.model_fields.keys()
-        ):
+        if any(lacks_option(schema, name) for name in _given(config, prefix)):
             options_under(config, prefix)
 
 
@@ -111,9 +114,9 @@ def with_defaults(config: Config) -> dict[str, Any]:
 
 
 def _listed(value: Any) -> Any:
-    return (
-        [*value] if isinstance(value, tuple) else str(value) if isinstance(value, Path) else value
-    )
+    if isinstance(value, tuple):
+        return [*value]
+    return str(value) if isinstance(value, Path) else value
 
 
 def build(config: Config, builders: Registry, name: str, *arguments: Any) -> Any:

@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationKeyError, MissingMandatoryValue, OmegaConfBaseException
 
 from dpkfc.errors import UsageError
-from dpkfc.experiment.config.builders import CHOOSERS, PARTS, load_builders, options_under
+from dpkfc.experiment.config.builders import CHOOSERS, LIGHT_PARTS, load_builders, options_under
 from dpkfc.experiment.config.hydra_keys import RUN_DIR, SWEEP_DIR, at_time, placed_in, translated
 from dpkfc.experiment.config.schema import BENCHMARKS, Config
 from dpkfc.experiment.config.targets import name_after_targets
@@ -93,11 +93,9 @@ class Composer:
         try:
             _keep_words(tree.dataset)
             values: Any = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
+        except MissingMandatoryValue as error:
+            raise UsageError(f"{error.full_key} has no value. Set {error.full_key}=...") from None
         except OmegaConfBaseException as error:
-            if isinstance(error, MissingMandatoryValue):
-                raise UsageError(
-                    f"{error.full_key} has no value. Set {error.full_key}=..."
-                ) from None
             raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
         for key in _BETWEEN_GROUPS:
             values.pop(key, None)
@@ -110,8 +108,8 @@ class Composer:
             raise UsageError("epsilon is null. Set it or noise_multiplier, or method=nonprivate.")
         _refuse_idle_keys(config, point)
         load_builders(flatten(values))
-        for prefix in PARTS:  # the builders of the others may be slow to import, and come later
-            if prefix not in ("dataset", "model", "optimizer") and _is_set(config, prefix, point):
+        for prefix in LIGHT_PARTS:
+            if _is_set(config, prefix, point):
                 options_under(config, prefix)
         config._origin, config._command = (self, point), self._command
         config._stated = self._stated(point)
@@ -132,12 +130,9 @@ class Composer:
                         found |= translated(key, value)
                 except UsageError as error:
                     warnings.warn(f"{file.path}: {error}", stacklevel=1)
-        if "launcher" in point and point["launcher"] == "local":  # a trial run of a cluster's file
-            return {
-                k: x
-                for k, x in found.items()
-                if k == "launcher.jobs" or not k.startswith("launcher.")
-            }
+        if point.get("launcher") == "local":  # a trial run of a cluster's file
+            for_cluster = {key for key in found if key.startswith("launcher.")} - {"launcher.jobs"}
+            return {key: value for key, value in found.items() if key not in for_cluster}
         return found
 
     def _protection(self, values: dict[str, Any], point: Point) -> dict[str, Any]:
@@ -149,15 +144,14 @@ class Composer:
         suspect = [
             k for k, x in _UNPROTECTED.items() if is_own and values[k] is x and k not in point
         ]
-        for file in self.files.chosen(point).values() if suspect else ():
+        for file in self.files.chosen(point).values():
             stated = [key for key in suspect if key in file.values]
             if stated and self._is_for_other_data(file, dataset):
                 settled |= {key: not _UNPROTECTED[key] for key in stated}
                 typed = " ".join(f"{key}={_UNPROTECTED[key]}".lower() for key in stated)
                 warnings.warn(
-                    f"{file.path} has {typed}, which does not carry over to "
-                    f"dataset={dataset}. If you "
-                    "mean it, give it on the command line.",
+                    f"{file.path} has {typed}, which does not carry over to dataset={dataset}. "
+                    "If you mean it, give it on the command line.",
                     stacklevel=2,
                 )
         return settled
@@ -213,14 +207,9 @@ def _delete(tree: DictConfig, key: str, expected: Any) -> None:
 
 def _keep_words(node: Any) -> None:
     """Leave a label or a category such as ${x} as it is, if no key has that name."""
-    keys = (
-        node
-        if isinstance(node, DictConfig)
-        else range(len(node))
-        if OmegaConf.is_list(node)
-        else ()
-    )
-    for key in keys:
+    if not OmegaConf.is_config(node):
+        return
+    for key in node if isinstance(node, DictConfig) else range(len(node)):
         try:
             _keep_words(node[key])
         except MissingMandatoryValue:

@@ -9,7 +9,7 @@ from more_itertools import unique_everseen
 from omegaconf import OmegaConf
 
 from dpkfc.errors import UsageError
-from dpkfc.experiment.config.builders import CHOOSERS, load_builders, schema_under
+from dpkfc.experiment.config.builders import CHOOSERS, lacks_option, load_builders, schema_under
 from dpkfc.experiment.config.compose import BUDGET, KEYS, Composer, Point
 from dpkfc.experiment.config.hydra_keys import is_hydra_key
 from dpkfc.experiment.config.overrides import MOST_POINTS, Axes, parse, split
@@ -79,11 +79,7 @@ def _only_where_it_exists(
 ) -> list[Point]:
     """Take an option from the points whose builder lacks it. If all do, it stays, as an error."""
     name = key.split(".")[1]
-    lacking = [
-        choice
-        for choice, schema in schemas
-        if name not in schema.model_fields and schema.model_config["extra"] != "allow"
-    ]
+    lacking = [choice for choice, schema in schemas if lacks_option(schema, name)]
     if len(lacking) in (0, len(schemas)):
         return points
     for point in points:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from dpkfc import registry
-from dpkfc.experiment.config.builders import PARTS, schema_under
+from dpkfc.experiment.config.builders import CHOOSERS, LIGHT_PARTS, schema_under
 from dpkfc.experiment.config.compose import KEYS
 from dpkfc.experiment.config.schema import Config
 from dpkfc.experiment.config.yaml_files import ConfigFiles
@@ -66,14 +66,6 @@ _READ_BY = {
     "predict": _SHIPPED,
     "evaluate": _SHIPPED,
 }
-_REGISTRIES = (
-    registry.datasets,
-    registry.models,
-    registry.optimizers,
-    registry.tasks,
-    registry.audits,
-    registry.launchers,
-)
 
 
 def help_text(files: ConfigFiles, config: Config) -> str:
@@ -95,10 +87,7 @@ def _task(files: ConfigFiles, config: Config) -> Iterator[str]:
     name, values = config.task.name, flatten(config.model_dump())
     path = files.options("task").get(name)
     yield f"dpkfc task={name} [KEY=VALUE ...]: {_first_comment(path) if path else ''}\n"
-    for key, field in keys_of(registry.tasks.schema(name), "task.").items():
-        yield _option(
-            f"  {key}", values.get(key, "?" if field.is_required() else field.default), field
-        )
+    yield from _options(registry.tasks.schema(name), "task", values)
     yield from (_option(f"  {key}", values[key], KEYS[key]) for key in _READ_BY.get(name, ()))
     if name == "audit":
         yield from ("", *_group(files, "audit"))
@@ -107,35 +96,37 @@ def _task(files: ConfigFiles, config: Config) -> Iterator[str]:
 
 
 def _group(files: ConfigFiles, group: str) -> Iterator[str]:
-    builders = next((x for x in _REGISTRIES if x.key == group), None)
+    # The options of the light parts are listed under "Keys".
+    builders = None if group in LIGHT_PARTS else CHOOSERS.get(group, {}).get(f"{group}.name")
     yield f"{group}="
     for name, path in sorted(files.options(group).items()):
         yield _line(f"  {name}", _first_comment(path))
         if builders and name in builders.names():
-            for key, field in keys_of(builders.schema(name), f"{group}.").items():
-                yield _option(f"      {key}", "?" if field.is_required() else field.default, field)
+            yield from _options(builders.schema(name), group, {}, indent=6)
     yield ""
 
 
 def _keys(config: Config) -> Iterator[str]:
     values = flatten(config.model_dump())
-    for prefix in PARTS:
-        if prefix not in (parts.key for parts in _REGISTRIES):
-            for key, field in keys_of(schema_under(prefix, values), f"{prefix}.").items():
-                yield _option(f"  {key}", values.get(key, field.default), field)
+    for prefix in LIGHT_PARTS:
+        yield from _options(schema_under(prefix, values), prefix, values)
     for key, field in KEYS.items():
         if field.description:
             yield _option(f"  {key}", values.get(key, {}), field)
 
 
+def _options(schema: Any, prefix: str, values: dict[str, Any], indent: int = 2) -> Iterator[str]:
+    for key, field in keys_of(schema, f"{prefix}.").items():
+        default = "?" if field.is_required() else field.default
+        yield _option(" " * indent + key, values.get(key, default), field)
+
+
 def _option(key: str, value: Any, field: Any, width: int = 37) -> str:
     shown = json.dumps(value) if value is None or isinstance(value, bool) else value
-    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
-    return _line(
-        f"{key}={shown}",
-        (field.description or "") + (f" ({'|'.join(map(str, choices))})" if choices else ""),
-        width,
-    )
+    description = field.description or ""
+    if get_origin(field.annotation) is Literal:
+        description += f" ({'|'.join(map(str, get_args(field.annotation)))})"
+    return _line(f"{key}={shown}", description, width)
 
 
 def _line(left: str, right: str, width: int = 37) -> str:

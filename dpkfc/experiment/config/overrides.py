@@ -35,11 +35,8 @@ def _split(argument: str) -> dict[str, str]:
     if is_hydra_key(plain):
         return {"~" * (key != plain) + k: x or "null" for k, x in translated(plain, text).items()}
     if (group := re.split(r"@|\.name$", plain)[0]) in GROUPS and group != plain:
-        raise UsageError(
-            f"{key} would "
-            f"{'move the group' if '@' in key else 'change a label and none of its settings'}"
-            f". Use {group}={text}."
-        )
+        effect = "move the group" if "@" in key else "change a label and none of its settings"
+        raise UsageError(f"{key} would {effect}. Use {group}={text}.")
     if key != plain and plain in GROUPS:
         if plain not in OPTIONAL_GROUPS:
             raise UsageError(f"every run has a {plain}. Choose another with {plain}=NAME.")
