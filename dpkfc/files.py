@@ -32,12 +32,10 @@ def writing(path: Path, key: str = "output_root") -> Iterator[None]:
 @contextlib.contextmanager
 def private_files(wanted: bool = True) -> Iterator[None]:
     """Make the files and folders that are created inside it readable by their owner alone."""
-    before = os.umask(0o077) if wanted else None
-    try:
+    with contextlib.ExitStack() as afterwards:
+        if wanted:
+            afterwards.callback(os.umask, os.umask(0o077))
         yield
-    finally:
-        if before is not None:
-            os.umask(before)
 
 
 def write_atomically(path: Path, content: bytes, keep_previous_as: Path | None = None) -> None:

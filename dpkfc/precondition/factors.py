@@ -6,7 +6,7 @@ copied just to append it.
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -76,8 +76,6 @@ def make_factor(spectrum: Spectrum, gains: Tensor, dtype: torch.dtype) -> Factor
     return LowRankFactor(float(gains[-1]), vectors.to(dtype), offsets.to(dtype))
 
 
-def load_factor(fields: dict[str, object] | None) -> Factor | None:
-    """Rebuild a factor from its saved fields. None stays None."""
-    if fields is None:
-        return None
-    return (DenseFactor if "matrix" in fields else LowRankFactor)(**fields)  # type: ignore[arg-type]
+def load_factor(fields: dict[str, Any]) -> Factor:
+    """Rebuild a factor from its saved fields."""
+    return (DenseFactor if "matrix" in fields else LowRankFactor)(**fields)

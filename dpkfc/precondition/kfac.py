@@ -90,9 +90,8 @@ class Kfac(Preconditioner):
     def transforms(self, state: Any) -> list[Transform]:
         found: list[Transform] = []
         for entry in state:
-            inputs = load_factor(entry["inputs"])
-            assert inputs is not None
-            found.append(Kronecker(block_of(entry), inputs, load_factor(entry["outputs"])))
+            outputs = load_factor(entry["outputs"]) if entry["outputs"] else None
+            found.append(Kronecker(block_of(entry), load_factor(entry["inputs"]), outputs))
         return found
 
     def _estimate(self, model: nn.Module, loss_fn: LossFn, draw: Draw) -> Any:

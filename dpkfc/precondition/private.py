@@ -23,6 +23,7 @@ from dpkfc.precondition.kfac import Kfac, block_of
 from dpkfc.precondition.moments import Moment, Spectrum
 
 _ROUNDING = 1e-4  # far above what float32 loses in one example's sum of squares
+_SECOND_FACTOR: dict[str, Any] = {"damping_mode": "relative", "rescale": True, "trace_damping": 0}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,11 +104,8 @@ class PrivateKfac(Kfac):
             whitening, rest = in_float64(basis.gains).diag(), basis.rest
             if means is not None:
                 found = denoised(means[index] * layers, deviation * layers, len(basis.vectors))
-                second = replace(self, damping=self.private_damping, damping_mode="relative")
-                gains, count = (
-                    replace(second, rescale=True, trace_damping=0).gains(found.values),
-                    found.vectors.shape[1],
-                )
+                second = replace(self, damping=self.private_damping, **_SECOND_FACTOR)
+                gains, count = second.gains(found.values), found.vectors.shape[1]
                 offsets = (found.vectors * (gains[:count] - gains[-1])) @ found.vectors.T
                 whitening = offsets @ whitening + gains[-1] * whitening
                 rest *= float(gains[-1])
@@ -180,10 +178,8 @@ class _Reader:
                 "it can have no private factor. Use method=dp_kfac_pink, or freeze it."
             )
         for examples in row_chunks(term.outputs, term.inputs):
-            rows, outputs = (
-                term.inputs[examples].flatten(1, 2),
-                term.outputs[examples].flatten(1, 2),
-            )
+            rows = term.inputs[examples].flatten(1, 2)
+            outputs = term.outputs[examples].flatten(1, 2)
             self._add(rows, outputs.any(2))  # padding is where no gradient arrives
         return {}
 

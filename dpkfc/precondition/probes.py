@@ -196,10 +196,8 @@ class PublicData:
     def draw(self, count: int, generator: torch.Generator) -> Iterator[Probes]:
         """Yield up to `count` distinct random rows in batches, with their targets if it has any."""
         for rows in draw_rows(count_examples(self.inputs), count, generator):
-            yield (
-                take(self.inputs, rows),
-                None if self.targets is None else take(self.targets, rows),
-            )
+            targets = None if self.targets is None else take(self.targets, rows)
+            yield take(self.inputs, rows), targets
 
 
 def draw_rows(available: int, count: int, generator: torch.Generator) -> list[Tensor]:

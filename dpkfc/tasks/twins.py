@@ -112,14 +112,13 @@ def combine_twins(
         raise UsageError(
             "Rubin's rules need two sets or more from each party. Ask for task.sets=20."
         )
-    header, missing = options["columns"], tuple(map(word, options["missing"]))
     source = Source(
-        (),
-        (),
-        header and tuple(map(str, header)),
-        missing,
-        options["decimal"],
-        options["day_first"],
+        labels=(),
+        texts=(),
+        header=options["columns"] and tuple(map(str, options["columns"])),
+        missing=tuple(map(word, options["missing"])),
+        decimal=options["decimal"],
+        day_first=options["day_first"],
     )
     own = analysis.read(
         options["path"], source, encoding=options["encoding"], quotes=options["quotes"]
@@ -217,12 +216,10 @@ def compare_twins(
         shared = combine(family, own, twins[:n] + twins[n + 1 :], plain).estimate
         fits = fit(family, own)[0], shared, pooled
         scores.append([float(log_likelihood(family, x, test).mean()) for x in fits])
-    rows = [
-        [str(n), str(len(x)), *own]
-        for n, (x, own) in enumerate(zip(parties, scores, strict=True), 1)
-    ]
-    rows.append(["mean", "", *map(statistics.fmean, zip(*scores, strict=True))])
-    cells = [[x if isinstance(x, str) else f"{x:.4f}" for x in row] for row in rows]
+    cells = [[str(n), str(len(rows))] for n, rows in enumerate(parties, 1)] + [["mean", ""]]
+    means = [statistics.fmean(column) for column in zip(*scores, strict=True)]
+    for row, numbers in zip(cells, [*scores, means], strict=True):
+        row.extend(f"{x:.4f}" for x in numbers)
     print("\ntest log-likelihood of a row; not private\n")
     print_table(heading := ["site", "rows", "local", "twins", "pooled"], cells)
     path = config.sweep_folder / "nonprivate" / f"twins-{digest_of(config, sets, family)}.csv"

@@ -1,6 +1,5 @@
 """A DataLoader whose batches are the ones that a run's own sampler draws."""
 
-import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
@@ -79,16 +78,13 @@ class PrivateLoader(DataLoader[Any]):
         draws, self._indices.draws = itertools.tee(parts)
         batches = None
         for draw in draws:
-            with self._secretly(draw):
+            # Random transforms go by a row's place in its batch, as dropout does.
+            with keyed(self.drawer.streams, f"loading/{draw.part}", draw.step, torch.device("cpu")):
                 batches = super().__iter__() if batches is None else batches
                 batch = next(batches)
             self.drawer.hand_over(draw)
             yield batch if len(draw.rows) else _emptied(batch)
         self.drawer.end_pass()
-
-    def _secretly(self, draw: Draw) -> contextlib.AbstractContextManager[None]:
-        """Random transforms go by a row's place in its batch, as dropout does."""
-        return keyed(self.drawer.streams, f"loading/{draw.part}", draw.step, torch.device("cpu"))
 
 
 def options_of(loader: DataLoader[Any]) -> dict[str, Any]:

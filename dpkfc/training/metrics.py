@@ -24,22 +24,20 @@ def of_classes(logits: Tensor, labels: Tensor, event: int | None = None) -> dict
     truth = functional.one_hot(labels, logs.shape[1]).double()
     shares, is_binary = truth.mean(0), logs.shape[1] == 2
     event = _rarer(labels) if event is None else event
-    is_ranked, ranked = (
-        len(present) > 1 and bool(logs.isfinite().all()),
-        [event] if is_binary else present,
-    )
+    is_ranked = len(present) > 1 and bool(logs.isfinite().all())
+    ranked = [event] if is_binary else present
     halved = 2 if is_binary else 1  # or both classes would count the same error
 
-    def mean_over(classes: list[int], score: Callable[..., float]) -> float:
-        return fmean(score(truth[:, c], logs[:, c]) for c in classes) if is_ranked else math.nan
+    def mean_of(score: Callable[..., float]) -> float:
+        return fmean(score(truth[:, c], logs[:, c]) for c in ranked) if is_ranked else math.nan
 
     bins = reliability(*forecasts(logs.exp(), labels, event))
     found = {
         "balanced_accuracy": float(
             ((logs.argmax(1) == labels).double() @ truth / truth.sum(0)).nanmean()
         ),
-        "auc": mean_over(ranked, roc_auc_score),
-        "pr_auc": mean_over(ranked, average_precision_score),
+        "auc": mean_of(roc_auc_score),
+        "pr_auc": mean_of(average_precision_score),
         "log_loss": float(functional.nll_loss(logs, labels)),
         "brier": float((logs.exp() - truth).square().sum(1).mean()) / halved,
         "calibration_error": sum(x["share"] * abs(x["predicted"] - x["observed"]) for x in bins),

@@ -131,17 +131,9 @@ class Multilabel(Objective):
 class Regression(Objective):
     """One number for each example, under the squared error, with its range scaled to [-1, 1]."""
 
-    @property
-    def names(self) -> tuple[str, ...]:
-        return "loss", "rmse", "mae", "r2"
-
-    @property
-    def residual(self) -> float:
-        return 0.5  # a quarter of the range; larger errors count as they do under Huber's loss
-
-    @property
-    def curvature(self) -> float:
-        return 1.0
+    names = ("loss", "rmse", "mae", "r2")
+    residual = 0.5  # a quarter of the range; larger errors count as they do under Huber's loss
+    curvature = 1.0
 
     def loss(self, outputs: Any, targets: Any) -> Tensor:
         errors = logits_of(outputs) - targets.clamp(-1, 1)
@@ -188,9 +180,7 @@ class NextToken(Objective):
 class Answer(NextToken):
     """A decoder's targets are an answer's ids. It is accurate if it gets all of them right."""
 
-    @property
-    def names(self) -> tuple[str, ...]:
-        return "accuracy", "loss", "anls", "exact_match"
+    names = ("accuracy", "loss", "anls", "exact_match")
 
     def metrics(self, *kept: Tensor) -> dict[str, float]:
         hits, losses, tokens = kept
@@ -203,9 +193,7 @@ class Answer(NextToken):
 class Density(Objective):
     """No target: the output is the log-likelihood of the row itself."""
 
-    @property
-    def names(self) -> tuple[str, ...]:
-        return ("loss",)
+    names = ("loss",)
 
     def loss(self, outputs: Any, targets: Any) -> Tensor:
         return -logits_of(outputs)[:, 0] * (targets != IGNORED)

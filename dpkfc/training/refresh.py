@@ -1,5 +1,6 @@
 """Keep a preconditioner's transforms up to date, and make the releases that are planned for it."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -8,10 +9,10 @@ from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from dpkfc.engine.batches import Fetch, device_of, fetched, is_sharded
 from dpkfc.engine.core import Engine
+from dpkfc.engine.devices import moved
 from dpkfc.engine.numerics import precise
 from dpkfc.engine.one_pass import OnePassEngine
 from dpkfc.engine.ranks import Ranks
@@ -32,14 +33,8 @@ def factor_releases(preconditioner: Preconditioner | None, schedule: Schedule) -
     """Count the noisy releases that a preconditioner makes over the whole run."""
     if preconditioner is None:
         return 0
-    return preconditioner.releases(
-        -(-schedule.steps // schedule.period(preconditioner.refresh_epochs))
-    )
-
-
-def refresh_batch_size(schedule: Schedule, physical_batch_size: int) -> int:
-    """Choose the probes' batch size, so that a refresh needs no more memory than a step."""
-    return min(physical_batch_size, max(schedule.batch_size, _LEAST_BATCH))
+    refreshes = math.ceil(schedule.steps / schedule.period(preconditioner.refresh_epochs))
+    return preconditioner.releases(refreshes)
 
 
 class Preconditioning:
@@ -121,8 +116,7 @@ class FromProbes(Preconditioning):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["period"] is not None:
-            move = partial(Tensor.to, device=device_of(self.engine.model))
-            self._adopt(tree_map_only(Tensor, move, state["estimate"]), state["period"])
+            self._adopt(moved(state["estimate"], device_of(self.engine.model)), state["period"])
 
     def _estimated(self, step: int, fetch: Fetch | None) -> Any:
         model, seed = self.engine.model, self.streams.seed("probes", step // self.period)
@@ -212,5 +206,7 @@ def preconditioning(
         raise UsageError(
             "a private factor and repeat=True do not work under FSDP2. Use a plain Kfac."
         )
-    parts = preconditioner, engine, plan, streams, refresh_batch_size(plan.schedule, batch_limit)
+    # A refresh needs no more memory than a step.
+    batch_limit = min(batch_limit, max(plan.schedule.batch_size, _LEAST_BATCH))
+    parts = preconditioner, engine, plan, streams, batch_limit
     return WithPrivateFactor(*parts, roster) if plan.factor else FromProbes(*parts)
