@@ -17,7 +17,7 @@ default_optimizer: sgd
 default_method: dp_kfac_pink
 
 epsilon: 3.0
-delta: 1.0e-5
+delta: auto
 noise_multiplier: null
 clip: auto
 clipping: flat

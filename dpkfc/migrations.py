@@ -1,5 +1,6 @@
 """Bring what earlier versions have stored into today's form. No other module knows their ways."""
 
+import contextlib
 import importlib
 import json
 import sys
@@ -9,8 +10,9 @@ from typing import Any
 
 from dpkfc.files import NewerFormatError, require_known_version
 
-ROLES_VERSION = STATE_VERSION = 1
-CONFIG_VERSION = SALT_VERSION = 2
+STATE_VERSION = 1
+CONFIG_VERSION = ROLES_VERSION = SALT_VERSION = 2
+SKETCH_LENGTH = 1024  # an account of version 1 has no hashes but sketches of at most so many
 _MOVED = {"own.columns": "tables.columns", "text.words": "texts.words"}
 _MOVED |= {"text.tokens": "texts.tokens"}
 BY_POSITION = (
@@ -37,8 +39,38 @@ def config(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
 
 
 def roles(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """Read the keys of a roles file."""
-    return _without_version(values, path, ROLES_VERSION)
+    """Read the keys of a roles file.
+
+    In version 1, one that a release had discovered did not hold its cost. Its run's lineage does.
+    """
+    kept = _without_version(values, path, ROLES_VERSION)
+    if int(values.get("format_version", 1)) > 1 or b"stays charged" not in path.read_bytes():
+        return kept
+    try:
+        readings = json.loads(path.with_name("lineage.json").read_bytes())["readings"]
+        own = [use for use in readings if not use["as_public"]][-1]
+        first = next(n for n, part in enumerate(own["releases"]) if part["failure"])
+    except (OSError, ValueError, LookupError, TypeError, StopIteration):
+        return kept | {"unprotected": True}
+    rounds = own["releases"][first : first + 2]
+    return kept | {"cost": [{"run_id": own["run_id"], "user": own["user"], "releases": rounds}]}
+
+
+def account(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Read an account. Version 1 has sketches of rows alone, which match at a tenth."""
+    if values["format_version"] > 1:
+        return dict(values)
+    return {**values, "sketches": [(hashes, 0.1) for hashes in values.get("sketches", ())]}
+
+
+def predates_the_count(*files: Path) -> bool:
+    """Whether a release has begun with its exact size and its labels taken as public.
+
+    `files` are its own, and the first that exists decides.
+    """
+    with contextlib.suppress(StopIteration, OSError, ValueError, LookupError, TypeError):
+        return bool(json.loads(next(filter(Path.exists, files)).read_bytes())["format_version"] < 2)
+    return False
 
 
 def state(values: Mapping[str, Any]) -> dict[str, Any]:

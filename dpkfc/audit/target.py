@@ -42,11 +42,20 @@ class Target(Protocol):
     def fit(self, training: Training, fetch: Fetch) -> None:
         """Train in memory, with the configured learning rate."""
 
-    def table(self) -> tuple[list[dict[str, object]], list[int]]:
+    def table(self, user: str | None) -> tuple[list[dict[str, object]], list[int]]:
         """Read the cells of each row of the user's table, and a number for each row's unit."""
 
     def model(self, role: str, edit: Edit | None, path: Path | None = None) -> Any:
         """Plan a shadow model, which is an ordinary run with a `folder`, on changed rows."""
+
+    def releases(self, runs: Sequence[tuple[str, Path]], roles_epsilon: float | None) -> list[Any]:
+        """Plan shadow models as releases, each by its role and its file, in a ledger apart.
+
+        With `roles_epsilon`, each reuses the roles of a run at that epsilon, which is trained now.
+        """
+
+    def shared(self, model: Any) -> dict[str, bytes]:
+        """Read all that may leave of a finished model, by file. `movement` has its tensors."""
 
     def train(self, models: Sequence[Any]) -> None:
         """Train those of the models that are not yet finished."""

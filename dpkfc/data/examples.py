@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from dpkfc.data.holdout import Keys, combined, key_of
+from dpkfc.data.marks import rows_group
 from dpkfc.data.spelling import Word, listing, place_among, quote, without_synonyms, word
 from dpkfc.data.storage import Array, chunks, require_within, store
 from dpkfc.data.tables.cells import Cells
@@ -22,7 +23,10 @@ from dpkfc.registry import option
 
 TestPath = Annotated[str | None, option("the test set, in the same form")]
 TestShare = Annotated[float, option("the share held out if there is no test set", ge=0, lt=1)]
-Classes = Annotated[list[Word] | None, option("the labels, in order; null reads them unprotected")]
+Classes = Annotated[list[Word] | None, option("the labels, in order; null pays to find them")]
+Unit = Annotated[
+    Literal["row"] | None, option("row protects rows, though their ids repeat", affects=False)
+]
 Objective = Annotated[
     Literal["classification", "regression", "multilabel"], option("what the label is")
 ]
@@ -186,7 +190,8 @@ def assemble(
         len(classes),
         class_names=tuple(classes),
         labels_unprotected=stated is None,
-        marks=train.labels.contents,
+        marks=[rows_group([x.labels.contents]) for x in (train, test) if x],
+        objection=_mixed_spellings(train.labels) if stated is None else None,
     )
 
 
@@ -227,6 +232,16 @@ def stated_classes(
                 f"{listing(others)}. Spell them alike."
             )
     return names
+
+
+def _mixed_spellings(labels: Labels) -> str | None:
+    """One row's 1 would give its name to the class of all that say true."""
+    if len(without_synonyms(labels.names)) == len(labels.names):
+        return None
+    return (
+        f"{labels.source} has labels that are written both as true or false and as 1 or 0. State "
+        "them, as in 'dataset.classes=[0,1]'."
+    )
 
 
 def _found_classes(train: Labels, test: Labels | None) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from pydantic import BaseModel
 from torch import Tensor
 
 from dpkfc.data.holdout import (
@@ -20,6 +21,7 @@ from dpkfc.data.holdout import (
     held_by_position,
     keys_of_rows,
 )
+from dpkfc.data.marks import rows_group
 from dpkfc.data.source import Source
 from dpkfc.data.texts.words import BagOfWords
 from dpkfc.engine.batches import (
@@ -33,7 +35,10 @@ from dpkfc.engine.batches import (
     to_device,
 )
 from dpkfc.precondition.probes import ProbeSource
+from dpkfc.privacy.accounting import Releases
 from dpkfc.privacy.guarantee import NoisySum
+from dpkfc.privacy.ledger.marks import Group, Marks
+from dpkfc.privacy.plan import Demand
 from dpkfc.privacy.users import owners_of
 
 
@@ -68,21 +73,37 @@ class TextEncoder(Encoder, Hashable, Protocol):
 
 
 class Discovery(Protocol):
-    """Finds the roles of a table's columns, at a cost. Until then, its `Data` has no features."""
+    """Finds labels or the roles of columns, at a cost. Until then, a table has no features."""
 
     @property
     def columns(self) -> Sequence[str]:
         """The columns to discover, the label's included."""
 
     @property
-    def demand(self) -> float:
-        """How many columns' worth of counts it has to release."""
+    def demand(self) -> Demand:
+        """What it has to release."""
 
-    def run(self, rows: "Split", stages: Sequence[NoisySum], failure: float) -> dict[str, Any]:
-        """Release the roles that these rows show, as plain values."""
+    def run(
+        self, rows: "Split", units: int, stages: Sequence[NoisySum], failure: float
+    ) -> dict[str, Any]:
+        """Release the roles that these rows show, as plain values. `units` is their noisy count."""
+
+    def shortfall(self, found: dict[str, Any], rows: "Split | None" = None) -> str | None:
+        """Say why nothing can be trained on these roles, if so.
+
+        With the `rows`, which it reads without noise, it also objects to losing many of them.
+        """
 
     def resolve(self, found: dict[str, Any]) -> "Data":
-        """Encode the table by roles that `run` has found."""
+        """Encode the data by roles that `run` has found."""
+
+
+class Cost(BaseModel):
+    """What a run has paid for roles that others use again."""
+
+    run_id: str
+    releases: list[Releases]
+    user: str | None = None  # the column that names its unit, unless that is a row
 
 
 class Questions(Protocol):
@@ -193,7 +214,7 @@ class Split:
 
     @functools.cached_property
     def units(self) -> int:
-        """The number of its users, or else of its rows. This alone counts as public."""
+        """The exact number of its users, or else of its rows."""
         return len(self if self.owners is None else self.owners.unique())
 
     @property
@@ -271,7 +292,9 @@ class Data:
     class_names: tuple[str, ...] | None = None
     prompts: Prompts | None = None  # the test set again, where the model is to write texts
     labels_unprotected: bool = False  # the classes are the labels that occur in the rows
-    marks: Keys | None = None  # hashes of the file's rows, by which the ledger knows a copy of it
+    marks: Sequence[Group] = ()  # by which the ledger knows its people; by default, its rows
+    cost: Sequence[Cost] = ()  # of the roles that it was encoded by
+    objection: str | None = None  # why no release may be made of it as it is
     encoder: Encoder | None = None
     source: Source = field(default_factory=Source)
     target_range: tuple[float, float] | None = None  # of a regression, scaled to [-1, 1]
@@ -319,6 +342,13 @@ class Data:
         ids = [x for split in splits for x in (split.users, split.sites) if x is not None]
         rows = [x for split in splits for x in tensors_of(split.inputs, split.targets)]
         return digest([*rows, *(torch.from_numpy(x.astype(np.int64)) for x in ids)])
+
+    @functools.cached_property
+    def ledger_marks(self) -> Marks:
+        """Its marks, with its users' ids."""
+        splits = self.splits.values()
+        groups = [*self.marks] or [rows_group(keys_of_rows(tensors_of(x.inputs)) for x in splits)]
+        return Marks.of([*groups, rows_group(x.users for x in splits if x.users is not None)])
 
     def resident(self, device: torch.device) -> "Data":
         """Move the splits to a device, if they fit there."""

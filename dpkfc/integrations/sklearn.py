@@ -5,7 +5,6 @@ import secrets
 import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -18,8 +17,9 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from dpkfc import migrations
+from dpkfc.data.holdout import key_of
 from dpkfc.data.source import Source
-from dpkfc.data.spelling import word
+from dpkfc.data.spelling import MISSING, word
 from dpkfc.experiment.assembly.finding import find
 from dpkfc.experiment.assembly.reading import read
 from dpkfc.experiment.config.compose import Composer
@@ -34,13 +34,12 @@ __all__ = ["PrivateClassifier", "PrivateRegressor"]
 migrations.alias_pickled_modules()
 
 _LABEL = "dpkfc_label"
-_READ_LABELS = "The set of labels, which was read from the rows without noise."
 _PLAIN = re.compile(r"[\w<>=][\w <>=.-]*")
 
 
 class _PrivateEstimator(BaseEstimator):  # type: ignore[misc]
     epsilon: float
-    delta: float
+    delta: float | None
     roles: Mapping[str, Any] | None
     options: Mapping[str, Any] | None
     random_state: int | None
@@ -69,25 +68,20 @@ class _PrivateEstimator(BaseEstimator):  # type: ignore[misc]
             raise ValueError("nothing private can be learnt from one sample")
         return y
 
-    def _train(
-        self, frame: pd.DataFrame, y: NDArray[Any], overrides: Mapping[str, Any], *not_covered: str
-    ) -> Self:
-        point = {"dataset": "csv", "epsilon": float(self.epsilon), "delta": float(self.delta)}
+    def _train(self, frame: pd.DataFrame, y: NDArray[Any], overrides: Mapping[str, Any]) -> Self:
+        point = {"dataset": "csv", "epsilon": float(self.epsilon)}
+        if self.delta is not None:
+            point |= {"delta": float(self.delta)}
         if self.random_state is not None:
             point |= {"seed": int(self.random_state)}
-        if "budget" in (roles := dict(self.roles or {})) and "ledger" not in roles:
-            raise ValueError(
-                "a budget needs a named account, since scaled or chosen columns look like other "
-                'people. Add one, as in roles={"budget": 4, "ledger": "visits"}.'
-            )
-        point |= flatten({"dataset": roles}) | dict(overrides)
+        point |= flatten({"dataset": dict(self.roles or {})}) | dict(overrides)
         # The path only names the rows. It is new each time, so that they alone find their account.
         point |= {"dataset.path": f"{secrets.token_hex(8)}/data_frame", "dataset.label": _LABEL}
         point |= {"dataset.test_share": 0.0, "wandb.mode": "disabled"}
         reader = partial(read, frame=batches_of(frame.assign(**{_LABEL: y}), Source()))
         with tempfile.TemporaryDirectory() as home, quietly():
             config = Composer().config(point | {"output_root": home, **(self.options or {})})
-            run = carry_out(config, lambda x: replace(find(x, reader), not_covered=not_covered))
+            run = carry_out(config, partial(find, reader=reader))
             result, self.model_ = finished_result(run.folder.path), load(run.folder.path)
         self.statement_ = self.model_.statement
         self.epsilon_, self.epsilon_total_ = result["epsilon"], result["epsilon_total"]
@@ -100,7 +94,8 @@ class PrivateClassifier(ClassifierMixin, _PrivateEstimator):  # type: ignore[mis
     Each `fit` spends `epsilon` again, and is charged to the data's account in the ledger.
 
     Args:
-        classes: the labels. Without them they are read from `y`, and are not protected.
+        delta: None follows the noisy count of the rows.
+        classes: the labels. Without them, a part of epsilon pays to find the common ones.
         roles: the roles of columns, as in `{"ranges": {"age": [0, 100]}, "ignore": ["id"]}`. Any
             option of `dataset=csv` may stand here. Columns without a role are discovered.
         options: further keys of the command line, as in `{"model": "mlp"}`.
@@ -111,14 +106,15 @@ class PrivateClassifier(ClassifierMixin, _PrivateEstimator):  # type: ignore[mis
         model_: the trained `dpkfc.Model`.
         statement_: the privacy statement.
         epsilon_: what this fit has spent.
-        epsilon_total_: what all fits and runs on this account have spent so far. A frame with
-            other columns opens another account, unless you name one with `roles={"ledger": NAME}`.
+        epsilon_total_: what all fits and runs on these people have spent so far.
     """
+
+    _columns: Any = slice(None)  # the place of each of `classes_` among the model's
 
     def __init__(
         self,
         epsilon: float = 1.0,
-        delta: float = 1e-5,
+        delta: float | None = None,
         classes: Sequence[Any] | None = None,
         roles: Mapping[str, Any] | None = None,
         options: Mapping[str, Any] | None = None,
@@ -131,33 +127,35 @@ class PrivateClassifier(ClassifierMixin, _PrivateEstimator):  # type: ignore[mis
         """Train on all the rows. A row whose label is not in `classes` is left out."""
         y = self._targets(y, frame := self._frame(X, reset=True), None)
         check_classification_targets(y)
-        self.classes_ = np.unique(y if self.classes is None else self.classes)
-        if len(self.classes_) < 2:
+        labels = np.unique(y if self.classes is None else self.classes)
+        if len(labels) < 2:
             raise ValueError("there is only one class, and a classifier needs two or more")
-        places = pd.Index(self.classes_).get_indexer(y)
-        # The ledger knows a file's rows by their own labels. Those that are no plain words, or
-        # that differ only in case, go by their places.
-        names = [str(label) for label in self.classes_]
-        if len({*map(word, names)}) < len(names) or not all(map(_PLAIN.fullmatch, names)):
+        places, names = pd.Index(labels).get_indexer(y), [*map(_name_of, labels)]
+        if len({*names}) < len(names):
+            if self.classes is None:
+                raise ValueError("some labels differ only in case. State them with classes=[...].")
             names = [*map(str, range(len(names)))]
         if not (kept := places >= 0).any():
             raise ValueError(
-                f"no label in y is among classes={[*self.classes_.tolist()]}. Case counts here."
+                f"no label in y is among classes={[*labels.tolist()]}. Case counts here."
             )
         if left_out := int((~kept).sum()):
             warnings.warn(f"left out {left_out:,} rows whose label is not in classes", stacklevel=2)
-        if self.classes is None:
-            warnings.warn(
-                "the labels are unprotected. State them with classes=[...].", stacklevel=2
-            )
-        labels = np.array(names)[places[kept]]
-        doubts = [_READ_LABELS] if self.classes is None else []
-        return self._train(frame[kept], labels, {"dataset.classes": names}, *doubts)
+        is_paid = self.classes is None and (self.options or {}).get("release") is not False
+        stated = {} if is_paid else {"dataset.classes": names}
+        self._train(frame[kept], np.array(names)[places[kept]], stated)
+        found = self.model_.classes or []
+        known = [name for name in names if name in found]
+        self.classes_ = labels[[*map(names.index, known)]]
+        self._columns = [*map(found.index, known)]
+        if len(known) == 1:  # it, against the rest
+            self.classes_, self._columns = np.array([*self.classes_, found[1]], object), [0, 1]
+        return self
 
     def predict_proba(self, X: Any) -> NDArray[Any]:  # noqa: N803
         """Predict the probability of each of `classes_`."""
         check_is_fitted(self, "model_")
-        return self.model_.predict_proba(self._frame(X, reset=False))
+        return self.model_.predict_proba(self._frame(X, reset=False))[:, self._columns]
 
     def predict(self, X: Any) -> NDArray[Any]:  # noqa: N803
         """Predict the likeliest class."""
@@ -177,7 +175,7 @@ class PrivateRegressor(RegressorMixin, _PrivateEstimator):  # type: ignore[misc]
     def __init__(
         self,
         epsilon: float = 1.0,
-        delta: float = 1e-5,
+        delta: float | None = None,
         target_range: tuple[float, float] | None = None,
         roles: Mapping[str, Any] | None = None,
         options: Mapping[str, Any] | None = None,
@@ -198,3 +196,10 @@ class PrivateRegressor(RegressorMixin, _PrivateEstimator):  # type: ignore[misc]
         """Predict a number for each row."""
         check_is_fitted(self, "model_")
         return self.model_.predict(self._frame(X, reset=False))
+
+
+def _name_of(label: Any) -> str:
+    """Write a label as a word that the reader takes as it is, whatever the other labels are."""
+    name = word(str(label))
+    is_plain = _PLAIN.fullmatch(name) and name not in (*MISSING, "none")
+    return name if is_plain else f"label_{key_of(str(label)):x}"

@@ -5,6 +5,7 @@ import copy
 import math
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,15 +22,16 @@ from dpkfc.errors import UsageError
 from dpkfc.files import read_versioned, write_json, write_text
 from dpkfc.precondition.base import Preconditioner
 from dpkfc.privacy.accounting import Accountant
+from dpkfc.privacy.counting import USUAL_DELTA, Count, delta_for
 from dpkfc.privacy.ledger.journal import Journal
-from dpkfc.privacy.ledger.named import Charges, NamedAccount
+from dpkfc.privacy.ledger.named import Charges, NamedAccount, entry_of
 from dpkfc.privacy.schedule import Schedule
 from dpkfc.privacy.statement import statement
 from dpkfc.privacy.streams import Streams
 from dpkfc.training.loader import Draw, PrivateLoader, options_of
 from dpkfc.training.loop import LrSchedule
 from dpkfc.training.optimizers import announce_noise
-from dpkfc.training.planning import Auto, Planner, plan_run
+from dpkfc.training.planning import Auto, Planner, counted_unless_seeded, plan_run, warn_if_seeded
 from dpkfc.training.spending import warn_of_lost_steps
 from dpkfc.training.steps import only_optimized
 from dpkfc.training.user_loop import LoopGradient
@@ -37,17 +39,19 @@ from dpkfc.version import __version__
 
 __all__ = ["PrivateTrainer"]
 
-_FILE, _VERSION = "privacy.json", 1
+_FILE, _VERSION = "privacy.json", 2
 
 
 class PrivateTrainer(Trainer):
     """A `Trainer` whose weights are differentially private. It takes `Trainer`'s arguments too.
 
     The expected batch is per_device_train_batch_size x gradient_accumulation_steps x processes, and
-    the first of those is the most examples in memory.
+    the first of those is the most examples in memory. The sampling rate and the length of an epoch
+    follow from a noisy count of the rows.
 
     Args:
         epsilon: the budget for the whole run. Give this or `noise_multiplier`.
+        delta: the chance that the bound fails. None follows the noisy count of the rows.
         clip: the bound on each example's gradient norm. None takes `args.max_grad_norm`, and
             "auto" follows the rule of `make_private`.
         lr: "auto" replaces `args.learning_rate` by that rule's rate.
@@ -71,7 +75,7 @@ class PrivateTrainer(Trainer):
         *arguments: Any,
         epsilon: float | None = None,
         noise_multiplier: float | None = None,
-        delta: float = 1e-5,
+        delta: float | None = None,
         clip: float | Auto | None = None,
         lr: Auto | None = None,
         example: tuple[Batch, Batch] | None = None,
@@ -96,33 +100,48 @@ class PrivateTrainer(Trainer):
             raise UsageError(
                 "PrivateTrainer samples rows, so it needs a train_dataset with a length"
             )
-        self._epoch_length = Schedule(len(dataset), batch_size, 1).batches_an_epoch
-        if args.max_steps <= 0:
-            args.max_steps = math.ceil(args.num_train_epochs * self._epoch_length)
+        Schedule(len(dataset), batch_size, 1)  # which checks that a batch fits
         if lr or clip == "auto":
             self.create_optimizer()
+        warn_if_seeded(noise_seed, "noise_seed")
         planner = Planner(self.model, self.optimizer, preconditioner, example)
-        self.plan = plan_run(
-            Schedule(len(dataset), batch_size, args.max_steps),
-            Clipping(planner.clip(clip)),
-            preconditioner,
-            epsilon=epsilon,
-            noise_multiplier=noise_multiplier,
-            delta=delta,
-            accountant=accountant,
-        )
-        if lr:
-            preconditioner = planner.settle(self.plan, lr, _lr_schedule(args))
-            args.learning_rate = self.optimizer.param_groups[0]["lr"]
-        self.gradient = LoopGradient(
-            self.model, self.plan, preconditioner, noise_seed, True, self._scope
-        )
+        stated_steps, clipping = args.max_steps, Clipping(planner.clip(clip))
         account, journal = NamedAccount.of(ledger, budget), partial(_journal, self._home)
-        self._charges = self.gradient.charges = Charges(
-            self.plan, "PrivateTrainer", account, journal
+
+        def follow(counted: Count | None) -> None:
+            """Plan the run by a count: a new one, or that of a run that it resumes."""
+            units = max(counted.noisy[0], batch_size) if counted else len(dataset)
+            self._epoch_length = Schedule(units, batch_size, 1).batches_an_epoch
+            if stated_steps <= 0:
+                args.max_steps = math.ceil(args.num_train_epochs * self._epoch_length)
+            usual_delta = delta_for(units) if counted else USUAL_DELTA
+            self.plan = plan_run(
+                Schedule(units, batch_size, args.max_steps),
+                clipping,
+                preconditioner,
+                epsilon=epsilon,
+                noise_multiplier=noise_multiplier,
+                delta=usual_delta if delta is None else delta,
+                accountant=accountant,
+                counted=counted,
+            )
+            settled = planner.settle(self.plan, lr, _lr_schedule(args) if lr else lambda done: 1.0)
+            if lr:
+                args.learning_rate = self.optimizer.param_groups[0]["lr"]
+            self.gradient = LoopGradient(
+                self.model, self.plan, settled, noise_seed, True, self._scope
+            )
+            self._charges = Charges(self.plan, "PrivateTrainer", account, journal)
+            self.gradient.charges = self._charges
+            self.remove_callback(_AroundTheStep)
+            self.add_callback(_AroundTheStep(self.gradient))
+
+        self._follow, self._logs_loss, self._batches = (
+            follow,
+            log_unprotected_loss,
+            iter(list[Any]()),
         )
-        self._logs_loss, self._batches = log_unprotected_loss, iter(list[Any]())
-        self.add_callback(_AroundTheStep(self.gradient))
+        follow(counted_unless_seeded(len(dataset), epsilon, noise_multiplier, noise_seed))
 
     def epsilon(self, delta: float | None = None) -> float:
         """Compute the epsilon spent so far, which is infinite if there is no guarantee."""
@@ -133,12 +152,12 @@ class PrivateTrainer(Trainer):
 
         Steps that a killed run took after its checkpoint stay spent.
         """
-        gradient, checkpoint = self.gradient, resume_from_checkpoint
+        checkpoint = resume_from_checkpoint
         if checkpoint is True and not (checkpoint := get_last_checkpoint(self._home)):
             raise UsageError(f"{self._home} has no checkpoint to resume from")
         if checkpoint:
             self._resume(Path(checkpoint))
-        elif gradient.steps_taken:
+        elif self.gradient.steps_taken:
             raise UsageError(
                 "this trainer has spent its steps. Resume from a checkpoint, or make another."
             )
@@ -148,7 +167,7 @@ class PrivateTrainer(Trainer):
                 "go on with that run, pass resume_from_checkpoint=True.",
                 stacklevel=2,
             )
-        if gradient.steps_taken < self.args.max_steps:
+        if self.gradient.steps_taken < self.args.max_steps:
             self._batches = iter(self._sampled_loader())
         output = super().train(checkpoint or None, *arguments, **options)
         if self._logs_loss:
@@ -194,7 +213,7 @@ class PrivateTrainer(Trainer):
         super().save_model(output_dir, *arguments, **options)
         if self.args.should_save:
             folder, gradient = Path(output_dir or self._home), self.gradient
-            guarantee = self.plan.guarantee(self.args.max_steps) if gradient.has_guarantee else None
+            guarantee = self.plan.whole if gradient.has_guarantee else None
             unprotected = ["The training loss in the logs."] * self._logs_loss
             text = statement(
                 guarantee,
@@ -209,6 +228,7 @@ class PrivateTrainer(Trainer):
                 "run": self._charges.reservation,
                 "settings": self.plan.settings(),
                 "steps": gradient.steps_taken,
+                "count": self.plan.counted and self.plan.counted.noisy,
             }
             write_json(folder / _FILE, {"format_version": _VERSION, **state}, "output_dir")
 
@@ -232,6 +252,9 @@ class PrivateTrainer(Trainer):
                 f"{checkpoint} has no {_FILE}, so what its weights have spent is unknown"
             )
         saved = read_versioned(checkpoint / _FILE, _VERSION)
+        counted, noisy = self.plan.counted, saved.get("count")  # version 1 took it as public
+        if counted and not self.gradient.steps_taken:
+            self._follow(replace(counted, noisy=(*noisy,)) if noisy else None)
         if saved["settings"] != self.plan.settings():
             raise UsageError(
                 f"{checkpoint} was saved under {saved['settings']}, not {self.plan.settings()}. "
@@ -244,6 +267,9 @@ class PrivateTrainer(Trainer):
             )
         self.gradient.forfeit_until(max(saved["steps"], *counts))
         self._charges.reservation, self._charges.counted = saved["run"], self.gradient.steps_taken
+        if account := self._charges.account:  # which is free, unless the run named another
+            entry = entry_of(self.plan, self._charges.who, saved["run"])
+            self.gradient.ranks.from_leader(partial(account.reserve, entry))
         warn_of_lost_steps(self.gradient.steps_taken - saved["steps"])
 
 

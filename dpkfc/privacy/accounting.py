@@ -51,6 +51,7 @@ class Releases:
     event: str | None = None  # one sum's dp-accounting event as JSON, for any other noise
     failure: float = 0.0  # a further delta: the chance that a threshold shows what one row holds
     group: int = field(default=1, repr=False)  # a user's rows, each sampled and bounded alone
+    pure: bool = False  # it is (1 / noise_multiplier)-DP, and may choose the others' parameters
 
     @property
     def is_selection(self) -> bool:
@@ -81,7 +82,12 @@ def compose(releases: tuple[Releases, ...], delta: float, accountant: Accountant
     """Bound the epsilon of all these releases together.
 
     Where the chosen accountant fails or is the looser one, the bound is RDP's, and says so.
+    Pure releases are added on top. The others' rate and noise follow from a noisy count, and
+    privacy loss distributions compose only if they are fixed beforehand (arXiv 2602.06756).
     """
+    if counted := pure_epsilon(releases):
+        rest = compose(tuple(part for part in releases if not part.pure), delta, accountant)
+        return Bound(counted + rest.epsilon, rest.accountant)
     parts = [merged(part) for part in releases if part.count]
     if (delta := delta - sum(part.failure for part in parts)) <= 0:
         return Bound(math.inf, accountant)
@@ -101,8 +107,16 @@ def compose(releases: tuple[Releases, ...], delta: float, accountant: Accountant
         rough = _rdp(parts, delta)
         if accountant == "rdp" or delta < _LEAST_DELTA or not 0 < rough < _MOST_EPSILON:
             return Bound(rough, "rdp")
-        tight = (_pld if accountant == "pld" else _prv)(parts, delta, rough)
-    return Bound(max(tight, 0.0), accountant) if tight <= rough else Bound(rough, "rdp")
+        if accountant == "pld":
+            tight = loss_distribution(parts, rough / 10_000).get_epsilon_for_delta(delta)
+        else:
+            tight = _prv(parts, delta, rough)
+    return Bound(max(float(tight), 0.0), accountant) if tight <= rough else Bound(rough, "rdp")
+
+
+def pure_epsilon(releases: Sequence[Releases]) -> float:
+    """Add up the epsilons of the pure releases among these."""
+    return sum(part.count / part.noise_multiplier for part in releases if part.pure)
 
 
 @functools.lru_cache(maxsize=256)
@@ -182,11 +196,21 @@ def renyi_divergence(part: Releases, order: int) -> float:
     """The Renyi divergence of these releases at a whole order. Divergences add up."""
     from dp_accounting.rdp import RdpAccountant
 
+    if epsilon := pure_epsilon([part]):  # Bun and Steinke, arXiv 1605.02065, proposition 3.3
+        return min(epsilon, order * epsilon**2 / 2)
     if (part := merged(part)).group > 1:
         return part.count * mixture_divergence(part.noise_multiplier, part.rate, part.group, order)
     orders = [order, *ORDERS * part.is_selection]
     with _quiet():
         return float(RdpAccountant(orders).compose(renyi_event([part])).rdp[0])
+
+
+def divergence_of_change(part: Releases, order: int) -> float:
+    """Bound that divergence for changing a unit, which is removing it and adding another.
+
+    This is the weak triangle inequality (Mironov, arXiv 1702.07476, corollary 4).
+    """
+    return (1 + (order - 0.5) / (order - 1)) * renyi_divergence(part, 2 * order)
 
 
 def renyi_epsilon(order: int, divergence: float, delta: float) -> float:
@@ -299,28 +323,35 @@ def _rdp(parts: list[Releases], delta: float, orders: Sequence[float] | None = N
     return float(min(epsilon, best_of(near)[0]) if near else epsilon)
 
 
-def _pld(parts: list[Releases], delta: float, rough: float) -> float:
+def loss_distribution(parts: Sequence[Releases], grid: float, changes: bool = False) -> Any:
+    """Compose Gaussian releases, for adding or removing a unit or else for one that `changes`.
+
+    Any `grid` gives an upper bound. It is widened so that one step's range has a bounded number
+    of points.
+    """
     from dp_accounting.pld.privacy_loss_distribution import identity
 
-    # Any grid gives an upper bound. This one keeps the number of points, and so time and memory,
-    # bounded: it covers the composed privacy loss, and the range of one step's.
     noise = min(part.noise_multiplier for part in parts)
     one_step = 1 / (2 * noise**2) + 10 / noise
-    interval = 2.0 ** math.floor(math.log2(max(rough / 10_000, one_step / 100_000)))
+    interval = 2.0 ** math.floor(math.log2(max(grid, one_step / 100_000)))
     total = identity(value_discretization_interval=interval)
     for part in parts:
-        one = _loss_of_one_sum(part.noise_multiplier, part.rate, interval)
+        one = _loss_of_one_sum(part.noise_multiplier, part.rate, interval, changes)
         total = total.compose(one if part.rate == 1 else one.self_compose(int(part.count)))
-    return float(total.get_epsilon_for_delta(delta))
+    return total
 
 
 @functools.lru_cache(maxsize=16)
-def _loss_of_one_sum(noise: float, rate: float, interval: float) -> Any:
+def _loss_of_one_sum(noise: float, rate: float, interval: float, changes: bool) -> Any:
     """Building it is nearly all of the cost, and a run composes it anew at each evaluation."""
+    from dp_accounting import NeighboringRelation as Neighbours
     from dp_accounting.pld.privacy_loss_distribution import from_gaussian_mechanism
 
     return from_gaussian_mechanism(
-        noise, value_discretization_interval=interval, sampling_prob=rate
+        noise,
+        value_discretization_interval=interval,
+        sampling_prob=rate,
+        neighboring_relation=Neighbours.REPLACE_ONE if changes else Neighbours.ADD_OR_REMOVE_ONE,
     )
 
 

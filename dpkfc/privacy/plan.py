@@ -3,14 +3,25 @@
 import math
 import warnings
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, get_args
+from functools import cached_property
+from typing import Any, NamedTuple, get_args
 
 from torch import Tensor
 
 from dpkfc.checks import require_choice, require_count, require_number
 from dpkfc.engine.clipping import Clipping
 from dpkfc.errors import UsageError
-from dpkfc.privacy.accounting import Accountant, Bound, Releases, calibrate, compose
+from dpkfc.privacy.accounting import (
+    ORDERS,
+    Accountant,
+    Bound,
+    Releases,
+    calibrate,
+    compose,
+    pure_epsilon,
+    renyi_divergence,
+)
+from dpkfc.privacy.counting import Count
 from dpkfc.privacy.guarantee import Guarantee, NoisySum
 from dpkfc.privacy.mechanisms import POISSON, CappedExamples, CustomNoise, Mechanism
 from dpkfc.privacy.noise import Noise
@@ -25,8 +36,8 @@ from dpkfc.privacy.users import ROWS_PER_USER, CappedRows, Roster, Sampling, Who
 # adds up over releases. That raises the gradients' noise by about 7%.
 FACTOR_SHARE = 1 / 8
 # Discovery takes the share at which a value held by a thirtieth of the rows stands out, within
-# these limits. Its first round takes most of that, and its thresholds take a hundredth of delta.
-_DISCOVERY_SHARES, _ROUNDS, _DISCOVERY_DELTA = (0.05, 0.5), (0.65, 0.35), 0.01
+# these limits. Its thresholds take a hundredth of delta.
+_DISCOVERY_SHARES, _DISCOVERY_DELTA = (0.05, 0.5), 0.01
 _MOST_CAPPED_ROWS = 64
 
 
@@ -34,6 +45,7 @@ _MOST_CAPPED_ROWS = 64
 _LATER = (
     *(("event", None), ("failure", 0), ("discovery", ())),
     *(("group", 1), ("unit", "example"), ("users", None), ("selection", None)),
+    *(("pure", False), ("counted", None), ("scores_held_out", False)),
 )
 
 
@@ -89,6 +101,28 @@ class History:
     unit: str = field(default="example", repr=False)
 
 
+class Demand(NamedTuple):
+    """What a discovery has to release.
+
+    Attributes:
+        columns: how many columns' worth of counts.
+        rounds: the share of each round in its budget.
+    """
+
+    columns: float
+    rounds: tuple[float, ...]
+
+    def reserved(self, epsilon: float, delta: float, units: int) -> tuple[Releases, ...]:
+        """Give each round its noise, in a run with this budget on so many units."""
+        whole = 0.0 if math.isinf(epsilon) else calibrate(epsilon, 1.0, 1, delta)
+        threshold = 6 * whole * math.sqrt(self.columns / self.rounds[0])  # with the whole budget
+        least, most = _DISCOVERY_SHARES
+        share = min(most, max(least, (30 * threshold / units) ** 2))
+        noises = (float(f"{whole / (share * x) ** 0.5:.3g}") for x in self.rounds)
+        first, *later = (Releases(noise, 1.0, 1) for noise in noises)
+        return replace(first, failure=_DISCOVERY_DELTA * delta), *later
+
+
 @dataclass(frozen=True)
 class PrivacyPlan:
     """A run's batches, clipping and noise, and all else that its budget pays for."""
@@ -101,9 +135,11 @@ class PrivacyPlan:
     factor: Releases | None = None  # of a private preconditioner, all charged with the first step
     mechanism: Mechanism = POISSON
     earlier: History = History()
-    discovery: tuple[Releases, ...] = ()  # its two rounds, charged before the first step
+    discovery: tuple[Releases, ...] = ()  # its rounds, charged before the first step
     users: UserLevel | None = None  # if they are the unit, the schedule counts them
     selection: Selection | None = None
+    counted: Count | None = None  # without it, the number of units is taken as public
+    scores_held_out: bool = False
 
     @classmethod
     def create(
@@ -118,9 +154,11 @@ class PrivacyPlan:
         factor_releases: int = 0,
         mechanism: Mechanism = POISSON,
         earlier: History = History(),
-        discovered_columns: float = 0,
+        discovery: Demand | None = None,
         users: UserLevel | None = None,
         trials: float | None = None,
+        counted: Count | None = None,
+        scores_held_out: bool = False,
     ) -> "PrivacyPlan":
         """Reserve the other releases, and calibrate the noise.
 
@@ -131,22 +169,23 @@ class PrivacyPlan:
         _check_budget(epsilon, noise_multiplier, delta, schedule.dataset_size)
         noise = float(noise_multiplier or 0)
         plan = cls(schedule, clipping, noise, float(delta), accountant, None, mechanism, earlier)
-        plan = replace(plan, users=users)
+        plan = replace(plan, users=users, counted=counted, scores_held_out=scores_held_out)
         if earlier.releases and earlier.unit != plan.unit:
             raise UsageError(
                 f"the earlier run protects one {earlier.unit} and this one would protect one "
                 f"{plan.unit}, so their budgets do not add up. Give both the same unit."
             )
         steps = mechanism.releases(noise, schedule, schedule.steps)
-        others = factor_releases, discovered_columns
+        others = factor_releases, discovery
         if trials:
             return plan._selecting(trials, epsilon, *others)
         if epsilon is None:
             alone = compose((steps,), delta, accountant).epsilon if any(others) else 0
             return plan._reserving(max(alone, 1e-3), *others)
         plan = plan._reserving(plan._left_of(epsilon), *others)
+        beside = *plan._others, *plan._before
         law = steps.gaussian, getattr(mechanism, "event", None), steps.group
-        noise = calibrate(epsilon, steps.rate, steps.count, delta, accountant, plan._beside, *law)
+        noise = calibrate(epsilon, steps.rate, steps.count, delta, accountant, beside, *law)
         return replace(plan, noise_multiplier=noise)
 
     @property
@@ -155,13 +194,18 @@ class PrivacyPlan:
         return "user" if self.users else "example"
 
     @property
+    def exact_units(self) -> int:
+        """The number of units that a sampler draws from. Nothing else may depend on it."""
+        return self.counted.exact if self.counted else self.schedule.dataset_size
+
+    @property
     def divisor(self) -> int:
         """What each sum is divided by: the most gradients that a batch is expected to hold."""
         return self.schedule.batch_size * self.mechanism.group
 
     def sampler(self, streams: Streams) -> Sampler:
         """Make the sampler of the steps' batches."""
-        return self.mechanism.sampler(self.schedule, streams)
+        return self.mechanism.sampler(self.schedule.over(self.exact_units), streams)
 
     def noise(self, streams: Streams) -> Noise:
         """Make the noise of the steps."""
@@ -188,7 +232,25 @@ class PrivacyPlan:
     def own_releases(self) -> tuple[Releases, ...]:
         """The releases of the whole run, without the earlier runs'."""
         own = self.gradient_releases(self.schedule.steps), *self._others
-        return (self.selection.best_of(own),) if self.selection else own
+        return *((self.selection.best_of(own),) if self.selection else own), *self._count
+
+    @property
+    def prelude(self) -> tuple[Releases, ...]:
+        """The releases that come before any fit: the count and the discovery."""
+        return *self._count, *self.discovery
+
+    @cached_property
+    def whole(self) -> Guarantee:
+        """What holds for the whole run, with its scores on held-out units."""
+        guarantee = self.guarantee(self.schedule.steps)
+        if not self.scores_held_out:
+            return guarantee
+        # The ledger adds up divergences, so at no order may the scores' be above the steps'.
+        steps = self.gradient_releases(self.schedule.steps)
+        squared = min(2 * renyi_divergence(steps, order) / order for order in ORDERS)
+        terms = self.delta, self.accountant, self.earlier.releases
+        noise = max(squared**-0.5, calibrate(guarantee.bound().epsilon, 1.0, 1, *terms))
+        return replace(guarantee, held_out=Releases(float(f"{1.01 * noise:.3g}"), 1.0, 1))
 
     def guarantee(self, steps: int) -> Guarantee:
         """State what holds after this many steps."""
@@ -214,10 +276,10 @@ class PrivacyPlan:
                 f"Gaussian noise of {factor.noise_multiplier:g}{read}"
             ] = (factor,)
         if self.discovery:
-            first, second = (part.noise_multiplier for part in self.discovery)
+            noises = " and then ".join(f"{part.noise_multiplier:g}" for part in self.discovery)
             releases[
-                "The roles of the table's columns, from two rounds of counts of sensitivity 1 with "
-                f"Gaussian noise of {first:g} and {second:g}, and thresholds that take "
+                "The labels and the columns' roles that were not stated, from counts of "
+                f"sensitivity 1 with Gaussian noise of {noises}, and thresholds that take "
                 f"{self.discovery[0].failure:.2g} of delta{read}"
             ] = self.discovery
         if steps and self.selection:
@@ -225,8 +287,13 @@ class PrivacyPlan:
                 "The trial's score, a sum of values in [0, 1] over the validation rows, with "
                 f"Gaussian noise of {self.selection.score.noise_multiplier:g}{read}"
             ] = (self.selection.score,)
+        if self.counted:
+            scale = self.counted.release.noise_multiplier
+            releases[f"The number of {self.unit}s, with Laplace noise of scale {scale:g}"] = (
+                self._count
+            )
         if self.earlier.releases:
-            releases["The earlier runs on this data that this one continues"] = (
+            releases["The earlier runs on this data whose weights or roles this one uses"] = (
                 self.earlier.releases
             )
         zero_out = self.earlier.zero_out or (bool(steps) and self.mechanism.zero_out)
@@ -242,7 +309,8 @@ class PrivacyPlan:
             sampler,
             self.unit,
             self.mechanism.replaces,
-            self.selection if releases else None,
+            self.selection if steps or self.discovery else None,
+            self._before,
         )
 
     def history(self, steps: int) -> History:
@@ -270,7 +338,8 @@ class PrivacyPlan:
 
     def settings(self) -> dict[str, Any]:
         """List plain values for a saved state. Those that are at their defaults stay out."""
-        plain = replace(self, clipping=Clipping(self.clipping.norm, self.clipping.style))
+        clipping = Clipping(self.clipping.norm, self.clipping.style)
+        plain = replace(self, clipping=clipping, counted=None)
         values = asdict(
             plain, dict_factory=lambda pairs: {k: x for k, x in pairs if (k, x) not in _LATER}
         )
@@ -290,47 +359,49 @@ class PrivacyPlan:
         return *filter(None, [self.factor]), *self.discovery, *score
 
     @property
-    def _beside(self) -> tuple[Releases, ...]:
-        return *self._others, *self.earlier.releases
+    def _count(self) -> tuple[Releases, ...]:
+        return (self.counted.release,) if self.counted else ()
+
+    @property
+    def _before(self) -> tuple[Releases, ...]:
+        return *self._count, *self.earlier.releases
 
     def _selecting(
-        self, trials: float, epsilon: float | None, factor_releases: int, columns: float
+        self, trials: float, epsilon: float | None, factor_releases: int, discovery: Demand | None
     ) -> "PrivacyPlan":
-        if epsilon is None or self.earlier.releases:
-            raise UsageError("a selection needs an epsilon of its own, and no earlier run")
-        selection, each = Selection.create(trials, epsilon, self.delta)
+        if epsilon is None:
+            raise UsageError("a selection needs an epsilon")
+        selection, each = Selection.create(trials, self._left_of(epsilon), self.delta)
         # Each trial has thresholds of its own, and their chances to fail add up.
-        alone = replace(self, delta=self.delta / trials)._reserving(each, factor_releases, columns)
+        alone = replace(self, delta=self.delta / trials)._reserving(
+            each, factor_releases, discovery
+        )
         plan = replace(alone, delta=self.delta, selection=selection)
 
         def releases_at(noise: float) -> tuple[Releases, ...]:
             return self.mechanism.releases(noise, self.schedule, self.schedule.steps), *plan._others
 
-        return replace(plan, noise_multiplier=selection.calibrate(epsilon, self.delta, releases_at))
+        noise = selection.calibrate(epsilon, self.delta, releases_at, self._before)
+        return replace(plan, noise_multiplier=noise)
 
     def _left_of(self, epsilon: float) -> float:
         """Roughly, as Gaussian releases add up in squares."""
-        if (before := self.spent(0).epsilon) > 0.99 * epsilon:
+        before = compose(self.earlier.releases, self.delta, self.accountant).epsilon
+        left = epsilon - pure_epsilon(self._count)
+        if before > 0.99 * left:
             raise UsageError(
-                f"epsilon={epsilon:g} covers the earlier runs on this data too, which spent "
-                f"{format_epsilon(before)}. Raise epsilon."
+                f"epsilon={epsilon:g} covers the earlier runs on this data too, whose weights or "
+                f"roles this one uses, and those cost {format_epsilon(before)}. Raise epsilon, or "
+                "leave them out."
             )
-        return math.sqrt(epsilon**2 - before**2) if before else epsilon
+        return math.sqrt(left**2 - before**2) if before else left
 
-    def _reserving(self, epsilon: float, factor_releases: int, columns: float) -> "PrivacyPlan":
-        plan = replace(self, factor=self._factor(epsilon, factor_releases))
-        if not columns:
-            return plan
-        whole = 0.0 if math.isinf(epsilon) else calibrate(epsilon, 1.0, 1, self.delta)
-        threshold = 6 * whole * math.sqrt(columns / _ROUNDS[0])  # if it had the whole budget
-        least, most = _DISCOVERY_SHARES
-        share = min(most, max(least, (30 * threshold / self.schedule.dataset_size) ** 2))
-        first, second = (
-            Releases(float(f"{whole / (share * x) ** 0.5:.3g}"), 1.0, 1) for x in _ROUNDS
-        )
-        return replace(
-            plan, discovery=(replace(first, failure=_DISCOVERY_DELTA * self.delta), second)
-        )
+    def _reserving(
+        self, epsilon: float, factor_releases: int, discovery: Demand | None
+    ) -> "PrivacyPlan":
+        units = self.schedule.dataset_size
+        rounds = discovery.reserved(epsilon, self.delta, units) if discovery else ()
+        return replace(self, factor=self._factor(epsilon, factor_releases), discovery=rounds)
 
     def _factor(self, epsilon: float, count: int) -> Releases | None:
         if not count:

@@ -69,6 +69,12 @@ class Schedule:
         """Write the sampling rate exactly."""
         return f"{self.batch_size} / {self.dataset_size}"
 
+    def over(self, units: int) -> "Schedule":
+        """Keep the rate for the exact number of units, where `dataset_size` is a noisy one."""
+        if units == self.dataset_size:
+            return self
+        return RoundSchedule(units, min(units, self.batch_size), self.steps, self.rate)
+
     def sampler(self, streams: Streams) -> PoissonSampler:
         """Make a Poisson sampler at this schedule's rate."""
         return PoissonSampler(self.dataset_size, self.rate, streams)

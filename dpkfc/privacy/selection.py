@@ -45,11 +45,15 @@ class Selection:
         return replace(Releases.of_event(event, 1.0, 1), failure=failure)
 
     def calibrate(
-        self, epsilon: float, delta: float, releases_at: Callable[[float], Sequence[Releases]]
+        self,
+        epsilon: float,
+        delta: float,
+        releases_at: Callable[[float], Sequence[Releases]],
+        beside: tuple[Releases, ...] = (),
     ) -> float:
         """Find the least noise multiplier at which the whole selection meets `epsilon`."""
 
         def spent(noise: float) -> float:
-            return compose((self.best_of(releases_at(noise)),), delta, "rdp").epsilon
+            return compose((self.best_of(releases_at(noise)), *beside), delta, "rdp").epsilon
 
         return least_noise(spent, epsilon, 1 + 8 / epsilon, "rdp", 1e-4)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dpkfc.escape import markdown
+from dpkfc.privacy import risk
 from dpkfc.privacy.guarantee import Guarantee
 from dpkfc.privacy.rounding import format_epsilon
 
@@ -80,19 +81,24 @@ def statement(
         releases.append(
             f"| The preconditioner, from {probes} and what is already released | none |"
         )
-    public = f"the number of {unit}s, the shape of the inputs, stated classes, the starting weights"
+    if scores := guarantee.held_out:
+        releases.append(
+            "| The scores on held-out rows, from counts of sensitivity 1 with Gaussian noise of "
+            f"{scores.noise_multiplier:g} | none more, as those are other {unit}s |"
+        )
+    public = "the options, any headings, the shape of the inputs and the starting weights"
+    if not guarantee.is_counted:
+        public = f"the number of {unit}s, {public}"
     if words:
         public += f", and `{words}`, on which the words were weighted"
     not_covered = [
-        "Tuning outside this selection."
-        if guarantee.selection
-        else "Tuning. Choosing settings by their results on this data is not charged.",
+        "Whatever was learnt from this data without noise and then stated, such as a range, or a "
+        "setting that was chosen by exact scores.",
         "Other runs on the same data, those of a sweep and reruns included. Their costs add up"
         + (", and epsilon_total has the release runs so far." if has_ledger else "."),
-        "Held-out rows, and every metric computed on them.",
-        "Whatever pretrained weights were trained on, and a frozen backbone's cached features.",
+        "Whatever any pretrained weights were trained on.",
         _SEVERAL_UNITS[unit],
-        "The run id and the data fingerprint, which are hashes of the data, and timings and logs.",
+        "What stays with the data: exact scores, warnings, logs, timings, caches and the run id.",
         *unprotected,
     ]
     randomness = (
@@ -119,6 +125,11 @@ The weights and checkpoints of this run are differentially private with \
 | Sampler | {guarantee.sampler} |
 | Accountant | {accountant} |
 | Taken as public | {public} |
+| For changing one {unit} | epsilon {format_epsilon(guarantee.epsilon_of_change)} |
+
+## What an attacker can do
+
+{attack_section(guarantee.trade_off, unit)}
 
 ## Releases
 
@@ -132,6 +143,15 @@ The weights and checkpoints of this run are differentially private with \
 """
 
 
+def attack_section(curve: risk.Curve, unit: str) -> str:
+    """Say in Markdown how many members any test can find, and plot that."""
+    return (
+        f"Someone who knows all the other data may test whether one {unit} was in it. The best "
+        f"test finds at most this share of members: {risk.describe(curve)}.\n\n"
+        f"```\n{risk.plotted(curve)}\n```"
+    )
+
+
 def with_subject(text: str, result: Mapping[str, Any], total: object) -> str:
     """End a statement with what it is about, in place of any such section that it has.
 
@@ -143,6 +163,8 @@ def with_subject(text: str, result: Mapping[str, Any], total: object) -> str:
         "Date of training (UTC)": subject.get("date"),
         "Version of dpkfc": result.get("dpkfc_version"),
         "SHA-256 of `model.safetensors`": result.get("weights_sha256") or "none yet",
+        "Rows trained on, with noise": subject.get("noisy_rows"),
+        "Users trained on, with noise": subject.get("noisy_users"),
         "Rows trained on": subject.get("trained_rows"),
         "Rows held out": subject.get("held_out_rows"),
         "Users trained on": subject.get("trained_users"),

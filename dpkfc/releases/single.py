@@ -34,8 +34,8 @@ class FilledOnce(nn.Module, ABC):
         """Do the work that needs no data."""
 
     @abstractmethod
-    def fill(self, inputs: Tensor, targets: Tensor, noise: float, noisy: NoisySum) -> None:
-        """Fill the model from one row of each unit, at this noise multiplier."""
+    def fill(self, inputs: Tensor, targets: Tensor, plan: PrivacyPlan, noisy: NoisySum) -> None:
+        """Fill the model from one row of each unit."""
 
 
 class SingleRelease(Release):
@@ -67,10 +67,12 @@ class SingleRelease(Release):
         self, fetch: Fetch, before_step: Hook = lambda: None, after_step: Hook = lambda: None
     ) -> None:
         if not self.spending.steps_taken:
-            inputs, targets = map(torch.as_tensor, fetch(self.spending.rows()))
+            everyone, spending = torch.arange(self.plan.exact_units), self.spending
+            rows = spending.roster.rows(everyone, 0, spending.ranks)
+            inputs, targets = map(torch.as_tensor, fetch(rows))
             before_step()
             noisy = self.plan.gradient_sum(self.spending.streams)
-            self.model.fill(inputs, targets, self.plan.noise_multiplier, noisy)
+            self.model.fill(inputs, targets, self.plan, noisy)
             self.spending.steps_taken = 1
             after_step()
 

@@ -1,4 +1,4 @@
-"""The model card of an exported model. It has no figure from held-out rows."""
+"""The model card of an exported model. Its scores on held-out rows are noisy ones."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,7 +8,9 @@ from dpkfc.data.spelling import date_of, listing
 from dpkfc.data.tables.columns import Categories, Range
 from dpkfc.data.tables.encoding import table_of
 from dpkfc.escape import markdown
+from dpkfc.evaluation.noisy import in_words
 from dpkfc.privacy.rounding import format_epsilon
+from dpkfc.privacy.statement import attack_section
 
 
 def model_card(schema: Schema, about: Mapping[str, Any]) -> str:
@@ -24,14 +26,18 @@ def model_card(schema: Schema, about: Mapping[str, Any]) -> str:
         output = f"the number {listing(schema.source.labels)}, which it has learnt {ends}"
     elif schema.objective == "next_token":
         output = "the next token of a text"
-    promise = "**It has no privacy guarantee, so it must not be shared if its data is sensitive.**"
+    risks, promise = (
+        "",
+        "**It has no privacy guarantee, so it must not be shared if its data is sensitive.**",
+    )
     if about["epsilon"] is not None and about["secure_noise"]:
         unit = "user, with all of their rows" if about.get("unit") == "user" else "training row"
         promise = (
             f"It is differentially private for each {unit}, with epsilon "
             f"{format_epsilon(about['epsilon'])} at delta {about['delta']:g}. That leaves out "
-            "other runs on the data, even one that found its columns' ranges and categories."
+            "other runs on the data."
         )
+        risks = _risks(about)
     if schema.objective == "density":
         return f"""# A generator of {markdown(about["data"])}
 
@@ -44,7 +50,7 @@ dpkfc task=sample task.model=THIS_FOLDER task.sets=4 task.output=sets
 
 In Python, `dpkfc.load("THIS_FOLDER").sample()` gives a data frame. Synthetic rows keep only the
 patterns that the model has learnt, so do not take a test's p-value on them at face value.
-"""
+{risks}"""
     inputs = "\n".join(f"- {markdown(line)}" for line in _inputs(schema))
     return f"""# A model of {markdown(about["data"])}
 
@@ -55,6 +61,10 @@ It was trained with dpkfc. {promise} [The privacy statement](privacy.md) says wh
 
 {inputs}
 
+## How well it predicts
+
+{_scores(about)}
+{risks}
 ## How to use it
 
 ```
@@ -66,10 +76,31 @@ In Python, `dpkfc.load("THIS_FOLDER")` gives an object with {methods}.
 
 ## Limits
 
-This card gives no accuracy, because scores on the held-out rows are not private. Evaluate the model
-on your own labelled data before you rely on it. The noise that protects the training data hides
-small groups most, so check the groups that matter to you.
+Evaluate the model on your own labelled data before you rely on it. The noise that protects the
+training data hides small groups most, so check the groups that matter to you.
 """
+
+
+def _scores(about: Mapping[str, Any]) -> str:
+    if not (scores := about.get("noisy_scores")):
+        return "The run has no private scores: it held out too few rows, or did not pay for any."
+    rows = "".join(f"\n| {name} | {x} |" for name, x in in_words(scores).items())
+    whose = "one row of each held-out user" if about["unit"] == "user" else "held-out rows"
+    return (
+        f"These scores are from {whose}, with noise, and may be published with the model. Each 95% "
+        f"interval allows for that noise and for the choice of rows.\n\n| | |\n|---|---|{rows}"
+    )
+
+
+def _risks(about: Mapping[str, Any]) -> str:
+    if not (curve := about.get("attack_curve")):
+        return ""
+    unit = "user" if about["unit"] == "user" else "row"
+    return (
+        f"\n## What an attacker can do\n\n{attack_section(curve, unit)}\n\nFor changing one "
+        f"{unit}, which is what hides an attribute of someone who is known to be in the data, "
+        f"epsilon is {format_epsilon(about['epsilon_of_change'])}.\n"
+    )
 
 
 def _inputs(schema: Schema) -> Iterator[str]:

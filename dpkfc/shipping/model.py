@@ -77,8 +77,8 @@ class Model:
     def sample(self, rows: int | None = None, seed: int = 0, draw: int | None = None) -> Any:
         """Draw a synthetic table from a generator as a data frame, at no cost in privacy.
 
-        By default it has as many rows as the real one. Sets with the same `draw` come from the
-        same draw of the generator's posterior.
+        By default it has about as many rows as the real one. Sets with the same `draw` come from
+        the same draw of the generator's posterior.
         """
         import pandas as pd
 

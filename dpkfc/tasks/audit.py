@@ -104,7 +104,7 @@ def _run(config: Config, folder: Path, confidence: float) -> Record:
         finding: Finding = registry.audits.build(config.audit, target)
         tables = ({"checks": _checks(finding)} if finding.checks else {}) | finding.tables
         measured = next(iter(tables.values()))
-        record = _record(config, finding, measured, confidence)
+        record = _record(config, finding, measured, confidence, target.delta)
         claimed = "none" if record.epsilon_claimed is None else f"{record.epsilon_claimed:.3g}"
         outcome = (
             f"epsilon claimed: {claimed}; at least {record.epsilon_lower_bound:.3g} "
@@ -136,7 +136,9 @@ def _checks(finding: Finding) -> Rows:
     ]
 
 
-def _record(config: Config, finding: Finding, measured: Rows, confidence: float) -> Record:
+def _record(
+    config: Config, finding: Finding, measured: Rows, confidence: float, delta: float
+) -> Record:
     reasons = finding.refutations()
     return Record(
         audit=config.audit.name,
@@ -145,7 +147,7 @@ def _record(config: Config, finding: Finding, measured: Rows, confidence: float)
         method=config.method.name,
         seed=config.seed,
         epsilon_claimed=finding.epsilon_claimed,
-        delta=config.delta,
+        delta=delta,
         epsilon_lower_bound=finding.bound(1 - confidence),
         confidence=confidence,
         refuted=bool(reasons),

@@ -1,9 +1,13 @@
 """A config's run, as the target of an audit."""
 
+import io
 import tempfile
+import warnings
 from collections.abc import Sequence
+from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import safetensors.torch
@@ -14,11 +18,13 @@ from dpkfc import registry
 from dpkfc.audit.target import Target
 from dpkfc.data import Split
 from dpkfc.data.edits import Edit
+from dpkfc.data.schema import Schema
 from dpkfc.data.source import Source
 from dpkfc.data.storage import locate
 from dpkfc.data.tables.columns import Range
 from dpkfc.data.tables.encoding import table_of
 from dpkfc.data.tables.ids import Ids
+from dpkfc.data.tables.roles import FILE as ROLES
 from dpkfc.data.tables.rows import TableFile
 from dpkfc.engine.batches import Fetch, LossFn, fetched, forward, logits_of, to_device
 from dpkfc.engine.independence import evaluating
@@ -30,16 +36,20 @@ from dpkfc.experiment.assembly.discovery import as_trained
 from dpkfc.experiment.assembly.finding import find
 from dpkfc.experiment.assembly.methods import build_source
 from dpkfc.experiment.assembly.objective import build_loss, evaluator_of, objective_of
+from dpkfc.experiment.assembly.plan import delta_of
 from dpkfc.experiment.assembly.reading import read
 from dpkfc.experiment.assembly.training import build_training
 from dpkfc.experiment.config.schema import Config
 from dpkfc.experiment.runs.audit_record import FOLDER
 from dpkfc.experiment.runs.checkpoint import WEIGHTS, load_checkpoint
+from dpkfc.experiment.runs.tracker import mode_of
 from dpkfc.models.trainable import without_adapters
 from dpkfc.options import Component
 from dpkfc.precondition.probes import ProbeSource
 from dpkfc.privacy.streams import Streams
+from dpkfc.tasks.export import export
 from dpkfc.tasks.rounds import PlannedRun, run_round, runs_here
+from dpkfc.tasks.synthesize import sample
 from dpkfc.tasks.train import set_aside
 from dpkfc.training.steps import Training
 
@@ -53,14 +63,15 @@ class AuditedRun(Target):
 
     def __init__(self, config: Config, device: torch.device) -> None:
         self._config, self.device, self.data = config, device, (inputs := read(config)).data
-        self.seed, self.delta, self.release = config.seed, config.delta, config.release
+        self.seed, self.release = config.seed, config.release
+        self.delta = delta_of(config, self.data.train.units)
         self.batch_size = None if config.batch_size == "auto" else config.batch_size
         self.home = config.sweep_folder / FOLDER / "models"
         if config.audit.name == "mechanism":  # its weights have to stand still
             config = config.model_copy(update={"averaging": 0.0})
-        self._assembly, self.objective = assemble(config, inputs, device), objective_of(self.data)
         if config.audit.name == "file":  # it trains ordinary runs, and reads only their folders
             return
+        self._assembly, self.objective = assemble(config, inputs, device), objective_of(self.data)
         if not self._assembly.release.moves_weights:
             raise UsageError(f"model={config.model.name} is audited from its file. Use audit=file.")
         self.training = self._assembly.training
@@ -84,7 +95,7 @@ class AuditedRun(Target):
         data = self._assembly.prepare()
         return data.fetcher(data.train, self.device)
 
-    def table(self) -> tuple[list[dict[str, object]], list[int]]:
+    def table(self, user: str | None) -> tuple[list[dict[str, object]], list[int]]:
         if self._config.dataset.name != "csv":
             raise UsageError("audit=file removes a row from a table. Use it with dataset=csv.")
         options = dict(registry.datasets.options(self._config.dataset))
@@ -92,15 +103,23 @@ class AuditedRun(Target):
         path = locate(options["path"], folder=None)
         source = Source(header=header, decimal=options["decimal"])
         rows: list[dict[str, object]] = []
-        file, user = TableFile(path, source, (), options["encoding"], options["quotes"]), None
+        user, ids = user or options["user"], None
+        file = TableFile(
+            path, source, [user] if user else (), options["encoding"], options["quotes"]
+        )
         for chunk in file.chunks():
-            if options["user"]:
-                (user := user or Ids(chunk.name_of(options["user"]), file.problems)).add(chunk)
+            if user:
+                (ids := ids or Ids(chunk.name_of(user), file.problems)).add(chunk)
             columns = {name: x.texts.take(x.codes) for name, x in chunk.columns.items()}
             rows += pa.table(columns).to_pylist()
-        return rows, user.keys().tolist() if user else [*range(len(rows))]
+        if file.uneven:  # which keys a record has is part of it
+            rows = [{k: x for k, x in row.items() if x or k not in file.uneven} for row in rows]
+        return rows, ids.keys().tolist() if ids else [*range(len(rows))]
 
     def model(self, role: str, edit: Edit | None, path: Path | None = None) -> PlannedRun:
+        return PlannedRun.of(self._config_of(role, edit, path))
+
+    def _config_of(self, role: str, edit: Edit | None, path: Path | None) -> Config:
         config = self._config
         changes = {
             "task": Component(name="train"),
@@ -114,7 +133,49 @@ class AuditedRun(Target):
             "rerun": False,
             "wandb": config.wandb.model_copy(update={"mode": "disabled"}),
         }
-        return PlannedRun.of(config.model_copy(update=changes))
+        return config.model_copy(update=changes)
+
+    def releases(
+        self, runs: Sequence[tuple[str, Path]], roles_epsilon: float | None
+    ) -> list[PlannedRun]:
+        config = self._config
+        has_noise = config.method.private and config.noise_multiplier != 0
+        changes = {
+            "release": has_noise and not config.method.is_oracle,
+            "ledger_root": str(self.home / "_ledger"),
+            "wandb": config.wandb.model_copy(
+                update={"mode": "disabled" if mode_of(config.wandb) == "disabled" else "offline"}
+            ),
+        }
+
+        def planned(role: str, path: Path, roles: Path | None = None, **others: Any) -> PlannedRun:
+            own = self._config_of(role, None, path)
+            apart = {"budget": None, "ledger": None} | ({"roles": str(roles)} if roles else {})
+            dataset = own.dataset.model_copy(update=apart)
+            return PlannedRun.of(own.model_copy(update=changes | others | {"dataset": dataset}))
+
+        if roles_epsilon is None:
+            return [planned(role, path) for role, path in runs]
+        budget = {"epsilon": roles_epsilon, "noise_multiplier": None}
+        self.train(finders := [planned(f"{role}/roles", path, **budget) for role, path in runs])
+        return [planned(*run, x.folder.path / ROLES) for run, x in zip(runs, finders, strict=True)]
+
+    def shared(self, model: PlannedRun) -> dict[str, bytes]:
+        folder, config = model.folder.path, model.config
+        with tempfile.TemporaryDirectory() as name, redirect_stdout(io.StringIO()):
+            home = Path(name)
+            with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+                export(config, model=folder, output=home / "export", allow_seeded=True)
+                if Schema.load(folder).objective == "density":
+                    sample(config, model=home / "export", output=home / "sets")
+            paths = (path for path in home.rglob("*") if path.is_file())
+            files = {path.relative_to(home).as_posix(): path.read_bytes() for path in paths}
+        weights = files[f"export/{WEIGHTS}"]
+        files[f"export/{WEIGHTS}"] = weights[: 8 + int.from_bytes(weights[:8], "little")]
+        sent = (
+            x for pattern in ("*.wandb", "files/*") for x in folder.glob(f"wandb/*run-2*/{pattern}")
+        )
+        return files | {"W&B": b"\n".join(x.read_bytes() for x in sorted(sent) if x.is_file())}
 
     def train(self, models: Sequence[PlannedRun]) -> None:
         if self._config.rerun:

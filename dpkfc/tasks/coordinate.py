@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 from pydantic import PositiveInt, TypeAdapter, ValidationError
 from torch import nn
 
+from dpkfc import migrations
 from dpkfc.data import Data, Split
 from dpkfc.data.schema import Schema
 from dpkfc.data.spelling import listing
@@ -22,14 +23,18 @@ from dpkfc.experiment.assembly.devices import choose_device
 from dpkfc.experiment.assembly.finding import as_stored
 from dpkfc.experiment.assembly.plan import user_level
 from dpkfc.experiment.assembly.reading import Inputs, named_public, read, reads_public
-from dpkfc.experiment.assembly.record import describe, initial_result, statement_of, tracked_run
-from dpkfc.experiment.assembly.sites import OUR_VERSION, hash_of, terms_of
+from dpkfc.experiment.assembly.record import (
+    describe,
+    initial_result,
+    recorder_of,
+    statement_of,
+)
+from dpkfc.experiment.assembly.sites import hash_of, terms_of
 from dpkfc.experiment.assembly.training import require_guarantee
 from dpkfc.experiment.config.identity import Fingerprints
 from dpkfc.experiment.config.schema import Config
 from dpkfc.experiment.runs.checkpoint import LATEST
 from dpkfc.experiment.runs.folder import RunFolder, require_writable
-from dpkfc.experiment.runs.recorder import Recorder
 from dpkfc.experiment.runs.session import Session
 from dpkfc.experiment.runs.signals import interrupted_by_signals
 from dpkfc.files import read_versioned, write_json
@@ -42,8 +47,9 @@ from dpkfc.releases.federated.wire import Letter, packed
 from dpkfc.tasks.train import claim, is_complete, scorer_of
 from dpkfc.terminal import warn
 
-VERSION = 1
+VERSION = 2
 FILE = "sites.json"
+_Reply = TypeVar("_Reply", bound=Node)
 
 
 @tasks.register("coordinate")
@@ -93,6 +99,9 @@ def _without_files(config: Config, sites: int) -> Config:
 
 class _Hello(Node):
     terms: dict[str, Any]
+
+
+class _Count(Node):
     units: PositiveInt
 
 
@@ -103,17 +112,21 @@ class _Remote(Federation):
         self._link, path = link, folder.path / FILE
         if not path.exists():
             replies = link.exchange(Letter("hello").encoded(), names, patient=True)
-            agreed = _agreed(terms_of(config), {name: replies[name] for name in names})
-            if config.dataset.user_column and agreed["terms"]["unit"] != "user":
+            terms = _agreed(terms_of(config), {x: _read(_Hello, x, replies[x]) for x in names})
+            if config.dataset.user_column and terms["unit"] != "user":
                 raise UsageError(
                     "dataset.user is set here, and the sites protect only rows. Give all the same "
                     "study file, and start again. Nothing is spent."
                 )
+            request = Letter("count", {"terms": hash_of(terms)}).encoded()
+            replies = link.exchange(request, names, patient=True)
+            units = {name: _read(_Count, name, replies[name]).units for name in names}
             folder.create()
-            write_json(path, {"format_version": VERSION} | agreed)
+            write_json(path, {"format_version": VERSION, "terms": terms, "units": units})
         agreed = read_versioned(path, VERSION)
         # A study goes on after an upgrade, once its sites have made it too.
-        self._terms, self._units = agreed["terms"] | OUR_VERSION, agreed["units"]
+        self._terms, self._units = agreed["terms"] | terms_of(config), agreed["units"]
+        self.are_counted = config.is_sensitive and not migrations.predates_the_count(path)
         level = user_level(config, self._terms["unit"] == "user")
         group = level.rows if level and level.sampling == "examples" else 1
         self.terms, rate = hash_of(self._terms), config.sites.rate
@@ -149,15 +162,14 @@ class _Remote(Federation):
         return replace(data, train=rows)
 
 
-def _agreed(own: Mapping[str, Any], replies: Mapping[str, bytes]) -> dict[str, Any]:
-    hellos = {}
-    for name, reply in replies.items():
-        try:
-            hellos[name] = _Hello(**Letter.decoded(reply).values)
-        except (ValidationError, TypeError):
-            raise UsageError(
-                f"site {name} has another version of dpkfc. Install one on all."
-            ) from None
+def _read(kind: type[_Reply], name: str, reply: bytes) -> _Reply:
+    try:
+        return kind(**Letter.decoded(reply).values)
+    except (ValidationError, TypeError):
+        raise UsageError(f"site {name} has another version of dpkfc. Install one on all.") from None
+
+
+def _agreed(own: Mapping[str, Any], hellos: Mapping[str, _Hello]) -> dict[str, Any]:
     first, model = next(iter(hellos.items()))
     expected = dict(own) | {key: model.terms.get(key) for key in ("schema", "unit")}
     ours = flatten(expected)
@@ -170,7 +182,7 @@ def _agreed(own: Mapping[str, Any], replies: Mapping[str, bytes]) -> dict[str, A
                 f"site {name} differs from {whose} in {key}: it has {values[0]}, and not "
                 f"{values[1]}. Give all the same study file, and start again. Nothing is spent."
             )
-    return {"terms": expected, "units": {name: hello.units for name, hello in hellos.items()}}
+    return expected
 
 
 def _train(config: Config, sites: _Remote, folder: RunFolder, result: dict[str, Any]) -> None:
@@ -178,7 +190,8 @@ def _train(config: Config, sites: _Remote, folder: RunFolder, result: dict[str, 
     if reads_public(config):
         public = read(config).data.public if config.public_share else named_public(config)
         data = replace(data, public=public)
-    assembly = assemble(config, Inputs(data, data), choose_device(config), federation=sites)
+    inputs = Inputs(data, data, pays=sites.are_counted)
+    assembly = assemble(config, inputs, choose_device(config), federation=sites)
     if not (folder.path / LATEST).exists():
         assembly.warm_up()
 
@@ -186,5 +199,5 @@ def _train(config: Config, sites: _Remote, folder: RunFolder, result: dict[str, 
         return describe(config, assembly, folder, statement_of(config, plan))
 
     # Waiting for sites can take long, so a signal stops it at once. Each round is saved already.
-    with (recorder := Recorder(folder, result, tracked_run(config), opening)):
+    with (recorder := recorder_of(config, folder, result, opening)):
         Session(assembly.release, scorer_of(assembly, data), recorder, set()).run(assembly.model)

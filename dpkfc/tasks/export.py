@@ -12,6 +12,7 @@ from dpkfc.errors import UsageError
 from dpkfc.experiment.assembly.accounts import ledger_of
 from dpkfc.experiment.assembly.reading import read
 from dpkfc.experiment.assembly.record import label_exposure
+from dpkfc.experiment.assembly.refusals import TUNED, UNLOADABLE
 from dpkfc.experiment.config.builders import load_builders
 from dpkfc.experiment.config.schema import Config
 from dpkfc.experiment.config.targets import is_target
@@ -23,6 +24,8 @@ from dpkfc.privacy.statement import with_subject
 from dpkfc.registry import option, tasks
 from dpkfc.shipping.model import finished_result, parts_of_run
 from dpkfc.terminal import warn
+
+_IN_THE_CARD = ("unit", "attack_curve", "epsilon_of_change", "noisy_scores")
 
 
 @tasks.register("export")
@@ -37,11 +40,7 @@ def export(
     result, trained = finished_result(model), validate(Config, RunFolder(model).config())
     load_builders(flatten(trained.model_dump()))
     if is_target("model", trained.model.name):
-        raise UsageError(
-            "a model that a _target_ builds cannot be exported, since loading it would run "
-            "whatever "
-            "code the folder names. Register a builder for it, as docs/extending.md shows."
-        )
+        raise UsageError(UNLOADABLE)
     if (model / schemas.FILE).exists():
         schema = Schema.load(model)
     else:
@@ -66,7 +65,8 @@ def export(
         print(f"would export to {output}")
         return
     data = result.get("subject", {}).get("data", result["dataset"])
-    replace(parts, statement=statement).export(output, {"data": data, "unit": result.get("unit")})
+    about = {key: result.get(key) for key in _IN_THE_CARD}
+    replace(parts, statement=statement).export(output, {"data": data} | about)
     print(f"exported to {output}: {', '.join(sorted(path.name for path in output.iterdir()))}")
 
 
@@ -79,6 +79,8 @@ def _why_unprotected(trained: Config, result: dict[str, Any]) -> str | None:
     held_out = trained.validation or trained.public_share or not options.get("test_path")
     if migrations.predates_the_ledger(result) and held_out and not trained.dataset.is_benchmark:
         return migrations.BY_POSITION
+    if trained.trial and not trained.dataset.is_benchmark:
+        return f"is a trial of a search. The best {TUNED}"
     if result.get("has_lone_label"):
         return (
             "has a class that one row alone holds, and so gives that row away. State "

@@ -1,16 +1,16 @@
 """task=ledger."""
 
-import numpy as np
-
 from dpkfc.data.overlap import place_of_file
 from dpkfc.data.source import Source
 from dpkfc.data.storage import locate
-from dpkfc.data.tables.reader import marks_of
+from dpkfc.data.tables.marks import TableMarks
 from dpkfc.data.tables.rows import TableFile
 from dpkfc.experiment.assembly.accounts import ledger_of, subject_of
 from dpkfc.experiment.assembly.reading import read
 from dpkfc.experiment.config.schema import Config
-from dpkfc.privacy.ledger.account import Account
+from dpkfc.privacy import risk
+from dpkfc.privacy.ledger.account import Account, Entry
+from dpkfc.privacy.ledger.marks import Marks
 from dpkfc.privacy.ledger.store import Subject
 from dpkfc.privacy.rounding import format_epsilon
 from dpkfc.registry import tasks
@@ -33,24 +33,31 @@ def ledger(config: Config) -> None:
 def _subject(config: Config) -> Subject:
     """A name needs no file, and a table needs no roles."""
     dataset, options = config.dataset, config.dataset.model_extra or {}
-    if dataset.ledger:
-        return Subject("", "", np.zeros(0, np.uint64), dataset.ledger)
+    if dataset.ledger and "path" not in options:
+        return Subject("", "", account=dataset.ledger)
     if dataset.name != "csv" or "label" in options or "path" not in options:
         return subject_of(config, read(config, public=False).source)
-    path = str(options["path"])
+    file, marks = locate(str(options["path"]), folder=None), TableMarks()
     reading = {key: options[key] for key in ("encoding", "quotes") if key in options}
     source = Source(header=options.get("columns"), decimal=options.get("decimal"))
-    chunks = TableFile(locate(path, folder=None), source, **reading).chunks()
-    marks = np.concatenate([*map(marks_of, chunks)])
-    return Subject(*place_of_file(path), np.unique(marks))
+    for chunk in TableFile(file, source, **reading).chunks():
+        marks.add(chunk)
+    known = *place_of_file(str(file)), Marks.of(marks.groups()), dataset.ledger
+    return Subject(*known, file=file.resolve(), is_unrelated=dataset.unrelated)
 
 
 def _show(account: Account) -> None:
-    entries = account.entries
+    def found(entry: Entry) -> str:
+        curve = risk.trade_off(entry.releases, entry.delta, "pld")
+        return risk.percent(risk.attack_tpr(curve)["0.01"])
+
     rows = (
-        (x.date, format_epsilon(x.epsilon), f"{x.delta:g}", x.folder or x.run_id) for x in entries
+        (x.date, format_epsilon(x.epsilon), f"{x.delta:g}", found(x), x.folder or x.run_id)
+        for x in account.entries
     )
-    print_table(("reserved (UTC)", "epsilon", "delta", "run"), rows)
-    print(f"\nepsilon_total: {account.total()}")
+    print_table(("reserved (UTC)", "epsilon", "delta", "attack_tpr at 1%", "run"), rows)
+    curve = account.trade_off()
+    print(f"\n{risk.plotted(curve)}\n\nattack_tpr of all runs: {risk.describe(curve)}")
+    print(f"epsilon_total: {account.total()}")
     if account.budget is not None:
         print(account.describe_room(account.entries[-1:]))

@@ -13,6 +13,7 @@ from dpkfc.escape import plain
 from dpkfc.experiment.assembly.assemble import assemble
 from dpkfc.experiment.assembly.charging import preview
 from dpkfc.experiment.assembly.devices import CPU, check_device_name, choose_device
+from dpkfc.experiment.assembly.discovery import rehearsed
 from dpkfc.experiment.assembly.finding import find, require_resumable
 from dpkfc.experiment.assembly.plugins import warn_of_changed_code
 from dpkfc.experiment.config.compose import KEYS, typed_overrides
@@ -105,7 +106,7 @@ def validated(configs: Sequence[Config]) -> dict[str, Config]:
             runs.setdefault(run.folder.path.name, run.config)
             if (kind := repr(settings(run.config) | {"seed": None})) not in built:
                 built.add(kind)
-                assemble(run.config, run.inputs, CPU)
+                assemble(run.settled, rehearsed(run), CPU, run.plan)
         except UsageError as error:
             problems.setdefault(str(error), label(config))
     if problems:

@@ -15,12 +15,13 @@ from dpkfc.data.spelling import column_name
 from dpkfc.errors import RunsFailedError, UsageError
 from dpkfc.experiment.assembly.accounts import ledger_of
 from dpkfc.experiment.assembly.charging import claim_of, preview
+from dpkfc.experiment.assembly.discovery import with_count
 from dpkfc.experiment.assembly.finding import Run, digest_of, find, require_same_defaults
-from dpkfc.experiment.assembly.plan import build_plan
 from dpkfc.experiment.assembly.reading import read
 from dpkfc.experiment.assembly.record import warn_of_exposure
 from dpkfc.experiment.config.compose import Point, varied
 from dpkfc.experiment.config.schema import Config
+from dpkfc.experiment.runs.findings import Findings
 from dpkfc.experiment.runs.folder import RunFolder, require_writable
 from dpkfc.experiment.runs.progress import WIDTH, no_better_than_a_constant, summary
 from dpkfc.experiment.tuning.space import Space
@@ -34,7 +35,7 @@ from dpkfc.tasks.rounds import PlannedRun, run_round
 from dpkfc.tasks.search import VALIDATION, space_around
 from dpkfc.terminal import warn
 
-VERSION = 1
+VERSION = 2
 _FILE, _TRIALS = "draw.json", "trials"
 _USUAL = {"lr_factor": [0.25, 4.0]}
 _METRICS = {  # the first is the default
@@ -50,6 +51,7 @@ class _Draw(BaseModel):
 
     reservation: str
     trials: list[Point]
+    findings: Findings = Findings(pays=False)  # the one count, which all trials share
     is_decided: bool = False
 
 
@@ -74,7 +76,8 @@ def select(
     _require_alike(trial, [{"seed": trial.seed + 1}, *ends])
     home = RunFolder(config.sweep_folder / "selections" / digest_of(trial, repr(ranges)))
     whole = replace(find(trial), folder=home)  # the selection, as the ledger sees it
-    plan, is_new = build_plan(trial, whole.inputs), not (home.path / _FILE).exists()
+    plan, is_new = whole.plan, not (home.path / _FILE).exists()
+    assert plan
     if is_new:
         earlier = [*config.sweep_folder.glob("*"), *home.path.parent.glob(f"*/{_TRIALS}/*/*")]
         require_same_defaults(trial, ranges.ranges, earlier)
@@ -91,7 +94,8 @@ def select(
     with private_files(config.release), home.locked():
         home.create()
         if not (home.path / _FILE).exists():
-            _require_alike(trial, (draw := _drawn(trial, ranges, trials)).trials)
+            draw = _drawn(trial, ranges, trials, with_count(whole).findings)
+            _require_alike(trial, draw.trials)
             _save(home, draw)
         draw = _Draw.model_validate(read_versioned(home.path / _FILE, VERSION, _Draw))
         if not draw.is_decided:
@@ -131,7 +135,7 @@ def _require_alike(trial: Config, points: Iterable[Point]) -> None:
     """Raise unless each of these trials reads the same rows, and makes the same releases."""
 
     def cost(config: Config) -> object:
-        run = Run.of(config, read(config))
+        run = Run.of(config, read(config)).knowing(Findings())
         return run.hashes, run.plan and run.plan.own_releases
 
     for point in points:
@@ -143,7 +147,7 @@ def _require_alike(trial: Config, points: Iterable[Point]) -> None:
             )
 
 
-def _drawn(trial: Config, space: Space, mean: float) -> _Draw:
+def _drawn(trial: Config, space: Space, mean: float, findings: Findings) -> _Draw:
     from scipy.stats import poisson
 
     streams = Streams.create(None if trial.release else trial.seed).branch("selection")
@@ -157,7 +161,7 @@ def _drawn(trial: Config, space: Space, mean: float) -> _Draw:
         | {"seed": streams.seed("seed", n) % 2**31}
         for n in range(int(poisson.ppf(uniform("count"), mean)))
     ]
-    return _Draw(reservation=secrets.token_hex(16), trials=points)
+    return _Draw(reservation=secrets.token_hex(16), trials=points, findings=findings)
 
 
 def _run_at(trial: Config, home: RunFolder, point: Point) -> PlannedRun:
@@ -171,6 +175,7 @@ def _decided(trial: Config, home: RunFolder, draw: _Draw) -> _Draw:
         if trial.release and not run.folder.reservation():  # all share the selection's one charge
             with writing(run.folder.path):
                 run.folder.path.mkdir(parents=True, exist_ok=True)
+            draw.findings.save(run.folder)
             run.folder.charge(0, draw.reservation)
     with contextlib.redirect_stderr(io.StringIO()):  # a trial's warnings quote its scores
         have_ended = run_round(runs, in_this_process=True)
@@ -184,7 +189,7 @@ def _decided(trial: Config, home: RunFolder, draw: _Draw) -> _Draw:
     if runs and not scores:
         raise RunsFailedError(f"every trial failed, one of them because {runs[0].error}")
     best = [draw.trials[max(scores, key=scores.__getitem__)]] if scores else []
-    return _Draw(reservation=draw.reservation, trials=best, is_decided=True)
+    return draw.model_copy(update={"trials": best, "is_decided": True})
 
 
 def _conclude(trial: Config, home: RunFolder, draw: _Draw) -> None:
@@ -214,7 +219,7 @@ def _conclude(trial: Config, home: RunFolder, draw: _Draw) -> None:
 def _charge(run: Run, draw: _Draw) -> None:
     """Enter the selection in the ledger, once. A further call points its entry at `run`."""
     if run.config.release:
-        ledger_of(run.config).reserve(claim_of(run, draw.reservation))
+        ledger_of(run.config).reserve(claim_of(run.knowing(draw.findings), draw.reservation))
 
 
 def _save(home: RunFolder, draw: _Draw) -> None:

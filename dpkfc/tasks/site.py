@@ -12,8 +12,9 @@ from dpkfc.errors import UsageError
 from dpkfc.experiment.assembly.assemble import Assembly, assemble
 from dpkfc.experiment.assembly.charging import preview
 from dpkfc.experiment.assembly.devices import choose_device
-from dpkfc.experiment.assembly.finding import find, require_resumable
-from dpkfc.experiment.assembly.record import initial_result, open_record, tracked_run
+from dpkfc.experiment.assembly.discovery import find_out, keep
+from dpkfc.experiment.assembly.finding import Run, find, require_resumable
+from dpkfc.experiment.assembly.record import initial_result, open_record, recorder_of
 from dpkfc.experiment.assembly.sites import hash_of, terms_of
 from dpkfc.experiment.config.schema import Config
 from dpkfc.experiment.runs.folder import require_writable
@@ -44,27 +45,28 @@ def site(
     if is_complete(config, folder, lambda: data):
         return
     require_resumable(run)
-    assembly = assemble(config, run.inputs, choose_device(config), run.plan)
+    run.inputs.require_roles("training across sites")
     if data.labels_unprotected or not Schema.of(data).is_complete:
         raise UsageError("sites need one stated schema. State dataset.classes, and every role.")
+    run = run.knowing(find_out(run))
+    assembly = assemble(run.settled, run.inputs, choose_device(config), run.plan)
     totals = preview([run])
     if config.dry_run:
         print(f"would answer {address}", *totals, sep="\n")
         return
     with private_files(config.release), interrupted_by_signals(), contextlib.ExitStack() as held:
         if claim(config, folder, held, lambda: data):
-            result, opening = (
-                initial_result(config, run.hashes),
-                partial(open_record, run, assembly),
-            )
-            held.enter_context(recorder := Recorder(folder, result, tracked_run(config), opening))
-            flower.serve(address, key, authority, _SiteRun(config, assembly, recorder).answer)
+            opening = partial(open_record, run, assembly)
+            recorder = recorder_of(config, folder, initial_result(config, run.hashes), opening)
+            held.enter_context(recorder)
+            flower.serve(address, key, authority, _SiteRun(run, assembly, recorder).answer)
 
 
 class _SiteRun:
-    """A site as a run of its own. Its ledger is charged when the first round arrives."""
+    """A site as a run of its own. It pays for its count when asked, and then for the rounds."""
 
-    def __init__(self, config: Config, assembly: Assembly, recorder: Recorder) -> None:
+    def __init__(self, run: Run, assembly: Assembly, recorder: Recorder) -> None:
+        self._run, config = run, run.config
         self._assembly, self._recorder, self._training = assembly, recorder, assembly.training
         self._terms, self._has_begun = terms_of(config, assembly.data), False
         data, self._started = assembly.prepare(), time.monotonic()
@@ -81,9 +83,12 @@ class _SiteRun:
         """Reply to one message, and say whether it was the last."""
         letter, training = Letter.decoded(request), self._training
         if letter.kind == "hello":
-            own = {"terms": self._terms, "units": training.schedule.dataset_size}
-            return Letter("hello", own).encoded(), False
+            return Letter("hello", {"terms": self._terms}).encoded(), False
         is_ours = letter.values.get("terms") == self._site.terms
+        if letter.kind == "count" and is_ours:
+            if self._run.inputs.counts:
+                keep(self._run, whole=False)
+            return Letter("count", {"units": training.schedule.dataset_size}).encoded(), False
         if letter.kind == "finish" and is_ours and self._site.load_weights(letter.numbers, 32):
             self._finish()
             return Letter("done").encoded(), True

@@ -22,7 +22,9 @@ from dpkfc.tasks.train import trained
 from dpkfc.terminal import warn
 
 Sets = Annotated[int, option("the number of files", gt=0, le=10_000)]
-Rows = Annotated[int | None, option("of each; null is as many as were read", gt=0, le=50_000_000)]
+Rows = Annotated[
+    int | None, option("of each; null is the noisy count of those trained on", gt=0, le=50_000_000)
+]
 _KEY, _MOST_COMPARED = "task.output", 50_000
 
 

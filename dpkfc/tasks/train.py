@@ -13,11 +13,11 @@ from dpkfc.errors import UsageError
 from dpkfc.experiment.assembly.assemble import Assembly, assemble, build_model
 from dpkfc.experiment.assembly.charging import preview
 from dpkfc.experiment.assembly.devices import CPU, choose_device
-from dpkfc.experiment.assembly.discovery import as_trained, discover
+from dpkfc.experiment.assembly.discovery import as_trained, find_out, keep
 from dpkfc.experiment.assembly.finding import Run, find, require_resumable, was_split_by_position
 from dpkfc.experiment.assembly.objective import evaluator_of
 from dpkfc.experiment.assembly.plugins import warn_of_changed_code
-from dpkfc.experiment.assembly.record import initial_result, open_record, tracked_run
+from dpkfc.experiment.assembly.record import initial_result, open_record, recorder_of
 from dpkfc.experiment.config.schema import Config
 from dpkfc.experiment.runs.checkpoint import (
     LATEST,
@@ -30,7 +30,6 @@ from dpkfc.experiment.runs.folder import FINISHED, RunFolder, require_writable
 from dpkfc.experiment.runs.group import launched_as, process_group
 from dpkfc.experiment.runs.options import SessionOptions
 from dpkfc.experiment.runs.progress import WIDTH, summary
-from dpkfc.experiment.runs.recorder import Recorder
 from dpkfc.experiment.runs.scoring import Scorer
 from dpkfc.experiment.runs.session import Session
 from dpkfc.experiment.runs.signals import deferring_signals
@@ -49,7 +48,7 @@ def train(config: Config) -> None:
 
 
 def carry_out(config: Config, finder: Callable[[Config], Run]) -> Run:
-    """Take a run through its stages: read, plan, discover, charge, fit and record."""
+    """Take a run through its stages: read, count and discover, plan, charge, fit and record."""
     if config.sites.role != "simulation":
         raise UsageError("sites.role is for task=site and task=coordinate to set. Leave it out.")
     device = choose_device(config, launched_as().local_rank)
@@ -70,20 +69,26 @@ def carry_out(config: Config, finder: Callable[[Config], Run]) -> Run:
                 warn(f"this run {migrations.BY_POSITION}.")
             return run
         ranks.from_leader(lambda: require_resumable(run))
-        # Discovery is paid for, so a table without roles is first tried on rows without features.
-        assembly = assemble(config, run.inputs, device, run.plan)
+        run = run.knowing(ranks.from_leader(partial(find_out, run)))
+        if reason := _found_nothing(run):
+            ranks.from_leader(lambda: claim(config, folder, held, form) and keep(run, whole=False))
+            raise UsageError(f"{reason}. Only the count and the discovery are charged.")
+        assembly = assemble(run.settled, run.inputs.with_roles(run.roles), device, run.plan)
         ranks.from_leader(lambda: preview([run]))
         if not ranks.from_leader(lambda: claim(config, folder, held, form)):
             return run
-        if assembly.data.discovery:
-            inputs = run.inputs.with_roles(ranks.from_leader(lambda: discover(run)))
-            assembly = assemble(config, inputs, device, run.plan)
         data = assembly.prepare(resuming=ranks.from_leader((folder.path / LATEST).exists))
         opening, scorer = partial(open_record, run, assembly), scorer_of(assembly, data)
-        recorder = Recorder(folder, result, tracked_run(config), opening) if ranks.leads else None
+        recorder = recorder_of(config, folder, result, opening) if ranks.leads else None
         with deferring_signals() as signals, recorder or contextlib.nullcontext():
             Session(assembly.release, scorer, recorder, signals).run(assembly.model)
     return run
+
+
+def _found_nothing(run: Run) -> str | None:
+    """The noise can hide what a discovery was likely to find."""
+    discovery = run.inputs.discovery
+    return discovery.shortfall(run.roles or {}) if discovery else None
 
 
 def trained(config: Config, *models: str) -> Run:

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from dpkfc.errors import RunsFailedError, UsageError
 from dpkfc.experiment.assembly.charging import preview
 from dpkfc.experiment.assembly.finding import digest_of
+from dpkfc.experiment.assembly.refusals import TUNED
 from dpkfc.experiment.config.compose import folders_of, varied
 from dpkfc.experiment.config.identity import label
 from dpkfc.experiment.config.schema import Config
@@ -47,7 +48,8 @@ def tune(
     ]
     # What the trials that are not yet charged would add, if each cost as much as the first.
     planned = (run for x in searches if x.config.release for run in x.planned(trials))
-    print(CAVEAT, *preview(planned), sep="\n", flush=True)
+    warning = [f"A release is refused if it {TUNED}."] if first.is_sensitive else []
+    print(CAVEAT, *warning, *preview(planned), sep="\n", flush=True)
     if first.dry_run:
         rows = [(label(s.config), trials, ", ".join(s.space.ranges)) for s in searches]
         print_table(("study", "trials", "keys"), rows)
@@ -83,6 +85,8 @@ def _conclude(searches: Sequence[Search], config: Config) -> None:
         for key in ("data_root", "cache_root", "ledger_root", "output_root", "name")
     ]
     command = f"dpkfc {places} {' '.join(kept)} experiment={rows[0][0]} seed={config.seed + 1}"
+    if not config.dataset.is_benchmark:
+        command += " release=false, or on other people with dataset.path=THEIR_FILE"
     print(f"train a winner on a fresh seed with: {command}")
 
 

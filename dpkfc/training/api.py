@@ -16,13 +16,14 @@ from dpkfc.engine.users import physical_slices
 from dpkfc.errors import UsageError
 from dpkfc.precondition.base import Preconditioner
 from dpkfc.privacy.accounting import Accountant
+from dpkfc.privacy.counting import delta_for_stated
 from dpkfc.privacy.ledger.named import Charges, NamedAccount
 from dpkfc.privacy.mechanisms import POISSON, Mechanism
 from dpkfc.privacy.plan import History, UserLevel
 from dpkfc.privacy.streams import Seed, Streams
 from dpkfc.privacy.users import Ids, Sampling, owners_of
 from dpkfc.training.augment import Augment
-from dpkfc.training.planning import Auto, Planner, plan_run
+from dpkfc.training.planning import Auto, Planner, plan_run, warn_if_seeded
 from dpkfc.training.private import PrivateGradient, ShardedGradient
 from dpkfc.training.steps import PHYSICAL_BATCH_SIZE, PrivateTraining, only_optimized
 
@@ -41,7 +42,7 @@ def make_private(
     lr: Auto | None = None,
     epsilon: float | None = None,
     noise_multiplier: float | None = None,
-    delta: float = 1e-5,
+    delta: float | None = None,
     preconditioner: Preconditioner | None = None,
     seed: Seed = None,
     physical_batch_size: int = PHYSICAL_BATCH_SIZE,
@@ -78,7 +79,7 @@ def make_private(
         epsilon: the budget for the whole run. Give this or `noise_multiplier`.
         preconditioner: `Kfac(...)`, `PrivateKfac(...)` or `AdaDps(...)`; None gives DP-SGD.
         noise_multiplier: the noise's deviation over `clip`, in place of a budget.
-        delta: the chance that the bound fails. Keep it below 1 / dataset_size.
+        delta: the chance that the bound fails. None is 1e-5, or less past 100,000 units.
         accountant: "pld", "rdp" or "prv". None takes the tightest that suits the mechanism.
         seed: makes the run reproducible, noise included, so it is for experiments only. Without
             it, sampling and noise are cryptographically random.
@@ -128,9 +129,12 @@ def make_private(
         raise UsageError(f"mechanism must be an object such as dpkfc.Tree(), not {mechanism!r}")
     if not isinstance(after, History):
         raise UsageError("after must be the history() of an earlier run")
+    units, owners, level = _units(dataset_size, users, rows_per_user, sampling)
+    require_count("dataset_size", units)
+    delta = delta_for_stated(units) if delta is None else delta
+    warn_if_seeded(seed, "seed")
     if after.releases and not isinstance(seed, Streams | None):  # or it replays that run's noise
         seed = Streams.create(seed).branch(f"after {after}")
-    units, owners, level = _units(dataset_size, users, rows_per_user, sampling)
     planner = Planner(model, optimizer, preconditioner, example)
     plan = plan_run(
         mechanism.schedule(units, *planner.sizes(units, batch_size, epochs, epsilon, delta)),

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from dpkfc.errors import UsageError
+from dpkfc.training.padding import refuse_padding
 
 _LINEAR = {"Add", "Sub", "Rsub", "Neg", "Alias", "Clone", "ToCopy", "View", "Squeeze", "Unsqueeze"}
 _SUM = 2  # torch's code of that reduction
@@ -51,10 +52,13 @@ class LossReader:
     Attributes:
         batch_size: the expected one, which is public.
         is_mean: whether an example's loss is what a mean would have had, or else what a sum has.
+        has_padding: whether batches have been seen to be padded to their longest example.
     """
 
     batch_size: float
     is_mean: bool
+    has_padding: bool = False
+    _lengths: dict[int, int] = field(default_factory=dict)
     _weights: dict[tuple[int, str], float] = field(default_factory=dict)
     _checked: set[tuple[str, ...]] = field(default_factory=set)
 
@@ -94,6 +98,11 @@ class LossReader:
         if size % count:
             _refuse("it is a mean over some of the rows, whose number is private")
         if targets is None:
+            if (
+                self._lengths.setdefault(number, size // count) != size // count
+                and self.has_padding
+            ):
+                refuse_padding("the loss is a mean over the padded length")
             return unit * count
         # It was divided by all the targets that count, or by their class weights.
         ignored = (node._saved_ignore_index + 2**63) % 2**64 - 2**63

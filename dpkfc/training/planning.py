@@ -1,5 +1,7 @@
 """The one way to a plan, for the launcher and for each entry point in Python."""
 
+import math
+import warnings
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Literal
@@ -7,13 +9,17 @@ from typing import Any, Literal
 from torch import nn
 from torch.optim import Optimizer
 
+from dpkfc.checks import require_number
 from dpkfc.engine.batches import Batch
 from dpkfc.engine.clipping import Clipping
+from dpkfc.engine.ranks import Ranks
 from dpkfc.errors import UsageError
 from dpkfc.precondition.base import Preconditioner
 from dpkfc.precondition.kfac import Kfac
+from dpkfc.privacy.counting import Count, count_release, noisy_counts
 from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.schedule import Schedule
+from dpkfc.privacy.streams import Streams
 from dpkfc.training.auto import trace_damping
 from dpkfc.training.loop import LrSchedule
 from dpkfc.training.refresh import factor_releases
@@ -30,6 +36,28 @@ def plan_run(
     """Plan a run, with what its preconditioner releases. `budget` is for `PrivacyPlan.create`."""
     releases = factor_releases(preconditioner, schedule)
     return PrivacyPlan.create(schedule, clipping, factor_releases=releases, **budget)
+
+
+def warn_if_seeded(seed: object, name: str) -> None:
+    """Say before the first step that an argument makes the noise known, if it does."""
+    if not isinstance(seed, Streams | None):
+        warnings.warn(
+            f"with a {name}, anyone who knows the seed can regenerate the noise, and the guarantee "
+            "does not hold against them. Leave it out for a result that you will share.",
+            stacklevel=3,
+        )
+
+
+def counted_unless_seeded(
+    exact: int, epsilon: float | None, noise: float | None, seed: object
+) -> Count | None:
+    """Draw the noisy count of the units that a caller has brought, if its result may be shared."""
+    if seed is not None or noise == 0 or epsilon == math.inf:
+        return None
+    require_number("epsilon", 1 if epsilon is None else epsilon)
+    release, ranks = count_release(epsilon), Ranks.current()
+    noisy = ranks.from_leader(lambda: noisy_counts([exact], release, Streams.create(None)))
+    return Count(release, noisy, exact)
 
 
 @dataclass(frozen=True)

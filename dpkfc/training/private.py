@@ -8,9 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpkfc.engine.batches import Fetch, device_of, local_part
+from dpkfc.engine.batches import (
+    Batch,
+    Fetch,
+    batch_like,
+    device_of,
+    example_losses,
+    is_sharded,
+    local_part,
+    tensors_of,
+    to_device,
+)
 from dpkfc.engine.clipping import ClippedSum, Clipping
 from dpkfc.engine.core import Engine
+from dpkfc.engine.independence import evaluating
+from dpkfc.engine.numerics import autocast
 from dpkfc.engine.views import View
 from dpkfc.errors import UsageError
 from dpkfc.precondition.base import Preconditioner
@@ -19,6 +31,7 @@ from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.streams import Seed
 from dpkfc.training.class_weights import has_class_weights, warning_if_cancelled
 from dpkfc.training.gradient import Batches, Gradient
+from dpkfc.training.padding import PaddingCheck
 from dpkfc.training.refresh import Preconditioning, preconditioning
 from dpkfc.training.spending import warn_of_lost_steps
 from dpkfc.training.unaccounted import StepWatch, permitted
@@ -48,6 +61,7 @@ class PrivateGradient(Gradient):
     ) -> None:
         super().__init__(engine.model, plan.schedule, seed)
         self.engine, self._watch = engine, StepWatch(self.model)
+        self._padding = PaddingCheck()
         self._follow(plan)
         if plan.users:
             assert owners is not None
@@ -147,6 +161,8 @@ class PrivateGradient(Gradient):
         if not self.steps_taken and has_class_weights(self.engine.loss_fn):
             transforms = self.preconditioning.transforms
             batches = warning_if_cancelled(batches, self.engine, self.plan.clipping, transforms)
+        if not is_sharded(self.model):  # whose ranks must all make the same calls
+            batches = map(self._checked_for_padding, batches)
         with self.filter.step(self.ranks) as clipping:
             gradients = self.clipped_sum(batches, views, clipping, sizes).gradients
         self.engine.advance_buffers()
@@ -156,6 +172,20 @@ class PrivateGradient(Gradient):
         for change in self.after_noise:
             change(sums, views)
         return gradients
+
+    def _checked_for_padding(self, batch: tuple[Batch, Batch]) -> tuple[Batch, Batch]:
+        inputs, targets = batch
+        count, device = len(tensors_of(inputs)), device_of(self.model)
+
+        def losses(tensors: list[Tensor]) -> Tensor:
+            parts = batch_like(inputs, tensors[:count]), batch_like(targets, tensors[count:])
+            with evaluating(self.model):
+                moved = (to_device(part, device) for part in parts)
+                return example_losses(self.model, self.engine.loss_fn, *moved)
+
+        with autocast(device, self.engine.autocast):
+            self._padding.see(tensors_of(inputs, targets), losses)
+        return batch
 
     def _noised(self, sums: list[Tensor]) -> list[Tensor]:
         self.ranks.add_up(sums)

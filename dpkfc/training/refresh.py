@@ -167,7 +167,7 @@ class WithPrivateFactor(FromProbes):
                 stacklevel=2,
             )
             return None, 0.0
-        planned, size, ranks = self.plan.factor, self.plan.schedule.dataset_size, Ranks.current()
+        planned, size, ranks = self.plan.factor, self.plan.exact_units, Ranks.current()
         assert planned is not None
         noisy = self.plan.guarantee(1).noisy_sum(planned, size, self.streams.branch("factor"))
         rows = ranks.shard(self.roster.one_each(noisy.sampler.draw(period)))
@@ -177,7 +177,7 @@ class WithPrivateFactor(FromProbes):
         sums = [turn.T @ total @ turn for turn, total in zip(turns, sums, strict=True)]
         noisy.add_noise(sums, period)
         self.watch(sums)
-        expected = planned.rate * size
+        expected = planned.rate * self.plan.schedule.dataset_size
         means = [turn @ total @ turn.T / expected for turn, total in zip(turns, sums, strict=True)]
         return means, planned.noise_multiplier / expected
 

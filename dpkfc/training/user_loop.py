@@ -1,8 +1,8 @@
 """Private steps inside a loop that calls the model, the loss and `backward()` itself."""
 
 import contextlib
-import warnings
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -15,7 +15,8 @@ from torch.utils import _pytree as pytree
 
 from dpkfc.engine.batches import device_of, trainable_parameters
 from dpkfc.engine.clipping import ClippedSum, Clipping, with_zeros
-from dpkfc.engine.examples import signature, synthetic_like
+from dpkfc.engine.examples import synthetic_like
+from dpkfc.engine.independence import evaluating
 from dpkfc.engine.two_phases import OpenPass, TwoPhaseEngine, has_examples
 from dpkfc.engine.views import View
 from dpkfc.errors import UsageError
@@ -26,6 +27,7 @@ from dpkfc.privacy.streams import Seed
 from dpkfc.training.gradient import Batches
 from dpkfc.training.loader import Draw
 from dpkfc.training.loss_graph import LossReader, edge_of, ends_reached
+from dpkfc.training.padding import Padding, PaddingCheck, require_unscored
 from dpkfc.training.private import PrivateGradient
 
 _WAITING: "weakref.WeakSet[LoopGradient]" = weakref.WeakSet()  # for a backward()
@@ -78,6 +80,7 @@ class _Pass:
     arguments: Arguments
     opened: OpenPass
     ends: list[tuple[int, GradientEdge]]
+    paddings: Sequence[Padding] = ()
 
 
 class LoopGradient(PrivateGradient):
@@ -111,7 +114,7 @@ class LoopGradient(PrivateGradient):
         self._parts = 0, 1  # of this step's batch: those that are summed, and all
         self._passes: list[_Pass] = []
         self._totals: dict[str, Tensor] = {}
-        self._shapes: dict[tuple[str, ...], object] = {}
+        self._paddings = defaultdict[tuple[str, ...], PaddingCheck](PaddingCheck)
 
     @property
     def is_ready(self) -> bool:
@@ -149,7 +152,7 @@ class LoopGradient(PrivateGradient):
         _WAITING.add(self)
         if not count:
             return self._on_nothing(arguments)
-        self._warn_of_padding(arguments)
+        paddings = self._check_padding(arguments)
         with self._as_called(arguments, f"forward/{len(self._passes)}"):
             self.preconditioning.before(self.steps_taken, None)
             opened = self.engine.forward(arguments.batch, self.preconditioning.transforms)
@@ -159,7 +162,7 @@ class LoopGradient(PrivateGradient):
         for place, leaf in cut:
             leaves[place] = leaf
         ends = [(place, edge_of(x)) for place, x in cut + own]  # the model's own loss uses `own`
-        self._passes.append(_Pass(arguments, opened, ends))
+        self._passes.append(_Pass(arguments, opened, ends, paddings))
         return _watched(pytree.tree_unflatten(leaves, spec))
 
     def refused(self, *args: Any, **kwargs: Any) -> Any:
@@ -220,6 +223,7 @@ class LoopGradient(PrivateGradient):
             for place, gradient in ((place, x) for owner, place, x in found if owner is each):
                 gradients[place] = gradients.get(place, 0) + gradient
             if gradients:
+                require_unscored(each.paddings, gradients.values())
                 with self._as_called(each.arguments, f"backward/{len(passes)}"):
                     passes.append(self.engine.terms(each.opened, gradients))
         self.engine.add_clipped(passes, self.plan.clipping, self._totals)
@@ -246,16 +250,16 @@ class LoopGradient(PrivateGradient):
 
         return _watched(pytree.tree_map_only(Tensor, emptied, opened.outputs))
 
-    def _warn_of_padding(self, arguments: Arguments) -> None:
-        keys, shapes = tuple(arguments.batch), signature(arguments.batch)
-        if self._shapes.setdefault(keys, shapes) not in (shapes, None) and "mask" not in str(keys):
-            self._shapes[keys] = None
-            warnings.warn(
-                "the shape of the inputs changes from batch to batch. The guarantee takes it as "
-                "public. If it follows the longest example, the model must ignore padding, or you "
-                "must pad to a fixed length.",
-                stacklevel=2,
-            )
+    def _check_padding(self, arguments: Arguments) -> list[Padding]:
+        module, keys = self._call._module, tuple(arguments.batch)
+
+        def run(tensors: list[Tensor]) -> Any:
+            with evaluating(module):
+                return arguments.call(module, dict(zip(keys, tensors, strict=True)))
+
+        found = self._paddings[keys].see([*arguments.batch.values()], run)
+        self._reader.has_padding |= bool(found)
+        return found
 
 
 class _Output(Tensor):

@@ -1,5 +1,6 @@
 """`dataset=npz`: NumPy arrays of images or features."""
 
+import contextlib
 import math
 import re
 import zipfile
@@ -22,6 +23,7 @@ from dpkfc.data.examples import (
     Rows,
     TestPath,
     TestShare,
+    Unit,
     assemble,
     divide,
     report,
@@ -29,10 +31,11 @@ from dpkfc.data.examples import (
     stated_classes,
 )
 from dpkfc.data.holdout import Keys, keys_of_rows
+from dpkfc.data.marks import array_groups, rows_group
 from dpkfc.data.source import Layout, Source
-from dpkfc.data.spelling import listing, word
+from dpkfc.data.spelling import column_name, listing, word
 from dpkfc.data.storage import Array, chunks, locate, npy_header, require_within, store
-from dpkfc.data.tables.ids import keys_of_ids
+from dpkfc.data.tables.ids import keys_of_ids, names_people, repeated_ids
 from dpkfc.data.tables.roles import checked_ends
 from dpkfc.data.types import Data, DataRequest, Pixels
 from dpkfc.errors import UsageError
@@ -54,6 +57,7 @@ def npz(
     objective: Objective = "classification",
     target_range: Annotated[list[float] | None, option("of a regression, as [LOW,HIGH]")] = None,
     user: Annotated[str | None, option("the array that says whose each row is")] = None,
+    unit: Unit = None,
     test_path: TestPath = None,
     test_share: TestShare = 0.2,
     classes: Classes = None,
@@ -88,20 +92,28 @@ def npz(
         data = assemble(train, test, test_share, request, classes)
     else:
         count = train.targets.shape[1]
-        labels = None if ends else tuple(stated_classes(classes or range(count), least=1))
-        if len(labels or "y") != count:
+        named = None if ends else tuple(stated_classes(classes or range(count), least=1))
+        if len(named or "y") != count:
             raise UsageError(
-                f"{file.path} has {count} targets a row, where {len(labels or 'y')} fit."
+                f"{file.path} has {count} targets a row, where {len(named or 'y')} fit."
             )
         splits = divide(train, test, test_share, request)
         data = Data(
             *splits,
             count,
-            class_names=labels,
-            marks=train.keys,
+            class_names=named,
+            marks=[rows_group([x.keys]) for x in (train, test) if x],
             target_range=ends,
             objective=objective,
         )
+    labels = (
+        train.labels.targets([*train.labels.names])
+        if data.objective == "classification"
+        else train.targets
+    )
+    data = replace(data, marks=[*data.marks, *array_groups(train.inputs, labels.numpy())])
+    if user is None and unit is None:
+        data = replace(data, objection=data.objection or file.repeated_ids(len(train.inputs)))
     pixels = Pixels() if train.inputs.dtype == np.uint8 else None
     return replace(data, pixels=pixels, source=Source(layout=layout))
 
@@ -165,6 +177,14 @@ class Archive:
         if (ids := self._array(found[0])).size != count:
             raise UsageError(f"{self.path}: {found[0]} has {ids.size} ids for {count} rows.")
         return keys_of_ids(ids.ravel().astype(str).tolist(), found[0], self.path)
+
+    def repeated_ids(self, count: int) -> str | None:
+        """Object to an unread array that names people, if some have several of `count` rows."""
+        for name in [name for name in self.unread if names_people(column_name(name))]:
+            with contextlib.suppress(UsageError):
+                if (ids := self._array(name)).size == count > len(np.unique(ids)):
+                    return repeated_ids(f"the array {name} of {self.path}", name)
+        return None
 
     def _both(self, names: list[str], layout: Layout | None) -> tuple[Array, Array, str]:
         if not (names and set(names) <= set(self.names)):

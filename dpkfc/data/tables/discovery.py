@@ -8,22 +8,25 @@ alone, and all that is returned follows from the noisy counts.
 import math
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from dpkfc.data.examples import in_order
 from dpkfc.data.holdout import Keys
+from dpkfc.data.labels import too_few_labels
 from dpkfc.data.spelling import date_of, word
 from dpkfc.data.storage import Array
 from dpkfc.data.tables.cells import Cells, hashes
 from dpkfc.data.tables.formats import DATES, NUMBER, formats_of, usual_format
+from dpkfc.data.tables.ids import are_ids
 from dpkfc.data.tables.roles import Roles
 from dpkfc.data.tables.rows import Chunk
 from dpkfc.data.types import Data, Discovery, Split
 from dpkfc.privacy.guarantee import NoisySum
 from dpkfc.privacy.histograms import NoisyCounts, noisy_counts
+from dpkfc.privacy.plan import Demand
 
 _POWERS = 2.0 ** np.arange(-24, 64)
 _EDGES = np.concatenate([-_POWERS[::-1], [0], _POWERS])  # bin n is [edge n, edge n + 1)
@@ -36,6 +39,7 @@ _MOST_CODES = 20
 _PADDED = re.compile(r"0[0-9]+")  # a code such as 02139, whose zeros are part of its spelling
 _CODE_NAME = re.compile(r"(?:^|_)(?:id|code|type|diag|icd\d*|zip|postcode)(?:_?\d+)?$")
 _FORMAT_DEMAND, _FORMAT_WEIGHT = 0.02, 0.4  # most of a column's cells share one, so it stands out
+_ROUNDS = (0.65, 0.35)  # their shares of the budget
 _ALL_BUT_CONSTANT = 0.98  # the share of the rows in a column's only category
 
 
@@ -118,6 +122,7 @@ class _Finding:
     """What the counts so far say of one column. `role` and `value` are keys of a roles file."""
 
     column: _Column
+    units: int  # their noisy count
     is_target: bool = False  # of a regression
     role: str = "ignore"
     value: Any = None
@@ -138,15 +143,14 @@ class _Finding:
                 (numbers[is_whole], numbers[~is_whole], column.values(_DATE))
             ):
                 fixed[kind] = _histogram(values, _EDGES)
-        self._keys, counts = column.words(with_numbers=column.by_word)
-        return np.append(fixed, counts)
+        return np.append(fixed, self._word_counts(with_numbers=column.by_word))
 
     def read_first(self, noisy: NoisyCounts) -> None:
         fixed, level = noisy.counts[: 3 * _BINS].reshape(3, _BINS), noisy.level(_STANDS_OUT)
         numbers = fixed[_WHOLE] + fixed[_FRACTION]
         clear = (fixed[:_DATE].max(0) > level) | (numbers > level * math.sqrt(2))
         dates = (fixed[_DATE] > level) & _HOLDS_DATES
-        in_words = self._read_words(noisy.counts[3 * _BINS :], noisy.threshold)
+        in_words = self._read_words(replace(noisy, counts=noisy.counts[3 * _BINS :]))
         in_numbers, in_dates = numbers[clear].sum(), fixed[_DATE, dates].sum()
         if self.column.by_word:
             return
@@ -169,13 +173,14 @@ class _Finding:
     def second_counts(self) -> Array | None:
         if self._edges is not None:
             return _histogram(self.column.values(self._kind), self._edges)
-        return None if self._keys is None else self.column.words(with_numbers=True)[1].astype(float)
+        return None if self._keys is None else self._word_counts(with_numbers=True)
 
     def read_second(self, noisy: NoisyCounts) -> None:
         if (edges := self._edges) is None:
-            self._read_words(noisy.counts, noisy.threshold)
+            self._read_words(noisy)
         elif self._kind == _WHOLE and not self.is_target and (codes := _codes(noisy)).any():
-            self.role, self.value = "categories", [word(float(x)) for x in edges[:-1][codes]]
+            if not are_ids(self.column.name, codes.sum(), 1.0, False):
+                self.role, self.value = "categories", [word(float(x)) for x in edges[:-1][codes]]
         else:
             # A power of two spans decades of dates, so a tail of noise would cost them more.
             first, last = _bulk(noisy, 3.5 if self._kind == _DATE else 2.5)
@@ -184,14 +189,28 @@ class _Finding:
             if self._kind == _DATE:
                 self.role, self.value = "dates", [date_of(low // 1), date_of(high // 1 + 1)]
 
-    def _read_words(self, counts: Array, threshold: float) -> float:
+    def _word_counts(self, with_numbers: bool) -> Array:
+        """Each word's rows, and last the number of words.
+
+        That is free: a row either adds to a word that others have, or to the number of words.
+        """
+        self._keys, counts = self.column.words(with_numbers)
+        return np.append(counts, len(counts)).astype(float)
+
+    def _read_words(self, noisy: NoisyCounts) -> float:
         assert self._keys is not None
+        counts, distinct, threshold = noisy.counts[:-1], noisy.counts[-1], noisy.threshold
+        common = float(counts[counts > threshold].sum())
+        signs = int((counts > threshold).sum()), common / self.units, distinct > noisy.level(3)
+        if not self.column.by_word and are_ids(self.column.name, *signs):
+            self.role, self.value, self._keys = "ignore", None, None
+            return common
         keys, self._keys = self._keys[counts.argsort()][np.sort(counts) > threshold], None
-        is_constant = len(keys) == 1 and counts.max() > _ALL_BUT_CONSTANT * len(self.column.rows)
+        is_constant = len(keys) == 1 and counts.max() > _ALL_BUT_CONSTANT * self.units
         is_constant &= not self.column.as_spelled  # a synthetic table keeps such a column
         if len(keys) and not self.is_target and (self.column.by_word or not is_constant):
             self.role, self.value = "categories", self.column.spelled(keys)
-        return float(counts[counts > threshold].sum())
+        return common
 
 
 @dataclass(frozen=True, eq=False)
@@ -203,6 +222,7 @@ class TableDiscovery(Discovery):
         label: the label's column, if its classes or its range are to be found too.
         formless: for synthesis, the columns with a role whose format is to be found. Spellings,
             and the other columns' formats, are then found as well.
+        has_features: whether something is left to train on if no further column is found.
     """
 
     chunks: Sequence[Chunk]
@@ -212,25 +232,50 @@ class TableDiscovery(Discovery):
     stated: Roles
     encode: Callable[[Roles], Data]
     formless: Sequence[str] | None = None
+    has_features: bool = False
 
     @property
     def columns(self) -> list[str]:
         return [*self.features, *filter(None, [self.label])]
 
     @property
-    def demand(self) -> float:
-        return len(self.columns) + _FORMAT_DEMAND * len(self.formless or ())
+    def demand(self) -> Demand:
+        return Demand(len(self.columns) + _FORMAT_DEMAND * len(self.formless or ()), _ROUNDS)
 
-    def run(self, rows: Split, stages: Sequence[NoisySum], failure: float) -> dict[str, Any]:
+    def shortfall(self, found: dict[str, Any], rows: Split | None = None) -> str | None:
+        roles = Roles(**found)
+        if self.label and self.is_regression and self.label not in roles.ranges:
+            return (
+                f"the label {self.label} has too few rows for its range to be found at this "
+                f"epsilon. State it, as in 'dataset.ranges.{self.label}=[LOW,HIGH]'"
+            )
+        if self.label and not self.is_regression:
+            counts = None
+            if rows is not None:
+                column = _Column(self.chunks, self.label, np.asarray(rows.inputs)[:, 0], True)
+                counts = column.words(with_numbers=True)[1]
+            if reason := too_few_labels(roles.classes or [], counts):
+                return reason
+        if self.has_features or {*roles.features} - {self.label}:
+            return None
+        return (
+            "no column has enough rows with common values to be found at this epsilon. State "
+            "their roles, as in 'dataset.ranges.age=[0,100]' 'dataset.categories.sex=[f,m]'"
+        )
+
+    def run(
+        self, rows: Split, units: int, stages: Sequence[NoisySum], failure: float
+    ) -> dict[str, Any]:
         numbers = np.asarray(rows.inputs)[:, 0]
         spelled = self.formless is not None
         findings = {
-            x: _Finding(_Column(self.chunks, x, numbers, False, spelled)) for x in self.features
+            x: _Finding(_Column(self.chunks, x, numbers, False, spelled), units)
+            for x in self.features
         }
         weights = dict.fromkeys(findings, 1.0)
         if self.label:  # a run cannot do without it, so it gets less noise
             column = _Column(self.chunks, self.label, numbers, not self.is_regression)
-            findings[self.label] = _Finding(column, self.is_regression)
+            findings[self.label] = _Finding(column, units, self.is_regression)
             weights[self.label] = math.sqrt(max(2, len(self.features) / 4))
         _release(
             [(x.first_counts(), x.read_first, weights[n]) for n, x in findings.items()],

@@ -12,11 +12,11 @@ from dpkfc.data.examples import report
 from dpkfc.data.spelling import DATE, quote, word
 from dpkfc.data.storage import Array
 from dpkfc.data.tables.cells import Cells
+from dpkfc.data.tables.ids import NAMES_IDS
 from dpkfc.data.tables.rows import Chunk, TableFile
 from dpkfc.errors import UsageError
 
 _LEAST_ROWS = 100
-_ID = re.compile(r"(?:^|_)(?:id|nbr|no|nr|num|number|key|index|mrn|uuid)$|^id_")
 _NUMBER_WITH_SIGN = re.compile(
     r"[<>=~$€£¥ ]+-?[\d.,]+|-?[\d.,]+ ?(?:[%€$£°]\w?|[a-zµ/]{1,6})", re.I
 )
@@ -38,7 +38,7 @@ def require_header(file: TableFile, head: Chunk) -> None:
             )
 
 
-def warn_of_columns(chunk: Chunk, names: Sequence[str], objective: str, has_users: bool) -> None:
+def warn_of_columns(chunk: Chunk, names: Sequence[str], objective: str) -> None:
     """Look at the first rows of the columns that have no role."""
     if len(chunk.rows) < _LEAST_ROWS:
         return
@@ -51,11 +51,9 @@ def warn_of_columns(chunk: Chunk, names: Sequence[str], objective: str, has_user
             continue
         distinct = (~cells.missing).sum() / max(_LEAST_ROWS, rows.sum())
         is_measured = (numbers % 1 > 0).any() or np.isfinite(cells.days).any()
-        if not is_measured and distinct > (0.5 if _ID.search(name) else 0.98):
+        if not is_measured and distinct > (0.5 if NAMES_IDS.search(name) else 0.98):
             is_words = bool(np.isnan(numbers).all())
             advice = f" For free text, set dataset.text={name}." * is_words
-            if distinct < 1 and not has_users:
-                advice += f" If it names a person, set dataset.user={name}: some have several rows."
             report(
                 f"column {name} has another value in most rows, so it is probably an id. Add it to "
                 f"dataset.ignore.{advice}"

@@ -20,7 +20,9 @@ from dpkfc.data.examples import (
     stated_classes,
 )
 from dpkfc.data.holdout import Keys, combined
-from dpkfc.data.source import OTHER, Source, Written
+from dpkfc.data.labels import class_names, warn_of_blanks
+from dpkfc.data.marks import rows_group
+from dpkfc.data.source import Source, Written
 from dpkfc.data.spelling import SYNONYMS, listing
 from dpkfc.data.storage import Array, require_within, store
 from dpkfc.data.tables.cells import hashes
@@ -28,16 +30,16 @@ from dpkfc.data.tables.columns import Columns, ColumnsAndText, content_of
 from dpkfc.data.tables.discovery import TableDiscovery
 from dpkfc.data.tables.encoding import InputEncoding, label_cells, label_rows, label_values
 from dpkfc.data.tables.hints import require_header, warn_of_columns
-from dpkfc.data.tables.ids import Ids
+from dpkfc.data.tables.ids import Ids, looks_like_ids, repeated_ids
+from dpkfc.data.tables.marks import TableMarks
 from dpkfc.data.tables.roles import Roles
-from dpkfc.data.tables.rows import Chunk, TableFile
+from dpkfc.data.tables.rows import ROW_NUMBERS, Chunk, TableFile
 from dpkfc.data.texts.words import BagOfWords
 from dpkfc.data.types import Data, DataRequest
 from dpkfc.engine.batches import IGNORED
 from dpkfc.errors import UsageError
 from dpkfc.options import suggestion
 
-_ROW_NUMBERS = "unnamed_1"  # pandas writes them without a heading
 _UNNAMED = re.compile(r"unnamed_\d+")
 
 
@@ -48,7 +50,7 @@ class _Read:
     labels: Labels
     values: list[Array] = field(default_factory=list)  # the targets, unless they are classes
     contents: list[Keys] = field(default_factory=list)
-    marks: list[Keys] = field(default_factory=list)
+    marks: TableMarks = field(default_factory=TableMarks)
     ids: dict[str, Keys] = field(default_factory=dict)  # of the users and the sites
 
     def keys(self) -> Keys:
@@ -108,7 +110,7 @@ class TableReader:
         if not discovers:
             self._known |= head.columns.keys()
         self._unknown = self._without_role(head)
-        if unused := sorted(head.columns.keys() - {*self._known, *self._unknown, _ROW_NUMBERS}):
+        if unused := sorted(head.columns.keys() - {*self._known, *self._unknown, ROW_NUMBERS}):
             report(f"{files[0].path}: {listing(unused)} has no heading, and is not used")
         for name in {*stated.named(head.name_of).ignore} - head.columns.keys():
             if hint := suggestion(str(name), self._unknown):  # or that column would be trained on
@@ -143,7 +145,7 @@ class TableReader:
         self._chunks = [
             list(self._checked(*pair)) for pair in zip(self._files, self._chunks, strict=True)
         ]
-        warn_of_columns(self._head, self._unknown, self._objective, "users" in self._ids)
+        warn_of_columns(self._head, self._unknown, self._objective)
         lacks_classes = self._objective == "classification" and roles.classes is None
         discovery = TableDiscovery(
             list(self._chunks[0]),
@@ -153,8 +155,26 @@ class TableReader:
             roles,
             lambda found: replace(self._encoded(found), discovery=discovery),
             formless,
+            has_features=bool(self._stated or self._source.texts),
         )
         return replace(self._encoded(roles, is_pending=True), discovery=discovery)
+
+    def objection(self, by_row: bool) -> str | None:
+        """Say why the table, once read, may not be released. `by_row` if no unit is stated."""
+        file = self._files[0]
+        strays = [name for name in file.uneven if name in self._unknown]
+        if strays or (self._objective == "density" and not file.is_uniform):
+            what = f"have the key {listing(strays)}" if strays else "have the same keys in order"
+            usual = [heading for name, heading in file.headings.items() if name not in file.uneven]
+            return (
+                f"not all records of {file.path} {what}, and a key that only some have can give "
+                f"them away. List the keys to read, as in 'dataset.columns=[{','.join(usual)}]'."
+            )
+        for name in self._unknown if by_row else ():
+            if looks_like_ids(name, [chunk[name] for chunk in self._chunks[0]]):
+                remedy = "If it is no id, give it a role, or list it in dataset.ignore."
+                return repeated_ids(f"column {name}", name, remedy)
+        return None
 
     def _checked(self, file: TableFile, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         """Find before anything is spent the cells that no role could read."""
@@ -178,15 +198,11 @@ class TableReader:
             for pair in zip(self._files, self._chunks, strict=True)
         ]
         data = self._with_targets(read, roles, is_pending)
-        marks = np.concatenate([read[0][1].keys(), *read[0][1].marks])
+        marks = [x for _, own in read for x in (rows_group([own.keys()]), *own.marks.groups())]
         other_class = self._objective == "classification" and self._source.labels[0] in roles.other
         source = self._as_written(roles) if self._objective == "density" else self._source
         data = replace(data, marks=marks, source=replace(source, other_class=other_class))
-        if is_pending:  # as one feature that is always 0, so that a run can be checked
-            return replace(
-                data, decode=lambda x: x.new_zeros(len(x), 1).float(), probes=Columns({})
-            )
-        return data.encoded_by(encoder)
+        return data if is_pending else data.encoded_by(encoder)
 
     def _as_written(self, roles: Roles) -> Source:
         file, words = self._files[0], self._source.missing
@@ -258,7 +274,7 @@ class TableReader:
             contents += np.where(own == 0, own, combined(own, hashes([name])))[cells.codes]
         for cells in map(chunk.__getitem__, self._source.texts):
             contents = combined(contents, hashes(cells.texts.to_pylist())[cells.codes])
-        read.marks.append(marks_of(chunk))
+        read.marks.add(chunk)
         read.contents.append(contents)
         if self._objective == "classification":
             may_lack = self._roles.classes is not None
@@ -291,13 +307,9 @@ class TableReader:
         names, ends = None, None
         if self._objective == "multilabel":
             names = tuple(self._several_labels())
-        elif self._objective == "density":
-            pass
-        elif label in roles.ranges or is_pending:
-            low, high = roles.ranges.get(label, (0, 1))
+        elif self._objective == "regression":
+            low, high = roles.ranges.get(label, (0, 1))  # which stands in until it is found
             ends = low, high
-        else:
-            raise _too_few(label, f"'dataset.ranges.{label}=[LOW,HIGH]'")
         for inputs, found in read:
             values = np.concatenate(found.values)
             targets = scaled_targets(values, ends) if ends else torch.from_numpy(values)
@@ -320,27 +332,15 @@ class TableReader:
             _question_none(train.labels, label)
         if not (is_discovered or has_other):
             return assemble(train, test, self._share, self._request, roles.classes)
-        if roles.classes is None and not is_pending:
-            raise _too_few(label, "'dataset.classes=[A,B]'")
         classes = stated_classes(roles.classes or ["0", "1"], least=1)
         # A row with a rare label stays as a blank, so that the number of rows does not show it.
         others = len(classes) if has_other else IGNORED
         rows = [x.of_classes(classes, others) for x in examples]
-        if not is_pending and (blanks := int((rows[0].targets == IGNORED).sum())):
-            hint = ". If it is a quantity, set dataset.objective=regression" * (len(classes) > 4)
-            report(
-                f"{blanks:,} rows have no label or one too rare to be found, and teach "
-                f"nothing{hint}"
-            )
-        names = (*classes, *[OTHER if OTHER not in classes else f"not {classes[0]}"] * has_other)
+        if not is_pending:
+            warn_of_blanks(rows[0].targets, len(classes))
+        names = class_names(classes, has_other)
         splits = divide(rows[0], rows[1] if test else None, self._share, self._request)
         return Data(*splits, len(names), class_names=names)
-
-
-def marks_of(chunk: Chunk) -> Keys:
-    """Hash all of each row's cells in any order, by which the ledger knows a copy of the file."""
-    columns = (cells for name, cells in chunk.columns.items() if name != _ROW_NUMBERS)
-    return sum((x.meanings[x.codes] for x in columns), np.zeros(len(chunk.rows), np.uint64))
 
 
 def _require_width(table: Columns) -> None:
@@ -361,11 +361,3 @@ def _question_none(labels: Labels, column: str) -> None:
         if all(x in truths or x.isdecimal() for x in labels.names.keys() - {"none"}):
             raise UsageError(f"{problem} {advice}")
         report(f"{problem} {advice}")
-
-
-def _too_few(label: str, remedy: str) -> UsageError:
-    return UsageError(
-        f"discovery found nothing in the label's column {label}, which has too few rows for this "
-        f"epsilon. State it with {remedy}, and use the run's roles.yaml for the other "
-        "columns. This run's budget stays charged."
-    )

@@ -12,13 +12,15 @@ from dpkfc import migrations
 from dpkfc.data.spelling import Word, day, listing, word
 from dpkfc.data.tables.columns import Buckets, Categories, Column, Range
 from dpkfc.data.tables.formats import DATES, NUMBER
+from dpkfc.data.types import Cost
 from dpkfc.errors import UsageError
 from dpkfc.options import validate
 
 FILE = "roles.yaml"
 _HEAD = """\
-# The roles of this table's columns. Edit them, and use them again at no further cost with
-# dataset.roles=THIS_FILE. What was discovered stays charged to the run that found it.
+# The roles of this table's columns. Edit them, and use them again with dataset.roles=THIS_FILE.
+# The ledger does not charge for them again, but each run's own epsilon includes their `cost`.
+# Delete that key only if all that is left here is known without the data.
 """
 _UNPROTECTED_HEAD = """\
 # The roles of this table's columns, as a run without release=true found them. They can give rows
@@ -43,6 +45,7 @@ class Roles(BaseModel):
         other: columns in which a value that their role does not cover is no error.
         formats: how a synthetic table writes numbers and dates. `blank` is its empty cell.
         unprotected: they were found without secret noise, and nobody was charged for them.
+        cost: what finding them has cost, which each run that uses them carries.
     """
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
@@ -57,6 +60,7 @@ class Roles(BaseModel):
     other: list[Word] = []
     ignore: list[Word] = []
     unprotected: bool = False
+    cost: list[Cost] = []
 
     @classmethod
     def read(cls, path: Path) -> "Roles":
@@ -71,7 +75,7 @@ class Roles(BaseModel):
     def as_yaml(self) -> str:
         """Write a roles file, with a line for each column."""
         values = {"format_version": migrations.ROLES_VERSION}
-        values |= self.model_dump(exclude_defaults=True)
+        values |= self.model_dump(exclude_defaults=True, mode="json")
         options: Any = {"sort_keys": False, "allow_unicode": True, "default_flow_style": None}
         return (_UNPROTECTED_HEAD if self.unprotected else _HEAD) + yaml.safe_dump(
             values, width=100, **options
@@ -92,7 +96,7 @@ class Roles(BaseModel):
             if isinstance(value, dict)
             else [*map(name_of, value)]
             for key, value in self
-            if key not in ("classes", "unprotected", "blank")
+            if key not in ("classes", "unprotected", "blank", "cost")
         }
         return self.model_copy(update=changes)
 

@@ -29,6 +29,7 @@ from dpkfc.options import suggestion
 
 _COMPRESSED = (".gz", ".bz2", ".xz")
 _JSON_ROWS = 2**14
+ROW_NUMBERS = "unnamed_1"  # pandas writes them without a heading
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,8 @@ class TableFile:
         frame: its rows, if they are in memory. `path` then only names them.
         problems: its faults so far. Whoever reads its cells adds to them, and checks them.
         headings: by each column's name, once its first rows are read. So is `separator`.
+        uneven: the keys of JSON Lines that some records lack, once all are read.
+        is_uniform: whether all records also spell and order their keys alike.
     """
 
     path: Path
@@ -79,6 +82,7 @@ class TableFile:
 
     def __post_init__(self) -> None:
         self.problems, self.headings, self.separator = Problems(self.path), dict[str, str](), ","
+        self.uneven, self.is_uniform = list[str](), True
 
     def chunks(self) -> Iterator[Chunk]:
         """Read the file to its end, or until it has too many faults."""
@@ -133,27 +137,35 @@ class TableFile:
             raise UsageError(f"{self.path} cannot be read as Parquet: {error}") from None
 
     def _json_lines(self) -> Iterator[Chunk]:
-        seen: set[str] = set()
+        seen, count, stated = Counter[str](), 0, self.source.header
+        self._layout: tuple[str, ...] | None = None
+        kept = stated and self._names(stated)
         lines = ((number, line) for number, line in enumerate(self._lines(), 1) if line.strip())
         while some := list(itertools.islice(lines, _JSON_ROWS)):
             records = {
                 number: x for number, line in some if (x := self._record(number, line)) is not None
             }
-            seen.update(names := dict.fromkeys(itertools.chain(*records.values())))
+            seen.update(keys := [*itertools.chain(*records.values())])
+            names, count = kept or dict.fromkeys(keys), count + len(records)
             texts = {x: [as_text(r.get(x), self.source) for r in records.values()] for x in names}
             columns = {x: Cells(pa.array(texts[x], pa.large_string()), self.source) for x in names}
             if records:
                 yield Chunk(np.array([*records]), columns, self.source)
         self.problems.check()
         if seen:
-            self._require_columns(sorted(seen))
+            self._require_columns(kept or sorted(seen))
+        self.uneven = [] if kept else [name for name in seen if seen[name] < count]
 
     def _record(self, number: int, line: str) -> dict[str, Any] | None:
         try:
             record = json.loads(line)
         except (ValueError, RecursionError):
             record = None
+        if isinstance(record, dict) and self.source.header:
+            return dict(zip(column_names(record), record.values(), strict=True))
         if isinstance(record, dict):
+            self._layout = self._layout or (*record,)
+            self.is_uniform &= self._layout == (*record,)
             return dict(zip(self._names(record), record.values(), strict=True))
         self.problems.add(number, "JSON Lines needs one whole {...} object on each line")
         return None

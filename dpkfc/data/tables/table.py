@@ -1,11 +1,12 @@
 """`dataset=csv`: a table, whose columns have stated roles or are discovered."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, PositiveInt
 
-from dpkfc.data.examples import Classes, TestPath, TestShare
+from dpkfc.data.examples import Classes, TestPath, TestShare, Unit
 from dpkfc.data.source import Source
 from dpkfc.data.spelling import MISSING, DecimalMark, Word, word
 from dpkfc.data.storage import locate
@@ -19,6 +20,11 @@ from dpkfc.registry import datasets, option
 
 # A heading with a full stop, such as Age.Years, arrives as a nested key.
 _BY_HEADING = BeforeValidator(lambda value: flatten(value) if isinstance(value, dict) else value)
+_UNPAID = (
+    "dataset.roles={} was found by a run without release=true, or has left the folder of a run of "
+    "dpkfc 0.1.0, which holds its cost. It can give rows away. Name the file in a release's "
+    "folder, or leave it out, so that this run pays for the roles."
+)
 
 
 @datasets.register("csv")
@@ -53,7 +59,10 @@ def table(
     text: Annotated[str | None, option("a column of text")] = None,
     user: Annotated[str | None, option("the column that says whose a row is")] = None,
     site: Annotated[str | None, option("the column that says where a row is kept")] = None,
-    columns: Annotated[list[Word] | None, option("the headings, if the file has none")] = None,
+    unit: Unit = None,
+    columns: Annotated[
+        list[Word] | None, option("the headings, if the file has none; of JSON Lines, the keys")
+    ] = None,
     missing: Annotated[list[Word], option("cells that count as empty")] = [*MISSING],  # noqa: B006
     decimal: Annotated[DecimalMark | None, option("point or comma; settles 1,234")] = None,
     day_first: Annotated[bool | None, option("settles 01/02/2020")] = None,
@@ -103,9 +112,12 @@ def table(
         for x, frame in ((path, request.frame), (test_path, None))
         if x is not None
     ]
-    return TableReader(
-        files, stated, from_file, objective, test_share, request, ids, discover
-    ).data()
+    reader = TableReader(files, stated, from_file, objective, test_share, request, ids, discover)
+    data = reader.data()
+    objection = reader.objection(by_row=unit is None and user is None)
+    if from_file.unprotected:
+        objection = _UNPAID.format(roles)
+    return replace(data, cost=from_file.cost, objection=objection or data.objection)
 
 
 def _label_columns(label: str | list[str] | None, objective: str) -> tuple[str, ...]:

@@ -2,13 +2,11 @@
 
 from pathlib import Path
 
-import numpy as np
-
 from dpkfc.data import Data
-from dpkfc.data.holdout import keys_of_rows
-from dpkfc.data.overlap import origin_of
-from dpkfc.engine.batches import tensors_of
+from dpkfc.data.overlap import files_of, origin_of
 from dpkfc.experiment.config.schema import Config
+from dpkfc.files import expanded
+from dpkfc.privacy.ledger.marks import Marks
 from dpkfc.privacy.ledger.store import Ledger, Subject
 
 
@@ -19,15 +17,14 @@ def ledger_of(config: Config) -> Ledger:
 
 def concealed(config: Config, fingerprint: str) -> str:
     """Salt a fingerprint if the run is a release on anything but a benchmark."""
-    is_secret = config.release and not config.dataset.is_benchmark
-    return ledger_of(config).salted(fingerprint) if is_secret else fingerprint
+    return ledger_of(config).salted(fingerprint) if config.is_sensitive else fingerprint
 
 
 def subject_of(config: Config, source: Data) -> Subject:
     """Describe the config's data set, with the marks that find its account."""
-    dataset, marks = config.dataset, source.marks
-    if dataset.is_benchmark:
-        marks = np.zeros(0, np.uint64)
-    elif marks is None:
-        marks = keys_of_rows(tensors_of(source.train.inputs))
-    return Subject(*origin_of(dataset), np.unique(marks), dataset.ledger, dataset.budget)
+    dataset, marks, file = config.dataset, Marks.of(), None
+    if not dataset.is_benchmark:
+        marks, path = source.ledger_marks, files_of(dataset).get("path")
+        file = expanded(path).resolve() if path and expanded(path).exists() else None
+    stated = dataset.ledger, dataset.budget
+    return Subject(*origin_of(dataset), marks, *stated, file, dataset.unrelated)

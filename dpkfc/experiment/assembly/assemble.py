@@ -11,7 +11,6 @@ from torch import nn
 
 from dpkfc import registry
 from dpkfc.data import Data
-from dpkfc.data.tables.roles import Roles
 from dpkfc.engine.batches import Fetch, device_of, example_losses, trainable_parameters
 from dpkfc.engine.devices import as_strict_as_the_cpu
 from dpkfc.engine.examples import synthetic_like
@@ -31,7 +30,6 @@ from dpkfc.experiment.assembly.steps import build_lr_schedule
 from dpkfc.experiment.assembly.training import build_training, require_guarantee, seeded_streams
 from dpkfc.experiment.config.identity import settings
 from dpkfc.experiment.config.schema import Config
-from dpkfc.files import expanded
 from dpkfc.models.classifier import with_frozen_backbone
 from dpkfc.models.features import Features
 from dpkfc.models.trainable import head_of, set_trainable
@@ -161,14 +159,13 @@ def assemble(
     federation: Federation | None = None,
 ) -> Assembly:
     """Build all the parts of a run, and refuse it now if they do not fit together."""
-    _check_roles_file(config)
     require_guarantee(config)
     # Channels-last convolutions are faster, but Opacus computes wrong gradients for them.
     model = build_model(config, inputs.data, device, channels_last=config.engine != "opacus")
     _check_options(config, inputs.data, model)
     plan = plan or (build_plan(config, inputs) if config.method.private else None)
     if isinstance(model, FilledOnce):
-        check_inference(config, inputs)
+        check_inference(config, inputs.data)
         if plan is None:
             raise UsageError(
                 f"method={config.method.name} does not work with model={config.model.name}. For "
@@ -178,7 +175,7 @@ def assemble(
         return Assembly(config, inputs, model, single)
     kind: Callable[..., Release] = partial(Rounds, federation) if federation else Descent
     if isinstance(model, Variational):
-        config, kind = for_posterior(config, inputs, model), VariationalFit
+        config, kind = for_posterior(config, inputs.data, model), VariationalFit
     elif inputs.data.objective == "density":
         raise UsageError("dataset.objective=density needs model=mixture or model=aim")
     features = _features(config, model, device)
@@ -218,12 +215,3 @@ def _check_options(config: Config, data: Data, model: nn.Module) -> None:
                 "pretrain_steps needs images, and a model with trainable layers before a linear "
                 "head. Set pretrain_steps=0, or choose a model such as cnn."
             )
-
-
-def _check_roles_file(config: Config) -> None:
-    path = config.dataset.name == "csv" and (config.dataset.model_extra or {}).get("roles")
-    if path and config.release and Roles.read(expanded(path)).unprotected:
-        raise UsageError(
-            f"dataset.roles={path} was found by a run without release=true, and can give "
-            "rows away. Leave it out, so that this run pays for the roles."
-        )

@@ -45,7 +45,7 @@ def with_numbers(
         config = config.model_copy(update={"loss": config.loss or untuned.loss()})
     if "auto" in (config.lr, config.clip):
         config = _chosen(config, data, untuned, plan)
-    if config.batch_size == "auto" and auto.is_linear(model) and not features:
+    if "physical_batch_size" not in config._stated and auto.is_linear(model) and not features:
         limit = max(config.physical_batch_size, _BATCH_VALUES // math.prod(data.shape))
         config = config.model_copy(update={"physical_batch_size": limit})
     return config.model_copy(update={"lr": float(config.lr) * config.lr_factor, "lr_factor": 1.0})
@@ -76,7 +76,7 @@ def _untuned(config: Config, data: Data, model: nn.Module, features: Features | 
         return replace(untuned, inputs="words")
     if isinstance(data.encoder, Columns):
         return replace(untuned, inputs="table", longest=partial(_longest, config, data, model))
-    return replace(untuned, inputs="table") if data.discovery or table_of(data.encoder) else untuned
+    return replace(untuned, inputs="table") if table_of(data.encoder) else untuned
 
 
 def _longest(config: Config, data: Data, model: nn.Module) -> float:

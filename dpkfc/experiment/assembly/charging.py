@@ -13,7 +13,7 @@ from dpkfc.privacy.ledger.named import entry_of
 from dpkfc.privacy.ledger.store import Claim, Ledger
 
 
-def claim_of(run: Run, reservation: str | None) -> Claim:
+def claim_of(run: Run, reservation: str | None, whole: bool = True) -> Claim:
     """List the entries of a run and of its parents. Without a `reservation`, it gets a new one."""
     config, inputs, plan, folder = run.config, run.inputs, run.plan, run.folder.path
     assert plan
@@ -22,7 +22,7 @@ def claim_of(run: Run, reservation: str | None) -> Claim:
         Entry.of(use.run_id, use.releases or (), *terms, zero_out=use.zero_out, user=user)
         for use in parent.on_same_data(config, inputs)
     ]
-    own = entry_of(plan, folder.name, reservation)
+    own = entry_of(plan, folder.name, reservation, whole=whole)
     own.folder, own.user = str(folder), user
     return Claim(subject_of(config, inputs.source), [*earlier, own])
 
@@ -40,14 +40,15 @@ def preview(runs: Iterable[Run]) -> list[str]:
     ]
 
 
-def reserve(run: Run) -> Total:
-    """Charge a run to its data's account, unless it is already.
+def reserve(run: Run, whole: bool = True) -> Total:
+    """Charge the `whole` of a run, or else its count and discovery, unless it is already.
 
     The folder learns of the entry first, so that no kill can make a resume pay again.
     """
     folder, count = run.folder, run.folder.charged()
-    claim = claim_of(run, count.reservation if count else None)
-    folder.charge(count.steps if count else 0, claim.entries[-1].reservation)
+    claim = claim_of(run, count.reservation if count else None, whole)
+    if not (count and count.reservation):
+        folder.charge(count.steps if count else 0, claim.entries[-1].reservation)
     try:
         return ledger_of(run.config).reserve(claim)
     except UsageError:  # another run has taken what was left

@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from dpkfc.experiment.assembly.plan import build_plan
 from dpkfc.experiment.assembly.reading import Inputs, plain_fingerprints, read
 from dpkfc.experiment.config.identity import Fingerprints, run_id, settings, with_settings_of
 from dpkfc.experiment.config.schema import Config
+from dpkfc.experiment.runs.findings import Findings
 from dpkfc.experiment.runs.folder import FINISHED, RunFolder
 from dpkfc.files import read_versioned
 from dpkfc.options import affects_result, flatten, validate
@@ -36,27 +37,48 @@ class Run:
     """A config, with the data that it reads and the folder of its result, which need not exist.
 
     Attributes:
+        inputs: as they are read, with its noisy count once that is known.
         hashes: of the data, as its id and its result have them.
-        not_covered: what its caller has read without noise, for the statement.
+        roles: what discovery has found, once it has.
     """
 
     config: Config
     inputs: Inputs
     hashes: Fingerprints
     folder: RunFolder
-    not_covered: tuple[str, ...] = ()
+    roles: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, config: Config, inputs: Inputs) -> "Run":
         """Name a run by its settings and its data."""
         private, public = plain_fingerprints(config, inputs)
         hashes = Fingerprints(concealed(config, private), public and concealed(config, public))
-        return cls(config, inputs, hashes, RunFolder(config.sweep_folder / run_id(config, hashes)))
+        run = cls(config, inputs, hashes, RunFolder(config.sweep_folder / run_id(config, hashes)))
+        return run if config.rerun else run.knowing(Findings.load(run.folder))
+
+    @property
+    def findings(self) -> Findings:
+        """Its count and its roles, as far as it knows them."""
+        return Findings(counts=self.inputs.counts, roles=self.roles, pays=self.inputs.pays)
+
+    def knowing(self, findings: Findings) -> "Run":
+        """Let it go by these findings."""
+        pays = self.inputs.pays and findings.pays
+        inputs = replace(self.inputs, counts=findings.counts, pays=pays)
+        return replace(self, inputs=inputs, roles=findings.roles)
+
+    @cached_property
+    def settled(self) -> Config:
+        """Its config with what `auto` chose when a release began, whatever the rule is by now."""
+        with contextlib.suppress(UsageError):
+            if self.config.release and not self.config.rerun and (result := self.folder.result()):
+                return self.config.model_copy(update=result.get("chosen"))
+        return self.config
 
     @cached_property
     def plan(self) -> PrivacyPlan | None:
         """Its plan, unless it trains without privacy. An automatic clip norm stands at 1."""
-        return build_plan(self.config, self.inputs) if self.config.method.private else None
+        return build_plan(self.settled, self.inputs) if self.config.method.private else None
 
 
 def find(config: Config, reader: Callable[[Config], Inputs] = read) -> Run:

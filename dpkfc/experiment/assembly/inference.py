@@ -13,7 +13,7 @@ from dpkfc.data.tables.discovery import TableDiscovery
 from dpkfc.data.tables.encoding import table_of
 from dpkfc.engine.batches import IGNORED
 from dpkfc.errors import UsageError
-from dpkfc.experiment.assembly.reading import Inputs
+from dpkfc.experiment.assembly.plan import delta_of
 from dpkfc.experiment.config.schema import Config
 from dpkfc.privacy.accounting import calibrate
 from dpkfc.privacy.plan import PrivacyPlan
@@ -25,9 +25,8 @@ _MOST_CATEGORIES, _MOST_CLASSES = 1000, 20
 _LEAST_SIGNAL = 8  # mu x rows over the root of the columns; below it the noise drowns a mean
 
 
-def check_inference(config: Config, inputs: Inputs) -> None:
-    """Raise for what such a model cannot do. After a paid discovery, nothing is refused."""
-    data = inputs.data
+def check_inference(config: Config, data: Data) -> None:
+    """Raise for what such a model cannot do, whatever a discovery has happened to find."""
     refused = {
         f"method={config.method.name}": config.method.preconditioner or config.method.fedavg,
         f"optimizer={config.optimizer.name}": config.optimizer.name in ("disk", "adambc"),
@@ -39,8 +38,6 @@ def check_inference(config: Config, inputs: Inputs) -> None:
     }
     for name in (name for name, is_set in refused.items() if is_set):
         raise UsageError(f"{name} does not work with model={config.model.name}. Leave it out.")
-    if inputs.has_found_roles:
-        return
     pending = data.discovery if isinstance(data.discovery, TableDiscovery) else None
     table = table_of(data.encoder)
     stated = pending.stated.columns() if pending else table.columns if table else {}
@@ -54,11 +51,11 @@ def check_inference(config: Config, inputs: Inputs) -> None:
     _require_rows(config, data, len(stated) + len(pending.features if pending else ()) or 1)
 
 
-def for_posterior(config: Config, inputs: Inputs, model: Variational) -> Config:
+def for_posterior(config: Config, data: Data, model: Variational) -> Config:
     """Check a posterior's run, and give it a clip norm that cuts few gradients."""
-    check_inference(config, inputs)
-    if isinstance(model, Regression) and not inputs.has_found_roles:
-        _require_outcome(model, inputs.data)
+    check_inference(config, data)
+    if isinstance(model, Regression):
+        _require_outcome(model, data)
     if config.lr == "auto":
         raise UsageError("lr=auto is not for posteriors. Give a number.")
     if config.clip != "auto":
@@ -68,9 +65,8 @@ def for_posterior(config: Config, inputs: Inputs, model: Variational) -> Config:
 
 def _require_rows(config: Config, data: Data, columns: int) -> None:
     if config.method.private and config.epsilon:
-        least = math.ceil(
-            _LEAST_SIGNAL * math.sqrt(columns) * calibrate(config.epsilon, 1.0, 1, config.delta)
-        )
+        noise = calibrate(config.epsilon, 1.0, 1, delta_of(config, data.train.units))
+        least = math.ceil(_LEAST_SIGNAL * math.sqrt(columns) * noise)
         if data.train.units < least:
             raise UsageError(
                 f"{data.train.units} {data.train.unit}s are too few for "

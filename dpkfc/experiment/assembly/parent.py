@@ -24,7 +24,7 @@ from dpkfc.privacy.accounting import Releases
 from dpkfc.privacy.plan import History, PrivacyPlan
 from dpkfc.privacy.streams import Streams
 
-VERSION = 1
+VERSION = 2
 FILE = "lineage.json"
 # No two of these share an example. Any other pair of data sets may.
 _DISJOINT = {
@@ -77,7 +77,7 @@ def write_lineage(config: Config, inputs: Inputs, folder: Path, plan: PrivacyPla
         own.releases = list(plan.own_releases)
         own.zero_out = plan.mechanism.zero_out
     uses = [
-        *(_concealed(config, x, own) for x in lineage(config)),
+        *(_concealed(config, x, own) for x in _earlier(config, inputs)),
         _concealed(config, own, own),
     ]
     if inputs.named_public:
@@ -111,7 +111,7 @@ def may_be_split_by_position(config: Config, inputs: Inputs) -> bool:
 
 def on_same_data(config: Config, inputs: Inputs | None) -> list[DataUse]:
     """The earlier runs' uses of this run's data. In doubt, theirs counts as the same."""
-    uses, declared = lineage(config), config.parent.other_data
+    uses, declared = _earlier(config, inputs), config.parent.other_data
     if strays := set(declared) - {use.name for use in uses}:
         raise UsageError(
             f"parent.other_data names {min(strays)}, which no earlier run read. They read: "
@@ -172,6 +172,17 @@ def load_weights(config: Config, model: nn.Module) -> None:
             "and its options, on inputs of the same shape."
         )
     model.load_state_dict(weights | {name: own[name] for name in in_head if unfit})
+
+
+def _earlier(config: Config, inputs: Inputs | None) -> list[DataUse]:
+    """The runs before this one. Of one that only found its roles, only that cost counts."""
+    uses = lineage(config)
+    if not (inputs and inputs.pays and inputs.source.cost):
+        return uses
+    own, continued = _own_use(config, inputs, ""), {use.run_id for use in uses}
+    costs = (cost for cost in inputs.source.cost if cost.run_id not in continued)
+    bare = own.model_copy(update={"public_rows": None, "shots": None})
+    return [bare.model_copy(update=dict(cost)) for cost in costs] + uses
 
 
 def _obstacle(earlier: DataUse, own: DataUse) -> tuple[str, str] | None:

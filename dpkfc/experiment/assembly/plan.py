@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dpkfc.errors import UsageError
+from dpkfc.evaluation.noisy import SCORED
 from dpkfc.experiment.assembly import parent
 from dpkfc.experiment.assembly.mechanisms import build_mechanism
 from dpkfc.experiment.assembly.reading import Inputs
@@ -14,6 +15,7 @@ from dpkfc.experiment.config.builders import build
 from dpkfc.experiment.config.schema import Config
 from dpkfc.precondition.probes import WhiteNoise
 from dpkfc.privacy.calibrations import calibrations_in
+from dpkfc.privacy.counting import USUAL_DELTA, Count, count_release, delta_for, delta_for_stated
 from dpkfc.privacy.plan import History, PrivacyPlan, UserLevel
 from dpkfc.privacy.schedule import RoundSchedule, Schedule
 from dpkfc.registry import preconditioners
@@ -26,11 +28,31 @@ FAST_STEPS = 3
 def size_of_run(config: Config, rows: int) -> tuple[int, int, Any]:
     """Work out the rows, the batch size and the epochs, as a schedule takes them."""
     stated = config.batch_size or rows, "auto" if config.steps else config.epochs
-    budget = config.epsilon if config.method.private else None, config.delta
+    budget = config.epsilon if config.method.private else None, delta_of(config, rows)
     batch_size, epochs = batch_and_epochs(rows, *stated, *budget, is_convex(config))
     a_step = Fraction(batch_size, rows)
     epochs = config.steps * a_step if config.steps else epochs
     return rows, batch_size, min(FAST_STEPS * a_step, epochs) if config.fast else epochs
+
+
+def delta_of(config: Config, units: int) -> float:
+    """Choose delta, unless it is stated. Sites must agree on one."""
+    if config.delta != "auto":
+        return config.delta
+    if config.has_sites:
+        return USUAL_DELTA
+    return delta_for_stated(units) if config.dataset.is_benchmark else delta_for(units)
+
+
+def count_of(config: Config, inputs: Inputs | None, exact: int) -> Count | None:
+    """Reserve a run's count, if it needs one. Until it is drawn, the exact one stands in.
+
+    Neighbours that zero a unit out or replace it have the same size.
+    """
+    mechanism, pays = build_mechanism(config), inputs.pays if inputs else config.is_sensitive
+    if not pays or config.noise_multiplier == 0 or mechanism.zero_out or mechanism.replaces:
+        return None
+    return Count(count_release(config.epsilon), (inputs and inputs.counts) or (exact,), exact)
 
 
 def is_convex(config: Config) -> bool:
@@ -57,6 +79,10 @@ def build_plan(
     data, mechanism = inputs.data if inputs and not size else None, build_mechanism(config)
     units = data.train.units if data else size or 0
     has_users = data.train.users is not None if data else bool(config.dataset.user_column)
+    counted = count_of(config, inputs, units)
+    stated_batch = config.batch_size if isinstance(config.batch_size, int) else 0
+    if inputs and inputs.counts:  # the noise may take it below a batch size that the rows allow
+        units = max(sum(inputs.counts), stated_batch)
     schedule: Schedule = RoundSchedule.at_rate(units, config.sites.rate, config.sites.rounds)
     if not config.has_sites:
         schedule = mechanism.schedule(*size_of_run(config, units))
@@ -66,6 +92,8 @@ def build_plan(
     schedule = replace(schedule, steps=steps or stated or schedule.steps)
     name = config.method.preconditioner  # its releases do not depend on its probes
     preconditioner = name and build(config, preconditioners, name, config, WhiteNoise((1,)))
+    discovery = inputs.discovery if inputs and data else None
+    is_scored = bool(inputs and inputs.pays and data and data.test and data.objective in SCORED)
     with calibrations_in(Path(str(config.cache_root), "calibrations")):
         return plan_run(
             schedule,
@@ -73,11 +101,14 @@ def build_plan(
             preconditioner or None,
             epsilon=config.epsilon,
             noise_multiplier=config.noise_multiplier,
-            delta=config.delta,
+            delta=delta_of(config, units),
             accountant=config.privacy.accountant,
             mechanism=mechanism,
             earlier=History() if config.method.is_oracle else parent.history(config, inputs),
-            discovered_columns=data.discovery.demand if data and data.discovery else 0,
+            discovery=discovery.demand if discovery else None,
             users=user_level(config, has_users),
             trials=config.selection.trials,
+            counted=counted,
+            scores_held_out=is_scored
+            and not (config.trial or mechanism.replaces or config.noise_multiplier == 0),
         )

@@ -11,12 +11,13 @@ import torch
 from dpkfc import registry
 from dpkfc.data import Data, DataRequest, Split
 from dpkfc.data.edits import edited
+from dpkfc.data.labels import LabelDiscovery
 from dpkfc.data.overlap import files_of, same_origin, share_examples
 from dpkfc.data.shots import few_shot
 from dpkfc.data.spelling import listing
 from dpkfc.data.texts.tokens import Tokenized
 from dpkfc.data.texts.words import BagOfWords, DocumentCounts
-from dpkfc.data.types import TextEncoder, digest
+from dpkfc.data.types import Discovery, TextEncoder, digest
 from dpkfc.engine.batches import IGNORED, tensors_of
 from dpkfc.errors import UsageError
 from dpkfc.experiment.config.identity import Fingerprints
@@ -45,7 +46,8 @@ class Inputs:
         data: the splits that the run trains and is scored on, with any public rows beside them.
         named_public: the set that `public` names, if the run reads it.
         words: the bag of words, if it was fitted on that set.
-        has_found_roles: whether discovery has given the columns their roles.
+        pays: whether its size, its labels and any roles from another run are paid for.
+        counts: the noisy number of its units, at each site, once that is drawn.
     """
 
     source: Data
@@ -53,7 +55,8 @@ class Inputs:
     cuts: Cuts = Cuts()
     named_public: Data | None = None
     words: BagOfWords | None = None
-    has_found_roles: bool = False
+    pays: bool = False
+    counts: tuple[int, ...] | None = None
 
     @classmethod
     def of(
@@ -76,12 +79,20 @@ class Inputs:
             )
         return cls(source, replace(data, public=public) if public else data, cuts, named, words)
 
-    def with_roles(self, found: dict[str, Any]) -> "Inputs":
-        """Encode the table by the roles that discovery has found."""
-        assert self.source.discovery
-        source = self.source.discovery.resolve(found)
+    @property
+    def discovery(self) -> Discovery | None:
+        """What has to find the roles or the labels that are not stated, if any are not."""
+        is_unpaid = self.pays and self.source.labels_unprotected
+        return self.source.discovery or (LabelDiscovery(self.source) if is_unpaid else None)
+
+    def with_roles(self, found: dict[str, Any] | None) -> "Inputs":
+        """Encode the data by the roles that discovery has found, if it had to find any."""
+        if not (discovery := self.discovery):
+            return self
+        assert found is not None
+        source = replace(discovery.resolve(found), cost=self.source.cost)
         encoded = Inputs.of(source, self.cuts, self.named_public, self.words)
-        return replace(encoded, has_found_roles=True)
+        return replace(self, source=source, data=encoded.data)
 
     def require_roles(self, what: str) -> "Inputs":
         """Refuse a table whose roles are yet to be discovered, since `what` cannot pay for that."""
@@ -117,6 +128,7 @@ def read(
     words = text if config.text.reads_public and isinstance(text, BagOfWords) else None
     cut = _cut if frame is None else Inputs.of  # no cache outlives a caller's frame
     inputs = cut(source, cuts, named_public(config, public), words)
+    inputs = replace(inputs, pays=config.is_sensitive)
     if config.edit_path:
         return replace(inputs, data=edited(inputs.data, Path(config.edit_path)))
     return inputs

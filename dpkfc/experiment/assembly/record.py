@@ -1,7 +1,7 @@
 """What a run puts on record before its first step: its result, charge, statement and lineage."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
@@ -12,8 +12,9 @@ from dpkfc.data import Data
 from dpkfc.data.overlap import origin_of
 from dpkfc.data.schema import Schema
 from dpkfc.data.spelling import listing
+from dpkfc.experiment.assembly.accounts import ledger_of
 from dpkfc.experiment.assembly.assemble import Assembly
-from dpkfc.experiment.assembly.charging import reserve
+from dpkfc.experiment.assembly.discovery import keep
 from dpkfc.experiment.assembly.finding import Run
 from dpkfc.experiment.assembly.parent import may_be_split_by_position, write_lineage
 from dpkfc.experiment.assembly.plugins import plugin_code
@@ -22,8 +23,10 @@ from dpkfc.experiment.config.builders import with_defaults
 from dpkfc.experiment.config.identity import RESULTS_VERSION, Fingerprints, label, run_id, settings
 from dpkfc.experiment.config.schema import Config
 from dpkfc.experiment.runs.folder import RunFolder
+from dpkfc.experiment.runs.recorder import Recorder
 from dpkfc.experiment.runs.tracker import TrackedRun
 from dpkfc.files import write_json, write_text
+from dpkfc.privacy import risk
 from dpkfc.privacy.ledger.account import Total
 from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.statement import statement
@@ -42,7 +45,7 @@ _SITES = (
     "Each site makes the releases below on its own rows, with all of the noise, and divides by its "
     "own expected batch. So the guarantee holds against the coordinator and the other sites too."
 )
-_SEVERAL_SITES = "A person at several sites, who is charged by each. Each site's size is public."
+_SEVERAL_SITES = "A person at several sites, who is charged by each."
 _OLD_PARENT = (
     "An earlier run on this data was made by a dpkfc that held rows out by position. If it held "
     "any out, its epsilon does not hold for the file, and neither does this one."
@@ -63,8 +66,8 @@ def initial_result(config: Config, data: Fingerprints) -> dict[str, Any]:
         "seed": config.seed,
         "epsilon_target": config.epsilon if private else None,
         "unit": "user" if config.dataset.user_column else "example",
-        "delta": config.delta if private else None,
-        **dict.fromkeys(("epsilon", "epsilon_total", "accountant", "adjacency", "error")),
+        **dict.fromkeys(("epsilon", "delta", "epsilon_total", "attack_tpr", "epsilon_of_change")),
+        **dict.fromkeys(("accountant", "adjacency", "error")),
         **dict.fromkeys(("sampling_rate", "steps_planned", "class_names", "weights_sha256")),
         "noise_multiplier": None,
         **dict.fromkeys(("test_accuracy", "test_loss", "validation_accuracy", "validation_loss")),
@@ -87,14 +90,14 @@ def open_record(run: Run, assembly: Assembly, plan: PrivacyPlan | None) -> dict[
     `plan` is None for a run without a guarantee.
     """
     config, inputs, folder, words = run.config, assembly.inputs, run.folder, None
-    total = reserve(run) if plan and config.release else None
+    total = keep(run, whole=True)
     if inputs.words and inputs.words.idf is not None:
         words = config.public
         fitted = {"slots": inputs.words.slots, "idf": inputs.words.idf.tolist()}
         write_json(folder.path / "words.json", {"format_version": 1} | fitted)
-    text = statement_of(config, plan, _unprotected(run), words, bool(total))
+    text = statement_of(config, plan, _unprotected(config, inputs), words, bool(total))
     write_lineage(config, run.inputs, folder.path, plan)
-    _announce(config, inputs, total)
+    _announce(config, inputs, plan, total)
     charged = {"epsilon_total": total.epsilon, "ledger": asdict(total)} if total else {}
     return charged | describe(config, assembly, folder, text) | label_exposure(inputs.source)
 
@@ -113,7 +116,7 @@ def statement_of(
     )
     remarks = [_LOCAL_STEPS] * config.method.fedavg + [_SITES] * config.has_sites
     return statement(
-        plan.guarantee(plan.schedule.steps) if plan else None,
+        plan.whole if plan else None,
         secure=config.release,
         probes=probes,
         words=words,
@@ -137,19 +140,52 @@ def describe(config: Config, assembly: Assembly, folder: RunFolder, text: str) -
         chosen.append(f"kfac.trace_damping={used.kfac.trace_damping}")
     if chosen:
         say(f"chosen from the noise: {' '.join(chosen)}")
-    return {
+    plan = assembly.release.plan
+    return _risk(plan if assembly.release.spending.has_guarantee else None) | {
+        "chosen": _chosen(config, used, plan) if config.release else {},
         "class_names": data.class_names,
         "objective": data.objective,
         "unit": data.train.unit,
         "subject": {
             "data": origin_of(config.dataset)[0].partition(".")[0] or config.dataset.name,
             "date": f"{datetime.now(UTC):%Y-%m-%d}",
-            f"trained_{_units(data)}": data.train.units,
-            f"held_out_{_units(data)}": sum(x.units for x in (data.test, data.validation) if x),
-        },
+        }
+        | _sizes(assembly.inputs, plan),
         "lr": lr,
         "clip": used.clip if config.method.private else None,
     }
+
+
+def _risk(plan: PrivacyPlan | None) -> dict[str, Any]:
+    if plan is None:
+        return {}
+    return {
+        "delta": plan.delta,
+        "attack_tpr": risk.attack_tpr(plan.whole.trade_off),
+        "attack_curve": plan.whole.trade_off,
+        "epsilon_of_change": plan.whole.epsilon_of_change,
+    }
+
+
+def _chosen(config: Config, used: Config, plan: PrivacyPlan | None) -> dict[str, Any]:
+    """The numbers that stand for `auto` from now on."""
+    assert plan
+    chosen: dict[str, Any] = {"delta": plan.delta, "clip": used.clip}
+    if not config.has_sites and config.batch_size == "auto":
+        chosen["batch_size"] = plan.schedule.batch_size
+    if not config.has_sites and config.epochs == "auto":
+        chosen["steps"] = plan.schedule.steps
+    return chosen | used.model_dump(include={"lr", "lr_factor", "lr_over_noise", "loss"})
+
+
+def _sizes(inputs: Inputs, plan: PrivacyPlan | None) -> dict[str, int]:
+    data, units = inputs.data, _units(inputs.data)
+    if plan and plan.counted:
+        return {f"noisy_{units}": plan.schedule.dataset_size}
+    sizes = {f"trained_{units}": data.train.units}
+    if not inputs.pays:
+        sizes[f"held_out_{units}"] = sum(x.units for x in (data.test, data.validation) if x)
+    return sizes
 
 
 def _units(data: Data) -> str:
@@ -170,6 +206,16 @@ def label_exposure(data: Data) -> dict[str, bool]:
     return {"labels_unprotected": data.labels_unprotected, "has_lone_label": is_lone}
 
 
+def recorder_of(
+    config: Config,
+    folder: RunFolder,
+    result: dict[str, Any],
+    opening: Callable[[PrivacyPlan | None], dict[str, Any]],
+) -> Recorder:
+    """Make what writes a run's folder, and mirrors it to W&B."""
+    return Recorder(folder, result, tracked_run(config), opening, ledger_of(config))
+
+
 def tracked_run(config: Config) -> TrackedRun:
     """Describe a run to W&B. Of a user's files, only options that are plain numbers may go."""
     is_open, is_benchmark = config.wandb.share_held_out, config.dataset.is_benchmark
@@ -187,18 +233,14 @@ def tracked_run(config: Config) -> TrackedRun:
     )
 
 
-def _announce(config: Config, inputs: Inputs, total: Total | None) -> None:
+def _announce(
+    config: Config, inputs: Inputs, plan: PrivacyPlan | None, total: Total | None
+) -> None:
     """Say what was read and charged, and what will not be protected."""
     data = inputs.data
     if not config.dataset.is_benchmark:
-        uses = {"to train on": data.train.units, "held out for testing": data.test.units}
-        uses |= {"for validation": data.validation.units} if data.validation else {}
-        read = sum(split.units for split in inputs.source.splits.values())
-        uses |= {"public or unused": rest} if (rest := read - sum(uses.values())) > 0 else {}
+        say(_size_in_words(inputs, plan))
         names = f": {listing(data.class_names, 20)}" if data.class_names else ""
-        say(
-            f"read {read:,} {_units(data)}: " + ", ".join(f"{n:,} {use}" for use, n in uses.items())
-        )
         if data.target_range:
             say("a regression, from {:g} to {:g}".format(*data.target_range))
         elif data.objective != "density":
@@ -206,6 +248,19 @@ def _announce(config: Config, inputs: Inputs, total: Total | None) -> None:
     if total:
         say(f"account {total.account} in {config.ledger_root}, with this run: {total}")
     warn_of_exposure(config, inputs)
+
+
+def _size_in_words(inputs: Inputs, plan: PrivacyPlan | None) -> str:
+    data = inputs.data
+    if plan and plan.counted:
+        size, error = plan.schedule.dataset_size, plan.counted.deviation
+        held = ", and others are held out" if data.test or data.validation else ""
+        return f"about {size:,} {_units(data)} to train on (a noisy count, +-{error:.0f}){held}"
+    uses = {"to train on": data.train.units, "held out for testing": data.test.units}
+    uses |= {"for validation": data.validation.units} if data.validation else {}
+    read = sum(split.units for split in inputs.source.splits.values())
+    uses |= {"public or unused": rest} if (rest := read - sum(uses.values())) > 0 else {}
+    return f"read {read:,} {_units(data)}: " + ", ".join(f"{n:,} {x}" for x, n in uses.items())
 
 
 def warn_of_exposure(config: Config, inputs: Inputs) -> None:
@@ -217,7 +272,7 @@ def warn_of_exposure(config: Config, inputs: Inputs) -> None:
             "charged. Do not share these weights if the data is sensitive.",
             stacklevel=1,
         )
-    elif inputs.data.labels_unprotected:
+    elif inputs.data.labels_unprotected and not inputs.pays:
         warnings.warn(
             f"the labels are unprotected. {_LABELS}. State them, as in 'dataset.classes=[no,yes]'.",
             stacklevel=1,
@@ -232,8 +287,8 @@ def _public_name(config: Config) -> str:
     )
 
 
-def _unprotected(run: Run) -> list[str]:
-    config, inputs, lines = run.config, run.inputs, [*run.not_covered]
+def _unprotected(config: Config, inputs: Inputs) -> list[str]:
+    lines = ["The choice among the trials of a search, by exact scores."] if config.trial else []
     if inputs.data.labels_unprotected:
         lines.append(f"The set of labels. {_LABELS}.")
     if config.public_share or config.trains_on_public:
@@ -242,7 +297,7 @@ def _unprotected(run: Run) -> list[str]:
         lines.append(
             "The choice of the shots, which read every label. The guarantee is for the chosen rows."
         )
-    if (config.dataset.model_extra or {}).get("roles"):
+    if (config.dataset.model_extra or {}).get("roles") and not inputs.pays:
         lines.append(
             "The roles of the columns, which came from a file. If an earlier run discovered them "
             "on this data, that cost is in epsilon_total, and not in this run's epsilon."

@@ -26,8 +26,6 @@ from dpkfc.precondition.base import Preconditioner
 from dpkfc.privacy.streams import Streams
 from dpkfc.version import __version__
 
-OUR_VERSION = {"the version of dpkfc": __version__}
-
 
 def refuse_across_sites(
     config: Config, inputs: Inputs, preconditioner: Preconditioner | None
@@ -70,6 +68,13 @@ def rows_of_sites(config: Config, rows: Split) -> list[Tensor]:
     return parts
 
 
+def units_of_sites(config: Config, rows: Split) -> list[int]:
+    """Count the units of each simulated site, or else of all rows."""
+    if not config.has_sites or config.sites.role != "simulation":
+        return [rows.units]
+    return [rows.rows(own).units for own in rows_of_sites(config, rows)]
+
+
 def noise_factor(config: Config, data: Data) -> float:
     """Compute how many times its sites raise the variance of a run's noise."""
     if not config.has_sites or config.sites.role == "site":
@@ -93,7 +98,7 @@ def terms_of(config: Config, data: Data | None = None) -> dict[str, Any]:
         if key == "dataset.rows_per_user"
         or not (key.startswith("dataset.") or key in ("sites.role", "sites.count"))
     }
-    terms |= OUR_VERSION
+    terms["the version of dpkfc"] = __version__
     if data is not None:
         schema = Schema.of(data)  # how a file is spelled is each site's own affair
         source = Source(

@@ -22,6 +22,7 @@ from dpkfc.experiment.assembly.steps import build_clipping
 from dpkfc.experiment.config.schema import Config
 from dpkfc.models.features import Features
 from dpkfc.precondition.base import Preconditioner
+from dpkfc.privacy.counting import Count
 from dpkfc.privacy.plan import PrivacyPlan, UserLevel
 from dpkfc.privacy.schedule import RoundSchedule, Schedule
 from dpkfc.privacy.streams import Streams
@@ -69,7 +70,7 @@ def build_training(
     engine = checked_engine(config.engine, model, optimizer, loss_fn, example, autocast)
     parts = _Private(config, engine, optimizer, preconditioner)
     if config.has_sites:
-        return parts.across_sites(plan, rows, seed, federation)
+        return parts.across_sites(plan, inputs, seed, federation)
     return parts.training(plan, rows, seed, config.averaging)
 
 
@@ -128,16 +129,20 @@ class _Private:
         return PrivateTraining(gradient, self.optimizer, limit, _augment(config), averaging)
 
     def across_sites(
-        self, plan: PrivacyPlan, rows: Split, seed: Streams | None, federation: Federation | None
+        self, plan: PrivacyPlan, inputs: Inputs, seed: Streams | None, federation: Federation | None
     ) -> Training:
         config, limit = self.config, self.config.physical_batch_size
+        rows, counts = inputs.data.train, inputs.counts
         # Probes hold nothing private, so they follow the seed, and all sites draw the same.
         public = Streams.create(config.seed)
         shared = preconditioning(self.preconditioner, self.engine, plan, public, limit, Roster())
 
-        def site(own: Split) -> PrivateTraining:
-            schedule = RoundSchedule.at_rate(own.units, plan.schedule.rate, plan.schedule.steps)
-            found = self.training(replace(plan, schedule=schedule), own, site_streams(own, seed))
+        def site(own: Split, number: int = 0) -> PrivateTraining:
+            units = counts[number] if counts else own.units
+            counted = plan.counted and Count(plan.counted.release, (units,), own.units)
+            schedule = RoundSchedule.at_rate(units, plan.schedule.rate, plan.schedule.steps)
+            own_plan = replace(plan, schedule=schedule, counted=counted)
+            found = self.training(own_plan, own, site_streams(own, seed))
             found.gradient.preconditioning = shared
             return found
 
@@ -145,7 +150,8 @@ class _Private:
             return site(rows)
         if federation is None:
             kept = {str(n): x for n, x in enumerate(rows_of_sites(config, rows), 1)}
-            sites = {n: Site(site(rows.rows(x)), config.sites.bits) for n, x in kept.items()}
+            trainings = {n: site(rows.rows(x), int(n) - 1) for n, x in kept.items()}
+            sites = {n: Site(x, config.sites.bits) for n, x in trainings.items()}
             federation = Simulation(sites, kept)
         parts = self.engine.model, plan, federation, shared, config.sites, config.seed
         return Training(FederatedGradient(*parts), self.optimizer, limit, None, config.averaging)

@@ -163,7 +163,7 @@ class Composer:
             node = self.files.groups({"dataset": choice}).dataset
             named = node.get("_target_", node.get("name", choice))
         named = (file.values.get("dataset") or {}).get("name", named)
-        return named != dataset or b"\n# the best of " in file.path.read_bytes()
+        return named != dataset or _is_winner(file)
 
 
 def varied(config: Config, overrides: Point, dropping: str = "task.") -> Config:
@@ -182,6 +182,17 @@ def choices_of(config: Config) -> dict[str, str]:
 def folders_of(config: Config) -> tuple[Path, ...]:
     """List the folders that the command named with --config-dir."""
     return config._origin[0].files.folders
+
+
+def tuned_on(config: Config) -> list[str]:
+    """List the data files whose exact scores chose a winner of task=tune that the config uses."""
+    composer, point = config._origin
+    winners = filter(_is_winner, composer.files.chosen(point).values())
+    return [*filter(None, (file.values.get("dataset", {}).get("path") for file in winners))]
+
+
+def _is_winner(file: ConfigFile) -> bool:
+    return b"\n# the best of " in file.path.read_bytes()
 
 
 def typed_overrides(config: Config) -> Point:

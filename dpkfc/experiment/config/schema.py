@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from platformdirs.unix import Unix
-from pydantic import AfterValidator, PositiveFloat, PositiveInt, PrivateAttr
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, PrivateAttr
 
 from dpkfc.experiment.runs.options import SessionOptions, Wandb
 from dpkfc.files import expanded
@@ -98,9 +98,12 @@ class Dataset(Component):
         affects=False,
     )
     ledger: Annotated[str, AfterValidator(_folder_name)] | None = option(
-        "its account in the ledger; null finds it by the file's path or rows",
+        "an account in the ledger, which joins any that know the file",
         default=None,
         affects=False,
+    )
+    unrelated: bool = option(
+        "it resembles a file in the ledger, but holds other people", default=False, affects=False
     )
 
     rows_per_user: int | None = option(
@@ -297,8 +300,8 @@ class Config(SessionOptions):
     experiment: str | None = option("", default=None, affects=False)
 
     epsilon: float | None = option("the privacy budget", gt=0, affects=_private)
-    delta: float = option(
-        "the chance that the bound fails; keep it below 1/N", gt=0, lt=1, affects=_private
+    delta: Annotated[float, Field(gt=0, lt=1)] | Auto = option(
+        "the chance that the bound fails; auto is 1e-5, or less for many rows", affects=_private
     )
     noise_multiplier: float | None = option(
         "noise over clip, in place of epsilon", ge=0, affects=_private
@@ -414,6 +417,11 @@ class Config(SessionOptions):
     def trains_on_public(self) -> bool:
         """Whether public rows are trained on, before or beside the private ones."""
         return bool(self.public_phase.steps or (self.public_mix and self.method.private))
+
+    @property
+    def is_sensitive(self) -> bool:
+        """Whether it is a release on anything but a benchmark, so that nothing is free."""
+        return self.release and not self.dataset.is_benchmark
 
     @property
     def has_sites(self) -> bool:

@@ -26,7 +26,7 @@ def experiment_file(config: Config, comment: list[str]) -> str:
     values["dataset"] = {
         key: value
         for key, value in values["dataset"].items()
-        if value is not None or key not in ("budget", "ledger")
+        if value or key not in ("budget", "ledger", "unrelated")
     }
     defaults = [{f"override /{group}": chosen[group]} for group in _GROUPS]
     tree = {"defaults": defaults} | {key: value for key, value in values.items() if value != {}}

@@ -10,8 +10,10 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from dpkfc.evaluation.noisy import in_words
 from dpkfc.experiment.runs.metric_names import METRIC_NAMES, TEXT_METRIC_NAMES
 from dpkfc.privacy.ledger.account import Total
+from dpkfc.privacy.risk import percent
 from dpkfc.privacy.rounding import format_epsilon
 from dpkfc.terminal import is_quiet, say
 
@@ -133,6 +135,9 @@ def summary(result: Mapping[str, Any]) -> str:
         lines["test loss"] = f"{result['test_loss']:.3f}"
     if scores := _text_scores(result):
         lines["test texts"] = ", ".join(scores)
+    if shareable := in_words(result.get("noisy_scores", {})):
+        name, score = next(iter(shareable.items()))
+        lines[f"noisy {name}, to share"] = score
     if result["epsilon"] is None:
         lines["privacy"] = "no guarantee"
     else:
@@ -143,6 +148,8 @@ def summary(result: Mapping[str, Any]) -> str:
         if result.get("unit") == "user":
             lines["privacy"] += ", for one user"
         lines["privacy"] += _NEIGHBOURS.get(result.get("adjacency", ""), "")
+        if found := result.get("attack_tpr"):
+            lines["members found"] = f"at most {percent(found['0.01'])}, at 1% false positives"
         if total := result.get("ledger"):
             lines["epsilon_total"] = str(Total(**total))
         seeded = "follows from the seed; use release=true for weights that you will share"

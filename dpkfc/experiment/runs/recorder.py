@@ -11,6 +11,7 @@ from torch import nn
 
 from dpkfc.engine.batches import device_of
 from dpkfc.errors import UsageError
+from dpkfc.evaluation.noisy import Estimate
 from dpkfc.experiment.runs import checkpoint
 from dpkfc.experiment.runs.folder import FINISHED, JOURNAL, RunFolder
 from dpkfc.experiment.runs.progress import (
@@ -25,6 +26,8 @@ from dpkfc.experiment.runs.tracker import TrackedRun, Tracker
 from dpkfc.files import write_json, write_text
 from dpkfc.models.trainable import without_adapters
 from dpkfc.privacy.ledger.account import Total
+from dpkfc.privacy.ledger.journal import Journal
+from dpkfc.privacy.ledger.store import Ledger
 from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.statement import with_subject
 from dpkfc.releases.base import Release
@@ -46,16 +49,19 @@ class Recorder:
 
     Attributes:
         open_record: charges and describes the run, and returns what to add to `result`.
+        ledger: counts the steps too, so that no copy of the folder can take them again.
     """
 
     folder: RunFolder
     result: dict[str, Any]
     tracked: TrackedRun
     open_record: Callable[[PrivacyPlan | None], dict[str, Any]]
+    ledger: Ledger
 
     def __post_init__(self) -> None:
         self._is_release = self.result["secure_noise"]
         self._reservation: str | None = None
+        self._counted = 0  # the steps that this process knows the ledger to have
         self._tracker: Tracker | None = None
         self._display: Display | None = None
 
@@ -90,7 +96,14 @@ class Recorder:
             except UsageError as error:
                 warn(f"{error} Its rows are dropped.")
             state |= {"metrics": rows, "seconds": result.get("seconds", 0.0)}
-        return state, charged.steps if charged else 0
+        if "noisy_scores" in result:
+            self.result["noisy_scores"] = result["noisy_scores"]
+        self._reservation, own = (charged.reservation, charged.steps) if charged else (None, 0)
+        if self._reservation and (shared := self._journal("steps").read()):
+            self._counted = shared.steps
+        if self._counted > own + 1:
+            warn(f"a copy of this run has gone on to step {self._counted}, and spent those steps")
+        return state, max(own, self._counted)
 
     def begin(self, release: Release, metrics: Sequence[Mapping[str, Any]]) -> None:
         """Write the folder's first files, and start the display and the tracker."""
@@ -113,9 +126,27 @@ class Recorder:
     def before_step(self, step: int) -> None:
         """Charge a release run for the step that it is about to take."""
         if self._is_release:  # on disk before the step has any result that could be
-            self.folder.charge(step + 1, self._reservation)
+            self._count(step)
         if self._display:
             self._display.advance(step + 1)
+
+    def _count(self, step: int) -> None:
+        if self._reservation and step >= self._counted:
+            self._journal("steps").claim_step(step)
+            self._counted = step + 1
+        self.folder.charge(step + 1, self._reservation)
+
+    def _journal(self, purpose: str) -> Journal:
+        return self.ledger.journal(str(self._reservation), self.result["run_id"][-10:], purpose)
+
+    def may_release_scores(self) -> bool:
+        """Take the run's one release of scores, unless it is made already."""
+        return self._journal("scores").begin_step(most=0)
+
+    def add_scores(self, scores: Mapping[str, Estimate]) -> None:
+        """Put the noisy scores on record."""
+        self.result["noisy_scores"] = {name: x._asdict() for name, x in scores.items()}
+        self.folder.write_result(self.result)
 
     def update(self, spending: Spending, **values: Any) -> None:
         """Rewrite `result.json` with what is spent, and with these values."""

@@ -15,9 +15,11 @@ from dpkfc.engine.ranks import Ranks
 from dpkfc.evaluation.answers import answer_scores, answers_of
 from dpkfc.evaluation.evaluator import Evaluator
 from dpkfc.evaluation.generation import overlap_scores, write_texts
+from dpkfc.evaluation.noisy import noisy_scores
 from dpkfc.experiment.runs.options import SessionOptions
 from dpkfc.experiment.runs.recorder import Recorder
 from dpkfc.models.coefficients import coefficients
+from dpkfc.privacy.streams import Streams
 from dpkfc.privacy.users import WholeUsers
 from dpkfc.releases.base import Release
 from dpkfc.training.objectives import Objective
@@ -57,6 +59,8 @@ class Scorer:
                 row |= {f"{prefix}_{score}": value for score, value in scores.items()}
         if is_last or not step:  # decoding is slow
             row |= self._writing_scores(model, recorder) | self._answer_scores(model)
+        if is_last and release.plan and release.plan.scores_held_out:
+            self._share_scores(release, recorder)
         return row | (self._noisy_score(release) if is_last else {}) | self._norms(release)
 
     def _fetcher(self, model: nn.Module, split: Split) -> Fetch:
@@ -77,6 +81,17 @@ class Scorer:
         noisy = plan.guarantee(plan.schedule.steps).noisy_sum(plan.selection.score, 1, streams)
         noisy.add_noise([total], 0)
         return {"validation_noisy_score": float(total)}
+
+    def _share_scores(self, release: Release, recorder: Recorder | None) -> None:
+        """Release the noisy scores of the held-out units, once for all copies of a run."""
+        assert release.plan
+        guarantee, split = release.plan.whole, self.data.test.one_row_each()
+        assert guarantee.held_out
+        fetch = self._fetcher(release.model, split)
+        outputs, targets = self.evaluator.outputs(release.model, fetch, torch.arange(len(split)))
+        if recorder and recorder.may_release_scores():
+            noisy = guarantee.noisy_sum(guarantee.held_out, len(split), Streams.create(None))
+            recorder.add_scores(noisy_scores(self.evaluator.objective, outputs, targets, noisy))
 
     def _save_details(self, model: nn.Module, kept: list[Tensor], recorder: Recorder) -> None:
         objective = self.evaluator.objective

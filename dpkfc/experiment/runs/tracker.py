@@ -104,6 +104,7 @@ class Tracker:
         """Send the summary, and return where to find the run."""
         values = {**result, "epsilon_spent": result["epsilon"]}
         kept = {k: v for k, v in values.items() if k in _SUMMARY or k.startswith(_HELD_OUT)}
+        kept |= {f"noisy_{k}": x["value"] for k, x in result.get("noisy_scores", {}).items()}
         return self._close(kept, failed=result["status"] not in FINISHED)
 
     def finish_audit(self, record: Mapping[str, Any], figure: Path) -> str | None:

@@ -21,12 +21,13 @@ from dpkfc.integrations.opacus.validator import ModuleValidator
 from dpkfc.integrations.opacus.wrappers import DPOptimizer, GradSampleModule
 from dpkfc.precondition.base import Preconditioner
 from dpkfc.privacy import accounting
+from dpkfc.privacy.counting import delta_for_stated
 from dpkfc.privacy.ledger.named import NamedAccount
 from dpkfc.privacy.plan import require_delta
 from dpkfc.privacy.schedule import Schedule
 from dpkfc.training.loader import PrivateLoader, options_of
 from dpkfc.training.optimizers import views_of
-from dpkfc.training.planning import Auto, Planner, plan_run
+from dpkfc.training.planning import Auto, Planner, plan_run, warn_if_seeded
 from dpkfc.training.steps import only_optimized, require_own_parameters
 from dpkfc.training.user_loop import LoopGradient
 
@@ -125,7 +126,7 @@ class PrivacyEngine:
             preconditioner,
             epsilon=None,
             noise_multiplier=noise_multiplier,
-            delta=target_delta or min(1e-5, 0.5 / size),
+            delta=target_delta or delta_for_stated(size),
         )
         scope = partial(only_optimized, module, optimizer)
         seed, is_mean = self._seed(noise_generator), loss_reduction == "mean"
@@ -263,11 +264,7 @@ class PrivacyEngine:
             return None
         if self.secure_mode or self._account:
             raise UsageError("a noise_generator cannot be used with secure_mode or a ledger")
-        warnings.warn(
-            "with a noise_generator, anyone who knows its seed can regenerate the noise. Leave it "
-            "out for weights that you will share.",
-            stacklevel=3,
-        )
+        warn_if_seeded(generator, "noise_generator")
         return int(torch.randint(2**62, (), generator=generator, device=generator.device))
 
 

@@ -12,18 +12,23 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, SkipValidation
 
 from dpkfc.errors import UsageError
+from dpkfc.privacy import risk
 from dpkfc.privacy.accounting import (
     ORDERS,
     Accountant,
     Releases,
     compose,
+    divergence_of_change,
     renyi_divergence,
     renyi_epsilon,
 )
+from dpkfc.privacy.ledger.marks import Marks, Sketch
 from dpkfc.privacy.rounding import format_epsilon
+
+_UNRELATED = "If this is another file, of other people, add dataset.unrelated=true."
 
 
 class Entry(BaseModel):
@@ -98,15 +103,54 @@ class Total:
 class Account(BaseModel):
     """The entries of one data set, and the marks by which its files are known."""
 
-    model_config = ConfigDict(extra="ignore")
+    model_config = ConfigDict(extra="ignore", arbitrary_types_allowed=True)
 
     name: str
     delta: PositiveFloat
     budget: PositiveFloat | None = None
     order: int | None = None  # fixed together with the budget
     places: list[str] = []  # hashes of where the data was read from
-    sketches: list[list[int]] = []  # of each version of the file, its rows' least hashes
+    sketches: list[Sketch] = []
+    unrelated: list[str] = []  # the accounts that it resembles, and that hold other people
     entries: list[Entry] = []
+    marks: SkipValidation[Marks] = Field(default_factory=Marks.of, exclude=True)
+
+    def is_apart_from(self, other: "Account") -> bool:
+        """Whether a user has said that the two hold other people."""
+        return other.name in self.unrelated or self.name in other.unrelated
+
+    def enter(self, entry: Entry) -> bool:
+        """Add an entry, and say whether it charges more than was paid.
+
+        One with a known reservation can only grow: training is charged after a count or a
+        discovery. A selection's entry passes to its winner.
+        """
+        paid = next((x for x in self.entries if x.reservation == entry.reservation), None)
+        if paid and len(paid.releases) >= len(entry.releases):
+            paid.run_id, paid.folder = entry.run_id, entry.folder
+            return False
+        self.entries = [*(x for x in self.entries if x is not paid), entry.model_copy()]
+        return True
+
+    def take_over(self, other: "Account") -> None:
+        """Add the runs of another account of these people, and its budget if this has none."""
+        if not self.entries:
+            self.delta = other.delta
+        paid = {entry.reservation: len(entry.releases) for entry in self.entries}
+        for entry in other.entries:
+            if len(entry.releases) > paid.get(entry.reservation, -1):
+                self.enter(entry)
+        if self.budget is None:
+            self.budget, self.order = other.budget, other.order
+
+    def trade_off(self) -> risk.Curve:
+        """Bound the members that any test finds from all runs together."""
+        first, *others = entries = self.entries
+        if not others:
+            return risk.trade_off(first.releases, first.delta, "pld")
+        orders = ORDERS if self.order is None else [self.order]
+        failure = sum(part.failure for part in _releases(entries))
+        return risk.trade_off_of_divergences({a: _divergence(entries, a) for a in orders}, failure)
 
     def limit_to(self, budget: float) -> None:
         """Set the budget, at the order under which the most runs like the present ones fit."""
@@ -114,7 +158,7 @@ class Account(BaseModel):
             raise UsageError(
                 f"the ledger's account {self.name} has a budget of {self.budget:g}, which cannot "
                 f"change to {budget:g}: the guarantee rests on its being fixed. Leave "
-                "dataset.budget out, or set dataset.ledger to a new name if these are other people."
+                f"dataset.budget out. {_UNRELATED}"
             )
         if self.budget is None:
 
@@ -157,6 +201,7 @@ class Account(BaseModel):
             f"{asked} would bring the ledger's account {self.name} to epsilon "
             f"{format_epsilon(total.epsilon)}, past its budget of {self.budget:g}. {spent}. "
             f"{before.describe_room(self.entries[len(before.entries) :])}"
+            + (f" {_UNRELATED}" if before.entries else "")
         )
 
     def describe_room(self, like: Sequence[Entry]) -> str:
@@ -200,18 +245,14 @@ def _releases(entries: Iterable[Entry]) -> tuple[Releases, ...]:
 def _divergence(entries: Sequence[Entry], order: int) -> float:
     """Runs with different units have only the row in common.
 
-    Taking a row from a user is removing that user and adding another, which the weak triangle
-    inequality bounds (Mironov, arXiv 1702.07476, corollary 4). Adding or removing a row moves
-    the functional mechanism's sums by at most 1 / sqrt(2) of what replacing it does.
+    Taking a row from a user changes that user. Adding or removing a row moves the functional
+    mechanism's sums by at most 1 / sqrt(2) of what replacing it does.
     """
     is_converted = not all(entry.replaces for entry in entries)
     entries = [_noisier(x, math.sqrt(2)) if x.replaces and is_converted else x for x in entries]
     is_mixed = len({entry.user for entry in entries}) > 1
-    twice = 1 + (order - 0.5) / (order - 1)
     return math.fsum(
-        twice * renyi_divergence(part, 2 * order)
-        if is_mixed and entry.user
-        else renyi_divergence(part, order)
+        (divergence_of_change if is_mixed and entry.user else renyi_divergence)(part, order)
         for entry in entries
         for part in entry.releases
     )

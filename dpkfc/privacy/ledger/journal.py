@@ -7,9 +7,10 @@ from filelock import FileLock
 from pydantic import BaseModel, NonNegativeInt
 
 from dpkfc import migrations
+from dpkfc.errors import UsageError
 from dpkfc.files import read_versioned, write_json, writing
 
-VERSION = 1
+VERSION = 2
 
 
 class Count(BaseModel, strict=True):
@@ -17,7 +18,7 @@ class Count(BaseModel, strict=True):
 
     steps: NonNegativeInt
     reservation: str | None = None  # its entry in the data set's account
-    discovered: bool = False  # it has drawn its columns' roles, and taken no step since
+    discovered: bool = False  # it has stored its count and its roles, and taken no step since
 
 
 @dataclass(frozen=True)
@@ -51,3 +52,11 @@ class Journal:
                 if (steps := max(count.steps, least)) <= most:
                     self.write(count.model_copy(update={"steps": steps + 1}))
         return steps <= most
+
+    def claim_step(self, step: int) -> None:
+        """Count this very step, and raise if another process has."""
+        if not self.begin_step(most=step, least=step):
+            raise UsageError(
+                f"another process has taken step {step + 1} of this run, and each step is paid for "
+                "once. Resume from the newest checkpoint, in one process."
+            )

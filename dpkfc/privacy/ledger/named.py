@@ -2,11 +2,8 @@
 
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
-
-import numpy as np
 
 from dpkfc.engine.ranks import Ranks
 from dpkfc.errors import UsageError
@@ -37,14 +34,17 @@ class NamedAccount:
         """Charge the account before these releases are made. Raise if that overdraws it."""
         if not all(part.noise_multiplier for part in entry.releases):
             raise UsageError("steps without noise cannot be charged to a ledger")
-        subject = Subject(self.name, self.name, np.zeros(0, np.uint64), self.name, self.budget)
+        subject = Subject(self.name, self.name, account=self.name, budget=self.budget)
         Ledger(ledger_root()).reserve(Claim(subject, [entry]))
 
 
-def entry_of(plan: PrivacyPlan, run_id: str, reservation: str | None = None) -> Entry:
-    """Make the entry for the whole of a plan."""
+def entry_of(
+    plan: PrivacyPlan, run_id: str, reservation: str | None = None, *, whole: bool = True
+) -> Entry:
+    """Make the entry for a plan: the `whole` of it, or else its count and its discovery."""
+    releases = plan.own_releases if whole else plan.prelude
     return Entry.of(
-        *(run_id, plan.own_releases, plan.delta, plan.accountant, reservation),
+        *(run_id, releases, plan.delta, plan.accountant, reservation),
         user="user" if plan.users else None,
         zero_out=plan.mechanism.zero_out,
         replaces=plan.mechanism.replaces,
@@ -53,7 +53,7 @@ def entry_of(plan: PrivacyPlan, run_id: str, reservation: str | None = None) -> 
 
 def journal_in_ledger(reservation: str) -> Journal:
     """Find the journal of a run that has no folder of its own."""
-    return Journal(ledger_root() / "steps" / f"{Path(reservation).name}.json", "DPKFC_LEDGERS")
+    return replace(Ledger(ledger_root()).journal(reservation), key="DPKFC_LEDGERS")
 
 
 @dataclass
@@ -75,11 +75,7 @@ class Charges:
             return
         if self.account and not self.counted:
             self.account.reserve(entry_of(self.plan, self.who, self.reservation))
-        if not self.journal_of(self.reservation).begin_step(most=step, least=step):
-            raise UsageError(
-                f"another process has taken step {step + 1} of this run, and each step is paid for "
-                "once. Resume from the newest checkpoint, in one process."
-            )
+        self.journal_of(self.reservation).claim_step(step)
         self.counted = step + 1
 
     def resume(self, reservation: str) -> int:

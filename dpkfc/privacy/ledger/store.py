@@ -6,51 +6,55 @@ import re
 import secrets
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
-from numpy.typing import NDArray
-from pydantic import ValidationError
 
 from dpkfc import migrations
 from dpkfc.errors import UsageError
-from dpkfc.files import NewerFormatError, private_files, read_versioned, write_json, writing
+from dpkfc.files import (
+    NewerFormatError,
+    private_files,
+    read_versioned,
+    write_atomically,
+    write_json,
+    writing,
+)
+from dpkfc.privacy.counting import USUAL_DELTA
 from dpkfc.privacy.ledger.account import Account, Entry, Total
+from dpkfc.privacy.ledger.journal import Journal
+from dpkfc.privacy.ledger.marks import Marks
+from dpkfc.privacy.ledger.receipts import leave_receipt, receipts_of
 
-VERSION = 1
-_SALT = ".salt"
-_SKETCH = 1024  # hashes kept of a file
-_SAME_PEOPLE = 0.1  # the share of the smaller file's hashes that the other must have
+VERSION = 2
+_SALT, _HASHES = ".salt", ".hashes"
 
 
 @dataclass(frozen=True, eq=False)
 class Subject:
-    """A data set, as the ledger looks for it."""
+    """A data set, as the ledger looks for it.
+
+    Attributes:
+        place: a hash of where it is read from.
+        account: the name of an account that it belongs to, beside any that knows it.
+        file: its file or folder, if it has one.
+        is_unrelated: it holds other people than the known files that it only resembles.
+    """
 
     title: str
-    place: str  # a hash of where it is read from
-    marks: NDArray[np.uint64]  # hashes of its rows: sorted, and each once
+    place: str
+    marks: Marks = field(default_factory=Marks.of)
     account: str | None = None
     budget: float | None = None
-
-    def is_known_to(self, account: Account) -> bool:
-        """Whether an account has a file at this place, or one with these rows."""
-        return self.place in account.places or any(map(self._overlaps, account.sketches))
-
-    def _overlaps(self, sketch: list[int]) -> bool:
-        """A sketch holds all of a file's hashes up to its last, and so is a uniform sample."""
-        theirs, ours = np.array(sketch, np.uint64), self.marks
-        if len(theirs) == _SKETCH:
-            ours = ours[: ours.searchsorted(theirs[-1], "right")]
-        shared = len(np.intersect1d(ours, theirs, assume_unique=True))
-        return shared > _SAME_PEOPLE * min(len(ours), len(theirs))
+    file: Path | None = None
+    is_unrelated: bool = False
 
 
 @dataclass(frozen=True)
 class Claim:
-    """A run's entry, last after those of the earlier runs that it continues."""
+    """A run's entry, last after those of the earlier runs whose weights or roles it uses."""
 
     subject: Subject
     entries: Sequence[Entry]
@@ -80,11 +84,17 @@ class Ledger:
 
     def accounts(self) -> list[Account]:
         """Read all accounts."""
-        return [_read(path) for path in sorted(self.root.glob("*.json"))]
+        return [*map(_read, sorted(self.root.glob("*.json")))]
 
     def accounts_of(self, subject: Subject) -> list[Account]:
         """Find a data set's accounts. It has several if it joins the rows of several."""
-        return _matching(subject, self.accounts())
+        accounts = _opened(subject, USUAL_DELTA, self.accounts())
+        return [account for account in accounts if account.entries]
+
+    def journal(self, *names: str) -> Journal:
+        """Find a count of steps that all copies of a run share."""
+        name = Path("-".join(names)).name
+        return Journal(self.root / "steps" / f"{name}.json", "ledger_root")
 
     def preview(self, claims: Sequence[Claim]) -> list[Total]:
         """Compute the totals that these runs would lead to, and raise if one overdraws."""
@@ -95,24 +105,39 @@ class Ledger:
         with self._locked():
             changed = _entered([claim], self.accounts())
             for account in changed:
-                content = {"format_version": VERSION} | account.model_dump()
-                write_json(self.root / f"{account.name}.json", content, "ledger_root")
-        return max((account.total() for account in changed), key=lambda total: total.epsilon)
+                self._write(account, account.marks.joined(claim.subject.marks))
+            highest = max(changed, key=lambda account: account.total().epsilon)
+            if file := claim.subject.file:
+                is_shared = not self.root.is_relative_to(Path.home())
+                leave_receipt(file, self.salted("receipt")[:8], highest, is_shared)
+        return highest.total()
+
+    def _write(self, account: Account, marks: Marks) -> None:
+        path, account.sketches = self.root / f"{account.name}.json", [*marks.sketches]
+        if len(marks.hashes):
+            write_atomically(path.with_suffix(_HASHES), marks.hashes.astype("<u8").tobytes())
+        write_json(path, {"format_version": VERSION} | account.model_dump(), "ledger_root")
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
         with writing(self.root, "ledger_root"), private_files():
             self.root.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.root / ".lock"):
+            with FileLock(self.root / ".lock", is_singleton=True):
                 yield
 
 
 def _read(path: Path) -> Account:
     try:
-        return Account.model_validate(read_versioned(path, VERSION) | {"name": path.stem})
+        values = migrations.account(read_versioned(path, VERSION))
+        account = Account.model_validate(values | {"name": path.stem})
+        if (side := path.with_suffix(_HASHES)).exists():
+            account.marks = Marks.of_sorted(account.sketches, np.memmap(side, "<u8", "r"))
+        else:
+            account.marks = Marks.of_sketches(account.sketches, migrations.SKETCH_LENGTH)
+        return account
     except NewerFormatError:
         raise
-    except (UsageError, ValidationError):
+    except (UsageError, ValueError, KeyError, OSError):
         raise UsageError(
             f"the ledger's account {path} is damaged, so what its data has spent is unknown. "
             "Restore it from a backup. If you move it away instead, its runs are forgotten."
@@ -120,9 +145,31 @@ def _read(path: Path) -> Account:
 
 
 def _matching(subject: Subject, accounts: Sequence[Account]) -> list[Account]:
-    if subject.account is not None:
-        return [account for account in accounts if account.name == subject.account]
-    return [account for account in accounts if subject.is_known_to(account)]
+    """When in doubt, two files hold the same people: a total that is too high harms nobody."""
+    known = [x for x in accounts if x.name == subject.account or subject.place in x.places]
+    if subject.is_unrelated:
+        return known
+    others = (x for x in accounts if x not in known and not any(map(x.is_apart_from, known)))
+    return known + [x for x in others if x.marks.resembles(subject.marks)]
+
+
+def _opened(subject: Subject, delta: float, accounts: list[Account]) -> list[Account]:
+    """Find a data set's accounts, and add one to `accounts` if it needs a new one."""
+    found = _matching(subject, accounts)
+    named = next((x for x in found if x.name == subject.account), None)
+    if not named and (subject.account or not found):
+        named = Account(name=subject.account or _new_name(subject.title, accounts), delta=delta)
+        if subject.is_unrelated:
+            named.unrelated = [x.name for x in accounts if x.marks.resembles(subject.marks)]
+        accounts.append(named)
+        found.append(named)
+    if named:  # a name joins accounts, and never hides one
+        for other in found:
+            named.take_over(other)
+    for receipt in receipts_of(subject.file) if subject.file else ():
+        for account in found:
+            account.take_over(receipt)
+    return found
 
 
 def _entered(claims: Sequence[Claim], accounts: list[Account]) -> list[Account]:
@@ -132,34 +179,22 @@ def _entered(claims: Sequence[Claim], accounts: list[Account]) -> list[Account]:
     budgets = []
     for claim in claims:
         subject, (*earlier, own) = claim.subject, claim.entries
-        if not (found := _matching(subject, accounts)):
-            name = subject.account or _new_name(subject.title, accounts)
-            accounts += (found := [Account(name=name, delta=claim.entries[0].delta)])
-        for account in found:
+        for account in _opened(subject, own.delta, accounts):
             runs = {entry.run_id for entry in account.entries}
             fresh = [entry for entry in earlier if entry.run_id not in runs]
-            paid = [entry for entry in account.entries if entry.reservation == own.reservation]
-            for entry in paid:  # a selection's entry passes to its winner
-                entry.run_id, entry.folder = own.run_id, own.folder
-            fresh += [] if paid else [own]
             account.entries += fresh
+            new[account.name] += len(fresh) + account.enter(own)
             changed[account.name] = account
-            new[account.name] += len(fresh)
-            _remember(account, subject)
-            budgets += [(account, subject.budget)] if subject.budget else []
+            if subject.place not in account.places:
+                account.places.append(subject.place)
+            if subject.budget:
+                budgets.append((account, subject.budget))
     for account, budget in budgets:
         account.limit_to(budget)
     for name, account in changed.items():
         if new[name]:  # a run that is paid for may always finish
             account.require_within_budget(new[name])
     return list(changed.values())
-
-
-def _remember(account: Account, subject: Subject) -> None:
-    if subject.place not in account.places:
-        account.places.append(subject.place)
-    if (sketch := subject.marks[:_SKETCH].tolist()) and sketch not in account.sketches:
-        account.sketches.append(sketch)
 
 
 def _new_name(title: str, accounts: Sequence[Account]) -> str:

@@ -21,6 +21,7 @@ from dpkfc.engine.numerics import seeded
 from dpkfc.errors import UsageError
 from dpkfc.files import write_atomically, writing
 from dpkfc.privacy.guarantee import NoisySum
+from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.registry import models, option
 from dpkfc.releases.curve.network import CurveNetwork, Prior, Settings, meta_train
 from dpkfc.releases.posterior.variational import Outputs
@@ -62,8 +63,9 @@ class Curve(FilledOnce):
                 write_atomically(path, safetensors.torch.save(network.state_dict()))
                 self.network.load_state_dict(network.state_dict())
 
-    def fill(self, inputs: Tensor, targets: Tensor, noise: float, noisy: NoisySum) -> None:
+    def fill(self, inputs: Tensor, targets: Tensor, plan: PrivacyPlan, noisy: NoisySum) -> None:
         """A row that lacks an input adds nothing."""
+        noise = plan.noise_multiplier
         # On the CPU, since it is a small sum that needs float64.
         network = copy.deepcopy(self.network).cpu()
         x, y = inputs.cpu().double()[None], targets.cpu().double().T

@@ -11,14 +11,21 @@ from torch.distributions import Distribution, biject_to
 
 from dpkfc.checks import require_choice, require_count, require_number
 from dpkfc.engine.batches import count_examples, take
+from dpkfc.engine.clipping import Clipping
 from dpkfc.engine.numerics import replaced
 from dpkfc.errors import UsageError
+from dpkfc.privacy.counting import delta_for
 from dpkfc.privacy.ledger.named import NamedAccount, entry_of
+from dpkfc.privacy.plan import UserLevel
+from dpkfc.privacy.schedule import Schedule
 from dpkfc.privacy.users import Ids, owners_of
 from dpkfc.releases.posterior.fit import VariationalFit
 from dpkfc.releases.posterior.posterior import Posterior
 from dpkfc.releases.posterior.variational import ElboAscent, RowCopies, Variational
-from dpkfc.training.api import make_private
+from dpkfc.training.api import checked_engine
+from dpkfc.training.planning import counted_unless_seeded, plan_run, warn_if_seeded
+from dpkfc.training.private import PrivateGradient
+from dpkfc.training.steps import PrivateTraining
 
 _RECORDS, _BATCH = 200, 4096
 
@@ -88,7 +95,7 @@ def fit_posterior(
     clip: float,
     epsilon: float | None = None,
     noise_multiplier: float | None = None,
-    delta: float = 1e-5,
+    delta: float | None = None,
     steps: int = 4000,
     batch_size: int | None = None,
     lr: float = 0.03,
@@ -109,6 +116,7 @@ def fit_posterior(
         clip: the bound on a row's gradient in the unconstrained parameters. One that cuts many
             rows biases the posterior.
         epsilon: the budget of the whole fit. Give this or `noise_multiplier`.
+        delta: None follows the noisy count of the rows or users.
         batch_size: the expected rows or users a step. None takes all, up to 4096.
         lr: Adam's learning rate.
         covariance: "full" also fits how the parameters vary together.
@@ -139,23 +147,29 @@ def fit_posterior(
         raise UsageError("data must be a list of tensors, such as [x, y]")
     rows, account = count_examples(columns := tuple(data)), NamedAccount.of(ledger, budget)
     model = _OwnModel(prior, log_likelihood, first_deviation, covariance == "full", aligned)
-    units = rows if users is None else len(owners_of(users).unique())
-    size = batch_size or min(units, _BATCH)
-    model.to(columns[0].device)
-    optimizer = ElboAscent(model, partial(torch.optim.Adam, lr=lr), units, steps, seed or 0)
-    private = make_private(
-        *(model, optimizer, model.loss),
-        dataset_size=rows,
-        batch_size=size,
-        epochs=(steps - 0.5) * size / units,
-        clip=clip,
+    owners = None if users is None else owners_of(users)
+    if owners is not None and len(owners) != rows:
+        raise UsageError(f"users has an id for {len(owners)} rows, and the data has {rows}.")
+    exact = rows if owners is None else len(owners.unique())
+    Schedule(exact, batch_size or 1, steps)  # which checks that a batch fits
+    warn_if_seeded(seed, "seed")
+    counted = counted_unless_seeded(exact, epsilon, noise_multiplier, seed)
+    units = max(counted.noisy[0], batch_size or 1) if counted else exact
+    plan = plan_run(
+        Schedule(units, batch_size or min(units, _BATCH), steps),
+        Clipping(clip),
+        None,
         epsilon=epsilon,
         noise_multiplier=noise_multiplier,
-        delta=delta,
-        seed=seed,
-        physical_batch_size=2 * _BATCH,
-        users=users,
+        delta=delta_for(units) if delta is None else delta,
+        users=None if owners is None else UserLevel.create(None, "users"),
+        counted=counted,
     )
+    model.to(columns[0].device)
+    optimizer = ElboAscent(model, partial(torch.optim.Adam, lr=lr), units, steps, seed or 0)
+    engine = checked_engine("one_pass", model, optimizer, model.loss, None, None)
+    gradient = PrivateGradient(engine, plan, None, seed, 2 * _BATCH, owners)
+    private = PrivateTraining(gradient, optimizer, 2 * _BATCH)
     if account:
         account.reserve(entry_of(private.plan, "fit_posterior"))
     VariationalFit(private, lambda done: 1.0).fit(lambda rows: (take(columns, rows), rows))

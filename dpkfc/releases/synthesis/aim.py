@@ -12,6 +12,7 @@ from dpkfc.data import Data
 from dpkfc.errors import UsageError
 from dpkfc.extras import require
 from dpkfc.privacy.guarantee import NoisySum
+from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.registry import models, option
 from dpkfc.releases.single import FilledOnce
 from dpkfc.releases.synthesis.cells import Coding
@@ -34,9 +35,9 @@ class Aim(FilledOnce):
         for module in ("opendp", "polars", "mbi"):
             require(module, "synthesis")
 
-    def fill(self, inputs: Tensor, targets: Tensor, noise: float, noisy: NoisySum) -> None:
+    def fill(self, inputs: Tensor, targets: Tensor, plan: PrivacyPlan, noisy: NoisySum) -> None:
         """OpenDP draws its own noise, which no seed repeats."""
-        if not noise:
+        if not (noise := plan.noise_multiplier):
             raise UsageError("AIM needs a finite epsilon")
         dp, polars = require("opendp.prelude", "synthesis"), require("polars", "synthesis")
         dp.enable_features("contrib")
@@ -60,7 +61,7 @@ class Aim(FilledOnce):
             rows = table.release().synthesize(len(self.pool), method="sample")
         filled = [rows[name].fill_null(size).to_numpy() for name, size in sizes.items()]
         self.pool.copy_(torch.from_numpy(np.stack(filled, 1)))
-        self.units.fill_(len(inputs))
+        self.units.fill_(plan.schedule.dataset_size)
 
     def sample(self, rows: int, parameters: torch.Generator, generator: torch.Generator) -> Tensor:
         """Draw rows from the pool."""

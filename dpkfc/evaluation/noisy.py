@@ -1,0 +1,125 @@
+"""Scores on held-out rows that may be shared. All follow from one noisy histogram of the rows."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dpkfc.data.storage import Array
+from dpkfc.engine.batches import IGNORED
+from dpkfc.privacy.guarantee import NoisySum
+from dpkfc.training.objectives import Multilabel, Objective
+
+SCORED = ("classification", "multilabel", "regression")
+_LOGITS = np.linspace(-8, 8, 65)  # the edges of the bins, whose ends take all that lies beyond
+_ERRORS = np.geomspace(2**-9, 4, 45)  # in halves of the label's range
+_DRAWS = 400
+_NAMES = {
+    "auc": "AUC",
+    "accuracy": "accuracy",
+    "brier": "Brier score",
+    "rmse": "RMSE",
+    "mae": "MAE",
+}
+_NAMES |= {"expected_rate": "predicted event rate", "observed_rate": "observed event rate"}
+_NAMES |= {"confidence": "mean confidence"}
+
+
+class Estimate(NamedTuple):
+    """A score, and a 95% interval that allows for the noise and for the choice of rows."""
+
+    value: float
+    low: float
+    high: float
+
+
+def noisy_scores(
+    objective: Objective, outputs: Tensor, targets: Tensor, noisy: NoisySum
+) -> dict[str, Estimate]:
+    """Release the scores of one row of each unit."""
+    counts = histogram(objective, outputs, targets)  # [tasks, 2, bins], with one count a task
+    sensitivity = math.sqrt(len(counts))
+    noisy.add_noise([scaled := torch.from_numpy(counts / sensitivity)], 0)
+    return estimates(objective, scaled.numpy() * sensitivity, noisy.noise.deviation * sensitivity)
+
+
+def in_words(scores: Mapping[str, Mapping[str, float]]) -> dict[str, str]:
+    """Write each of a result's noisy scores with its interval, under its name."""
+    form = "{value:#.3g} ({low:#.3g} to {high:#.3g})"
+    if "rmse" in scores:  # in the label's own unit
+        form = "{value:.4g} ({low:.4g} to {high:.4g})"
+    return {_NAMES[name]: form.format(**score) for name, score in scores.items()}
+
+
+def histogram(objective: Objective, outputs: Tensor, targets: Tensor) -> Array:
+    """Count the rows by what happened, and by the odds that the model gave it.
+
+    Of many classes, what happens is that the likeliest is right. A regression counts its errors.
+    """
+    outputs, edges = outputs.double().nan_to_num(0, 1e9, -1e9), _LOGITS
+    if objective.target_range:
+        values, edges, happened = (outputs - targets).abs(), _ERRORS, targets != IGNORED
+    elif isinstance(objective, Multilabel):
+        values, happened = outputs, targets > 0.5
+    elif objective.classes == 2:
+        values, happened = outputs[:, 1:] - outputs[:, :1], targets[:, None] == 1
+    else:
+        chance, likeliest = outputs.softmax(1).max(1, keepdim=True)
+        values, happened = chance.logit(1e-9), likeliest == targets[:, None]
+    bins = (edges.searchsorted(values.numpy()) - 1).clip(0, len(edges) - 2)
+    counts = np.zeros((values.shape[1], 2, len(edges) - 1))
+    np.add.at(counts, (np.arange(len(counts)), happened.long().numpy(), bins), 1)
+    return counts
+
+
+def estimates(objective: Objective, counts: Array, deviation: float) -> dict[str, Estimate]:
+    """Read the scores off a noisy histogram, with intervals from a parametric bootstrap."""
+    generator, counts = np.random.default_rng(0), _trimmed(counts, deviation)
+    if counts.sum() < 10 * deviation * len(counts):  # too few rows to say anything
+        return {}
+    draws = max(40, _DRAWS // len(counts))
+    again = generator.poisson(counts.clip(0), (draws, *counts.shape))
+    again = _trimmed(again + generator.normal(0, deviation, again.shape), deviation)
+    with np.errstate(all="ignore"):
+        found, spread = _scores(objective, counts), _scores(objective, again)
+    most = math.inf if objective.target_range else 1
+    ends = {name: 1.96 * np.nanstd(x) * np.array([0, -1, 1]) for name, x in spread.items()}
+    intervals = {name: (x + ends[name]).clip(0, most) for name, x in found.items()}
+    return {name: Estimate(*x.tolist()) for name, x in intervals.items() if np.isfinite(x).all()}
+
+
+def _trimmed(counts: Array, deviation: float) -> Array:
+    """Empty the tails of each histogram, up to the first bins that stand out of the noise."""
+    padded = np.pad(counts, [(0, 0)] * (counts.ndim - 1) + [(1, 1)])
+    is_clear = padded[..., :-2] + counts + padded[..., 2:] > 3.5 * math.sqrt(3) * deviation
+    is_clear = is_clear.any(-2, keepdims=True)  # alike for both outcomes, or errors would vanish
+    before, after = is_clear.cumsum(-1), is_clear[..., ::-1].cumsum(-1)[..., ::-1]
+    return counts * ((before > 0) & (after > 0))
+
+
+def _scores(objective: Objective, counts: Array) -> dict[str, Array]:
+    """`counts` is [..., tasks, 2, bins], and each score the mean over the tasks."""
+    no, yes = counts[..., 0, :], counts[..., 1, :]
+
+    def mean(of_no: Array | float, of_yes: Array | float) -> Array:
+        return ((no * of_no + yes * of_yes).sum(-1) / (no + yes).sum(-1)).mean(-1)
+
+    if ends := objective.target_range:
+        errors, no = np.sqrt(_ERRORS[:-1] * _ERRORS[1:]) * (ends[1] - ends[0]) / 2, 0 * no
+        return {"rmse": np.sqrt(mean(0, errors**2).clip(0)), "mae": mean(0, errors)}
+    logits = (_LOGITS[:-1] + _LOGITS[1:]) / 2
+    chances = 1 / (1 + np.exp(-logits))
+    if objective.classes > 2 and not isinstance(objective, Multilabel):
+        return {"accuracy": mean(0, 1), "confidence": mean(chances, chances)}
+    is_rarer = isinstance(objective, Multilabel) or yes.sum() < no.sum()
+    auc = (yes * (no.cumsum(-1) - no / 2)).sum(-1) / (yes.sum(-1) * no.sum(-1))
+    return {
+        "auc": np.where(np.isfinite(auc), auc, 0).sum(-1) / np.isfinite(auc).sum(-1),
+        "accuracy": mean(logits < 0, logits > 0),
+        "brier": mean(chances**2, (1 - chances) ** 2),
+        "expected_rate": mean(chances, chances) if is_rarer else 1 - mean(chances, chances),
+        "observed_rate": mean(0, 1) if is_rarer else mean(1, 0),
+    }
