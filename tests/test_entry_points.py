@@ -11,12 +11,15 @@ from torch.utils.data import DataLoader, TensorDataset
 from transformers import TrainingArguments
 
 import dpkfc
+from dpkfc.experiment.assembly import discovery
 from dpkfc.integrations.opacus import PrivacyEngine
 from dpkfc.integrations.sklearn import PrivateClassifier
 from dpkfc.integrations.transformers import PrivateTrainer
 from dpkfc.privacy.accounting import Releases, calibrate
+from dpkfc.privacy.counting import count_release
 from dpkfc.privacy.ledger.place import ledger_root
 from dpkfc.privacy.ledger.store import Ledger
+from dpkfc.training import planning
 from dpkfc.training.private import PrivateGradient
 from dpkfc.training.spending import Spending
 from tests.commands import folders, result_of, train
@@ -150,6 +153,20 @@ def trainer(home, budget=None):
 each = pytest.mark.parametrize("enter", [launcher, estimator, own_loop, opacus, trainer])
 
 
+COUNTING = launcher, estimator, trainer
+
+
+@pytest.fixture(autouse=True)
+def _count_too_high(monkeypatch):
+    """A second draw gives another count, as real noise would."""
+
+    def drawn(exact, release, streams):
+        return (exact[0] + 20 + len(entries()),)
+
+    for module in (discovery, planning):
+        monkeypatch.setattr(module, "noisy_counts", drawn)
+
+
 def entries():
     return [entry for account in Ledger(ledger_root()).accounts() for entry in account.entries]
 
@@ -181,9 +198,14 @@ def test_one_plan_is_run_and_charged_once(enter, stop, noised, tmp_path, monkeyp
             with pytest.raises(ConnectionAbortedError):
                 enter(tmp_path)
     outcome, (entry,) = enter(tmp_path), entries()
-    noise = calibrate(EPSILON, BATCH / ROWS, STEPS, 1e-5, "rdp")
-    assert noised == [noise] * STEPS
-    assert (entry.releases, entry.delta) == ((Releases(noise, BATCH / ROWS, STEPS),), 1e-5)
+    # A script states its size to the other two.
+    count = (count_release(EPSILON),) if enter in COUNTING else ()
+    rows = round(BATCH / entry.releases[0].rate)
+    assert rows == ROWS + 20 * bool(count)
+    steps = EPOCHS * rows // BATCH
+    noise = calibrate(EPSILON, BATCH / rows, steps, 1e-5, "rdp", count)
+    assert noised == [noise] * steps
+    assert (entry.releases, entry.delta) == ((Releases(noise, BATCH / rows, steps), *count), 1e-5)
     assert EPSILON - 0.01 < outcome.epsilon == entry.epsilon <= EPSILON
 
 
@@ -196,10 +218,13 @@ def test_a_run_past_the_budget_takes_no_step(enter, noised, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("enter", [estimator, own_loop, opacus, trainer])
-def test_auto_chooses_as_the_launcher_does(enter, tmp_path):
+def test_auto_chooses_as_the_launcher_does(enter, tmp_path, monkeypatch):
     """The rule knows more of a table than of arrays, and only the estimator has one."""
     (tmp_path / "launched").mkdir()
-    assert enter(tmp_path) == launcher(tmp_path / "launched", as_table=enter is estimator)
+    outcome = enter(tmp_path)
+    monkeypatch.setenv("DPKFC_LEDGERS", str(tmp_path / "another"))
+    monkeypatch.setitem(KEYS, "release", enter in COUNTING)
+    assert outcome == launcher(tmp_path / "launched", as_table=enter is estimator)
 
 
 def test_steps_after_a_saved_state_stay_spent(noised, tmp_path):

@@ -70,10 +70,15 @@ def test_an_export_holds_only_what_may_leave(trained):
     )
     assert not [x for x in secrets if any(x.encode() in content for content in files.values())]
     statement = files["privacy.md"].decode()
-    for part in ("| visits |", result["weights_sha256"], "| Rows held out | 500 |", "over 1 run"):
+    for part in ("| visits |", result["weights_sha256"], "on, with noise | 2", "over 1 run"):
         assert part in statement
     assert dpkfc.load(shipped).statement == statement
-    assert "=1+1, east, west" in files["README.md"].decode()
+    card, auc = files["README.md"].decode(), result["noisy_scores"]["auc"]
+    assert "=1+1, east, west" in card
+    assert f"| AUC | {auc['value']:.3f} ({auc['low']:.3f} to {auc['high']:.3f}) |" in card
+    assert auc["low"] < result["test_auc"] < auc["high"]
+    found = f"{100 * result['attack_tpr']['0.01']:g}% at 1%"
+    assert all(found in text and "others wrongly accused" in text for text in (card, statement))
 
 
 @pytest.mark.slow
@@ -112,18 +117,16 @@ def test_columns_are_matched_by_name_and_odd_cells_are_scored(trained, tmp_path)
 
 def test_what_cannot_be_trusted_is_refused(trained, tmp_path, capsys):
     folder, shipped, test = trained
-    table = write_table(tmp_path / "t.csv", rows := patients())
+    table = write_table(tmp_path / "t.csv", patients())
     seeded = train(tmp_path / "seeded", QUICK, ROLES, table, "release=false")
-    lone = train(
-        tmp_path / "lone", QUICK, ROLES, write_table(tmp_path / "u.csv", [*rows, "x,1,0,east,odd"])
-    )
+    trial = train(tmp_path / "trial", QUICK, ROLES, table, "trial=true validation=0.2")
     damaged = shutil.copytree(shipped, tmp_path / "damaged")
     (damaged / "model.safetensors").write_bytes(
         (shipped / "model.safetensors").read_bytes()[:-1] + b"x"
     )
     for action, message in [
         (lambda: export(seeded, tmp_path / "a"), "noise from a seed"),
-        (lambda: export(lone, tmp_path / "a"), "one row alone holds"),
+        (lambda: export(trial, tmp_path / "a"), "is a trial of a search"),
         (lambda: export(folder, shipped), "is in use"),
         (lambda: export(folder.parent, tmp_path / "a"), "It holds these runs"),
         (lambda: predict(damaged, test), "is damaged"),

@@ -36,10 +36,10 @@ def test_a_raw_data_frame_is_fitted_and_each_fit_spends_again():
     assert roc_auc_score(y, model.predict_proba(x)[:, 1]) > 0.72
     assert set(model.predict(x)) <= {"No", "Yes"}
     assert (pickle.loads(pickle.dumps(model)).predict_proba(x) == model.predict_proba(x)).all()
-    with pytest.warns(UserWarning, match="labels are unprotected"):
-        model.set_params(classes=None).fit(x[:2000], y[:2000])
+    model.set_params(classes=None).fit(x[["Age"]][:2000], ["A unicorn", *y[1:2000]])
     assert model.epsilon_ <= 3 < 4 < model.epsilon_total_
-    assert "The set of labels" in model.statement_
+    assert model.classes_.tolist() == ["No", "Yes"]
+    assert b"unicorn" not in pickle.dumps(model)
 
 
 def test_a_regressor_finds_its_range():

@@ -53,4 +53,5 @@ def best_tests(inside: Sequence[Signs], outside: Sequence[Signs], count: int) ->
     gaps, middles = ours.mean(0) - theirs.mean(0), (ours.mean(0) + theirs.mean(0)) / 2
     strengths = abs(gaps) / (ours.std(0) + theirs.std(0) + 1e-6 * abs(gaps) + 1e-12)
     best = [n for n in (-strengths).argsort(kind="stable")[:count] if gaps[n]]
-    return [Test(names[n], np.sign(gaps[n]), np.sign(gaps[n]) * middles[n]) for n in best]
+    directions = np.sign(gaps)
+    return [Test(names[n], float(directions[n]), float(directions[n] * middles[n])) for n in best]

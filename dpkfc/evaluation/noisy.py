@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -77,27 +78,33 @@ def histogram(objective: Objective, outputs: Tensor, targets: Tensor) -> Array:
 
 def estimates(objective: Objective, counts: Array, deviation: float) -> dict[str, Estimate]:
     """Read the scores off a noisy histogram, with intervals from a parametric bootstrap."""
-    generator, counts = np.random.default_rng(0), _trimmed(counts, deviation)
-    if counts.sum() < 10 * deviation * len(counts):  # too few rows to say anything
+    trimmed = partial(_trimmed, least=3.5 * deviation, beyond=0)
+    if objective.target_range:  # a few large errors make much of a mean square, and so can noise
+        trimmed = partial(_trimmed, least=4.5 * deviation, beyond=4)
+    generator, counts = np.random.default_rng(0), trimmed(counts)
+    if counts.sum() < 50 * deviation * len(counts):  # too few rows to say anything
         return {}
     draws = max(40, _DRAWS // len(counts))
     again = generator.poisson(counts.clip(0), (draws, *counts.shape))
-    again = _trimmed(again + generator.normal(0, deviation, again.shape), deviation)
+    again = trimmed(again + generator.normal(0, deviation, again.shape))
     with np.errstate(all="ignore"):
         found, spread = _scores(objective, counts), _scores(objective, again)
     most = math.inf if objective.target_range else 1
-    ends = {name: 1.96 * np.nanstd(x) * np.array([0, -1, 1]) for name, x in spread.items()}
-    intervals = {name: (x + ends[name]).clip(0, most) for name, x in found.items()}
+    widths = {name: np.ptp(np.nanquantile(x, [0.025, 0.975])) for name, x in spread.items()}
+    intervals = {
+        k: (x + widths[k] * np.array([0, -0.5, 0.5])).clip(0, most) for k, x in found.items()
+    }
     return {name: Estimate(*x.tolist()) for name, x in intervals.items() if np.isfinite(x).all()}
 
 
-def _trimmed(counts: Array, deviation: float) -> Array:
-    """Empty the tails of each histogram, up to the first bins that stand out of the noise."""
+def _trimmed(counts: Array, least: float, beyond: int) -> Array:
+    """Empty the tails that do not stand out of the noise, but for `beyond` bins of the upper."""
     padded = np.pad(counts, [(0, 0)] * (counts.ndim - 1) + [(1, 1)])
-    is_clear = padded[..., :-2] + counts + padded[..., 2:] > 3.5 * math.sqrt(3) * deviation
+    is_clear = padded[..., :-2] + counts + padded[..., 2:] > least * math.sqrt(3)
     is_clear = is_clear.any(-2, keepdims=True)  # alike for both outcomes, or errors would vanish
-    before, after = is_clear.cumsum(-1), is_clear[..., ::-1].cumsum(-1)[..., ::-1]
-    return counts * ((before > 0) & (after > 0))
+    bins, first = np.arange(counts.shape[-1]), is_clear.argmax(-1, keepdims=True)
+    last = bins[-1] - is_clear[..., ::-1].argmax(-1, keepdims=True)
+    return counts * (is_clear.any(-1, keepdims=True) & (first <= bins) & (bins <= last + beyond))
 
 
 def _scores(objective: Objective, counts: Array) -> dict[str, Array]:

@@ -13,17 +13,21 @@ from torch.utils._pytree import tree_leaves
 
 from dpkfc.errors import UsageError
 
-_ROWS = 4  # of a batch are tried
+_ROWS = 8  # of a batch are tried
 Run = Callable[[list[Tensor]], Any]
 
 
 class Padding(NamedTuple):
-    """The last `length` of a row's `total` positions, or the first."""
+    """The last `length` of a row's `total` positions, or the first.
+
+    It `is_sure` unless the filler is also a real value, in which one row may end by chance.
+    """
 
     row: int
     length: int
     total: int
     is_left: bool
+    is_sure: bool
 
 
 @dataclass
@@ -48,10 +52,10 @@ class PaddingCheck:
         if not self._axes or self._seen < self._due:
             return []
         paddings = self._paddings(batch)
-        outcomes = [x for x in (self._is_read(batch, p, run) for p in paddings) if x is not None]
-        if outcomes:
+        outcomes = {padding: self._is_read(batch, padding, run) for padding in paddings}
+        if any(outcome is not None for outcome in outcomes.values()):
             self._due = 2 * self._seen
-        if _is_mostly(outcomes):
+        if _is_proof([padding for padding, is_read in outcomes.items() if is_read]):
             refuse_padding("the model reads the padding")
         return paddings
 
@@ -68,7 +72,9 @@ class PaddingCheck:
         is_left = bool(left.sum() > right.sum())
         lengths, rows = (left if is_left else right).sort(descending=True)
         pairs = zip(rows[:_ROWS].tolist(), lengths.tolist(), strict=False)
-        return [Padding(row, n, telling[0].shape[1], is_left) for row, n in pairs if n]
+        fillers = (_count_like(x, x[rows[0], 0 if is_left else -1]) for x in telling)
+        is_sure = int(lengths.sum()) in fillers
+        return [Padding(row, n, telling[0].shape[1], is_left, is_sure) for row, n in pairs if n]
 
     def _is_read(self, batch: Sequence[Tensor], padding: Padding, run: Run) -> bool | None:
         """None if the example tells nothing."""
@@ -91,8 +97,8 @@ def require_unscored(paddings: Sequence[Padding], gradients: Iterable[Tensor]) -
     """Raise if a loss has a gradient in the outputs at padded positions."""
     for gradient in (x for x in gradients if x.ndim > 2):
         own = [x for x in paddings if x.total == gradient.shape[1]]
-        ends = ((x.row, slice(x.length) if x.is_left else slice(-x.length, None)) for x in own)
-        if _is_mostly([bool(gradient[end].any()) for end in ends]):
+        ends = [slice(x.length) if x.is_left else slice(-x.length, None) for x in own]
+        if _is_proof([x for x, end in zip(own, ends, strict=True) if gradient[x.row, end].any()]):
             refuse_padding("the loss scores the padding")
 
 
@@ -105,9 +111,12 @@ def refuse_padding(cause: str) -> NoReturn:
     )
 
 
-def _is_mostly(outcomes: Sequence[bool]) -> bool:
-    """One row alone may end in a real value that looks like the filler."""
-    return sum(outcomes) >= min(2, len(outcomes)) > 0
+def _is_proof(suspects: Sequence[Padding]) -> bool:
+    return len(suspects) > 2 or any(padding.is_sure for padding in suspects)
+
+
+def _count_like(rows: Tensor, filler: Tensor) -> int:
+    return int((rows == filler).reshape(*rows.shape[:2], -1).all(2).sum())
 
 
 def _filler(rows: Tensor) -> Tensor:

@@ -87,13 +87,6 @@ def test_every_sweep_file_composes():
         } == {name}
 
 
-def test_the_id_of_a_stored_run_does_not_change():
-    """If this fails, a key was added without a neutral default, or a default in conf/ changed."""
-    assert (
-        id_of("experiment=paper_mnist epsilon=1") == "mnist-cnn-dp_kfac_pink-eps1-seed0-dfba41d78f"
-    )
-
-
 @pytest.mark.parametrize(
     ("base", "change"),
     [

@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +21,7 @@ from dpkfc.experiment.assembly.finding import find
 from dpkfc.privacy.accounting import Releases, compose
 from dpkfc.privacy.guarantee import Guarantee
 from dpkfc.privacy.histograms import noisy_counts
+from dpkfc.privacy.noise import GaussianNoise
 from dpkfc.privacy.streams import Streams
 from tests.audit.audits import records
 from tests.commands import config_of, data_of, folders, result_of, run, train, weights_of
@@ -60,14 +62,14 @@ def test_a_path_and_a_label_give_a_calibrated_model(tmp_path, table, capsys):
     assert "a constant" in output.out
     assert "labels are unprotected" not in output.err
     assert 2.99 < result["epsilon"] <= 3
-    assert "The roles of the table's columns" in (folder / "privacy.md").read_text()
+    assert "the columns' roles that were not stated" in (folder / "privacy.md").read_text()
     assert result["test_auc"] > 0.72
     assert result["test_log_loss"] < 0.93 * result["test_constant_log_loss"]
     assert result["test_expected_events"] == pytest.approx(result["test_observed_events"], rel=0.3)
 
     again = train(tmp_path / "again", VISITS, table, [f"dataset.roles={folder / 'roles.yaml'}"])
     assert not (again / "roles.yaml").exists()
-    assert result_of(again)["noise_multiplier"] < result["noise_multiplier"]
+    assert "whose weights or roles this one uses" in (again / "privacy.md").read_text()
     schemas = [json.loads((x / "schema.json").read_text()) for x in (folder, again)]
     assert schemas[0] == schemas[1]
     assert result_of(again)["ledger"]["runs"] == 2
@@ -79,7 +81,7 @@ def test_discovery_and_its_threshold_are_inside_the_budget(table):
     first, second = plan.discovery
     assert first.failure == pytest.approx(1e-7)
     gaussians = plan.own_releases[0], Releases(first.noise_multiplier, 1.0, 1), second
-    assert 0.999 < compose(gaussians, 0.99e-5, "rdp").epsilon <= 1
+    assert 0.999 < 0.02 + compose(gaussians, 0.99e-5, "rdp").epsilon <= 1  # with the count
 
 
 def test_counts_get_the_noise_that_is_charged():
@@ -102,18 +104,20 @@ def test_one_row_moves_each_columns_counts_by_at_most_one(tmp_path, monkeypatch,
     seen = []
 
     def recording(histograms, *arguments):
-        seen.append([{*zip(range(len(x)), x, strict=True)} for x in histograms])
-        totals.append([x.sum() for x in histograms])
+        seen.append(histograms)
         return noisy_counts(histograms, *arguments)
 
     monkeypatch.setattr(discovery, "noisy_counts", recording)
-    totals = []
     for name, extra in (("without", []), ("with", [",".join([cell] * 5 + ["1"])])):
         path = write_table(tmp_path / f"{name}.csv", rows + extra, "a,b,c,d,e,ill")
         data = data_of(config_of(VISITS, path, "dataset.test_share=0"))
-        data.discovery.run(data.train, [noisy_sum(0.0, 0)] * 2, 1e-7)
-    for before, after in zip(totals[:2], totals[2:], strict=True):
-        assert set(np.subtract(after, before)) <= {0, 1}
+        data.discovery.run(data.train, 400, [noisy_sum(0.0, 0)] * 2, 1e-7)
+    for before, after in zip(seen[:2], seen[2:], strict=True):
+        for ours, theirs in zip(before, after, strict=True):
+            # A bin that the row has opened holds 1, and only the threshold can show it.
+            opened = len(theirs) - len(ours)
+            assert opened in (0, 1)
+            assert theirs.sum() - opened - ours.sum() in (0, 1)
 
 
 @pytest.mark.parametrize("epsilon", [3, 1000])
@@ -127,7 +131,7 @@ def test_what_one_row_alone_holds_is_never_exported(tmp_path, epsilon):
     roles = roles_of(folder)
     assert max(roles["ranges"]["age"] + roles["ranges"]["weight"]) <= 128
     assert roles["dates"]["seen"][0] > "2014"
-    assert result_of(folder)["subject"]["trained_rows"] == 1501
+    assert result_of(folder)["subject"]["noisy_rows"] == pytest.approx(1501, abs=100)
 
 
 @pytest.mark.slow
@@ -159,10 +163,8 @@ def test_a_resumed_run_keeps_its_roles_and_never_draws_them_again(tmp_path, tabl
     (folder / "model.safetensors").unlink()
     assert train(tmp_path, VISITS, table) == folder
     torch.testing.assert_close(weights_of(folder), weights, rtol=0, atol=0)
-    assert (
-        json.loads((folder / "discovery.json").read_text())["roles"] | {"format_version": 1}
-        == roles
-    )
+    stored = json.loads((folder / "discovery.json").read_text())["roles"]
+    assert stored | {"format_version": 2, "cost": roles["cost"]} == roles
 
     (folder / "discovery.json").unlink()
     (folder / "result.json").unlink()
@@ -215,17 +217,27 @@ def test_roles_that_nobody_paid_for_are_refused_by_a_release_run(tmp_path, table
     assert "found by a run without release=true" in capsys.readouterr().err
 
 
-def test_a_release_run_never_draws_its_roles_twice(tmp_path, capsys):
-    table = write_table(tmp_path / "few.csv", visits(30), VISIT_COLUMNS)
-    for expected in ("discovery found nothing", "has lost its discovery.json"):
+def test_a_discovery_that_the_noise_spoils_is_charged_alone_and_never_drawn_twice(
+    tmp_path, table, capsys, monkeypatch
+):
+    def unlucky(histograms, weights, stage, failure):
+        found = noisy_counts(histograms, weights, stage, failure)
+        is_real = type(stage.noise) is GaussianNoise
+        return [replace(x, counts=x.counts - 1e6 * is_real) for x in found]
+
+    monkeypatch.setattr(discovery, "noisy_counts", unlucky)
+    for expected in ("Only the count and the discovery",) * 2:
         with pytest.raises(SystemExit):
-            run(tmp_path / "out", VISITS, table, "epsilon=0.1")
+            run(tmp_path / "out", VISITS, table, "dataset.budget=3")
         assert expected in capsys.readouterr().err
-        for path in [
-            *tmp_path.glob("out/*/*/roles.yaml"),
-            *tmp_path.glob("out/*/*/discovery.json"),
-        ]:
-            path.unlink()
+    monkeypatch.setattr(discovery, "noisy_counts", noisy_counts)
+    for path in [*tmp_path.glob("out/*/*/roles.yaml"), *tmp_path.glob("out/*/*/discovery.json")]:
+        path.unlink()
+    with pytest.raises(SystemExit):
+        run(tmp_path / "out", VISITS, table)
+    assert "has lost its discovery.json" in capsys.readouterr().err
+    ledger = result_of(train(tmp_path / "again", VISITS, table, "epsilon=2.5"))["ledger"]
+    assert (ledger["runs"], ledger["budget"]) == (2, 3)
 
 
 def test_an_edited_roles_file_is_other_data(tmp_path, table):
@@ -314,7 +326,7 @@ def test_whatever_bin_the_noise_lifts_the_roles_can_be_used(
     monkeypatch.setattr(discovery, "noisy_counts", lifted)
     kinds = set()
     for place in range(3 * discovery._BINS):  # noqa: B007 (`lifted` reads it)
-        roles = Roles(**data.discovery.run(data.train, [noisy_sum(0.0, 0)] * 2, 1e-7))
+        roles = Roles(**data.discovery.run(data.train, 40, [noisy_sum(0.0, 0)] * 2, 1e-7))
         assert ("name" in roles.columns()) != ("name" in roles.ignore)
         kinds |= {key for key in ("ranges", "dates", "ignore") if "name" in getattr(roles, key)}
     assert kinds == {"ranges", "dates", "ignore"}

@@ -145,7 +145,7 @@ def test_a_coordinator_cannot_claim_users_for_sites_that_protect_rows(tmp_path):
     table = write_table(tmp_path / "a.csv", stays())
     ours = config_of(STUDY, table, "sites.count=1")
     terms = terms_of(ours) | {"unit": "example", "schema": {}}
-    hello = Letter("hello", {"terms": terms, "units": 9}).encoded()
+    hello = Letter("hello", {"terms": terms}).encoded()
     link = SimpleNamespace(exchange=lambda *_, **__: {"north": hello})
     with pytest.raises(dpkfc.UsageError, match="protect only rows"):
         _Remote(ours, link, RunFolder(tmp_path / "run"), ["north"])

@@ -235,7 +235,7 @@ def test_the_file_audit_does_not_refute_it(tmp_path):
         ("logistic", "epsilon=0.05", "too few for epsilon=0.05"),
         ("logistic", "model.family=poisson", "needs dataset.objective=regression"),
         ("linear", "model.family=poisson", "needs counts"),
-        ("linear", "", "more than 20 values"),
+        ("linear", "", "For a quantity, set dataset.objective=regression"),
         ("logistic", "method=dp_kfac_pink", "does not work with model=posterior"),
         ("logistic", "model=mlp", "needs model=posterior"),
         (

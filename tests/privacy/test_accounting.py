@@ -123,7 +123,7 @@ def test_the_cached_composition_is_the_accountants_own():
     accountant = PLDAccountant(value_discretization_interval=2.0**-12)
     accountant.compose(dp.PoissonSampledDpEvent(0.02, dp.GaussianDpEvent(1.1)), 300)
     expected = accountant.compose(dp.GaussianDpEvent(9.0)).get_epsilon(1e-5)
-    assert accounting._pld(parts, 1e-5, rough=2.5) == expected
+    assert accounting.loss_distribution(parts, 2.5e-4).get_epsilon_for_delta(1e-5) == expected
 
 
 @pytest.mark.parametrize("planted", ["0.5\n", "50.0\n", "nan\n", "1.", "", "x"])

@@ -7,7 +7,6 @@ import random
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,6 +16,7 @@ from dpkfc.privacy.accounting import Releases, compose
 from dpkfc.privacy.ledger.account import Entry
 from dpkfc.privacy.ledger.store import Claim, Ledger, Subject
 from dpkfc.privacy.rounding import format_epsilon
+from dpkfc.training import auto, sizes
 from tests.commands import PLUGINS, QUICK, folders, result_of, run, train
 from tests.processes import spawn
 from tests.tables import HEADER, ROLES, patients, write_table
@@ -31,6 +31,12 @@ def table(tmp_path):
 
 def accounts():
     return Ledger(Path(os.environ["DPKFC_LEDGERS"])).accounts()
+
+
+def forget(home, monkeypatch):
+    monkeypatch.setenv("DPKFC_LEDGERS", str(home / "another ledger"))
+    for receipt in home.glob(".*.dpkfc-spent-*"):
+        receipt.unlink()
 
 
 def refusal(capsys, *command):
@@ -48,16 +54,17 @@ def test_runs_add_up_wherever_a_total_is_shown(tmp_path, table, capsys):
     second = result_of(folder)
     both = Releases(second["noise_multiplier"], second["sampling_rate"], 2 * second["steps"])
     assert compose((both,), 1e-5).epsilon < second["epsilon_total"] < 2 * second["epsilon"]
-    total = (
-        f"epsilon {format_epsilon(second['epsilon_total'])} at delta 1e-05 over 2 runs (no budget"
-    )
-    texts = [planned, (folder / "privacy.md").read_text(), capsys.readouterr().out.split("\n\n")[1]]
+    total = f"epsilon {format_epsilon(second['epsilon_total'])} at delta 1.02e-05 over 2 runs (no budget"
+    likely = float(planned.split("epsilon ")[1].split()[0])
+    assert likely == pytest.approx(second["epsilon_total"], abs=0.02)
+    texts = [(folder / "privacy.md").read_text(), capsys.readouterr().out.split("\n\n")[1]]
     for command in (["task=report"], ["task=ledger dataset=csv", table]):
         run(tmp_path / "b", *command)
         texts.append(capsys.readouterr().out)
     texts.append((folder.parent / "report" / "report.html").read_text())
-    assert [total in text for text in texts] == [True] * 6
-    assert texts[4].count(first["run_id"]) == 2
+    assert [total in text for text in texts] == [True] * 5
+    assert "attack_tpr of all runs" in texts[3]
+    assert texts[3].count(first["run_id"]) == 2
 
 
 def test_a_rerun_and_a_deleted_run_are_charged_again_and_a_resume_is_not(
@@ -71,7 +78,7 @@ def test_a_rerun_and_a_deleted_run_are_charged_again_and_a_resume_is_not(
     run(*command)
     run(*command)
     assert len(accounts()[0].entries) == 1
-    monkeypatch.setenv("DPKFC_LEDGERS", str(tmp_path / "no budget"))
+    forget(tmp_path, monkeypatch)
     for extra in ("name=b", "name=b rerun=true"):
         run(*command, extra)
     shutil.rmtree(tmp_path / "out" / "b")
@@ -145,14 +152,68 @@ def test_another_version_of_a_file_finds_its_account(tmp_path, table, version):
     assert result_of(train(tmp_path / "b", RUN, other))["ledger"]["runs"] == 2
 
 
-def test_other_people_have_their_own_account_and_a_joined_file_is_in_both(tmp_path, table):
-    files = {"west": patients(seed=1), "joined": patients() + patients(seed=1)}
-    train(tmp_path / "a", RUN, table)
-    for name, rows in files.items():
-        train(tmp_path / name, RUN, write_table(tmp_path / f"{name}.csv", rows))
+def test_unrelated_people_stay_apart_and_a_joined_file_is_in_both(tmp_path, table):
+    west = write_table(tmp_path / "west.csv", patients(seed=1))
+    for name, data in enumerate([table, [*west, "dataset.unrelated=true"], west, table]):
+        train(tmp_path / str(name), RUN, data)
     assert [len(account.entries) for account in accounts()] == [2, 2]
-    named = result_of(train(tmp_path / "named", RUN, table, "dataset.ledger=007"))
-    assert (named["ledger"]["account"], named["ledger"]["runs"]) == ("007", 1)
+    train(tmp_path / "c", RUN, write_table(tmp_path / "both.csv", patients() + patients(seed=1)))
+    assert [len(account.entries) for account in accounts()] == [3, 3]
+
+
+def test_a_name_joins_the_account_of_a_known_file(tmp_path, table, capsys):
+    train(tmp_path / "a", RUN, table, "dataset.budget=1.6")
+    named = result_of(train(tmp_path / "b", RUN, table, "dataset.ledger=007"))
+    assert (named["ledger"]["runs"], named["ledger"]["budget"]) == (2, 1.6)
+    assert [len(account.entries) for account in accounts()] == [2, 2]
+    assert "past its budget" in refusal(capsys, tmp_path / "c", RUN, table, "dataset.ledger=new")
+
+
+def test_the_same_users_in_another_file_find_their_account(tmp_path):
+    common = f"{QUICK} dataset=csv dataset.label=y dataset.classes=[0,1] batch_size=64"
+    for user, column, start in [("who", "a", 0), ("patient", "b", 150)]:
+        rows = [f"{n % 200 + start},{n * start % 7},{n // 7 % 2}" for n in range(400 + start)]
+        table = write_table(tmp_path / f"{user}.csv", rows, f"{user},{column},y")
+        stated = f"dataset.user={user} dataset.ranges.{column}=[0,7]"
+        total = result_of(train(tmp_path / user, common, table, stated))["ledger"]
+    assert total["runs"] == 2
+
+
+def test_a_colleague_with_another_ledger_goes_on_from_the_receipt(
+    tmp_path, table, monkeypatch, capsys
+):
+    ours = os.environ["DPKFC_LEDGERS"]
+    train(tmp_path / "a", RUN, table, "dataset.budget=1.6")
+    monkeypatch.setenv("DPKFC_LEDGERS", str(tmp_path / "theirs"))
+    assert result_of(train(tmp_path / "b", RUN, table))["ledger"]["runs"] == 2
+    monkeypatch.setenv("DPKFC_LEDGERS", ours)
+    assert "over 2 runs (of a budget of 1.6)" in refusal(capsys, tmp_path / "c", RUN, table)
+
+
+def test_a_copy_of_a_stopped_run_takes_no_step_twice(tmp_path, table, monkeypatch):
+    command = ["-cd", PLUGINS], RUN, "model=scripted", table
+    with monkeypatch.context() as patch:
+        patch.setenv("SIGNAL_AT", "3")
+        with pytest.raises(SystemExit, match="130"):
+            run(tmp_path / "a", *command)
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    stopped = result_of(folders(tmp_path / "a")[0])["steps"]
+    first, copy = (result_of(train(tmp_path / name, *command)) for name in "ab")
+    assert (first["steps_lost"], copy["steps_lost"]) == (0, first["steps"] - stopped)
+    assert ("noisy_scores" in first, "noisy_scores" in copy) == (True, False)
+
+
+def test_a_stopped_run_keeps_what_auto_chose(tmp_path, table, monkeypatch):
+    command = ["-cd", PLUGINS], RUN, "model=scripted lr=auto epochs=auto batch_size=auto", table
+    with monkeypatch.context() as patch:
+        patch.setenv("SIGNAL_AT", "3")
+        with pytest.raises(SystemExit, match="130"):
+            run(tmp_path, *command)
+    before = result_of(folders(tmp_path)[0])
+    monkeypatch.setattr(sizes, "_CONVEX_STEPS", (7, 7))
+    monkeypatch.setattr(auto, "rounded", lambda value: 7.0)
+    after = result_of(train(tmp_path, *command))
+    assert (after["steps"], after["lr"]) == (before["steps_planned"], before["lr"])
 
 
 @pytest.mark.parametrize("name", ["visits.csv", "moved.csv"])
@@ -173,15 +234,16 @@ def test_a_correction_between_a_kill_and_a_resume_starts_no_second_budget(
 def test_a_parent_is_counted_once(tmp_path, table, monkeypatch):
     parent = [f"parent.path={train(tmp_path / 'a', RUN, table)}"]
     known = result_of(train(tmp_path / "b", RUN, table, parent, "epsilon=2"))
-    monkeypatch.setenv("DPKFC_LEDGERS", str(tmp_path / "another machine"))
+    forget(tmp_path, monkeypatch)
     unknown = result_of(train(tmp_path / "c", RUN, table, parent, "epsilon=2"))
-    assert known["epsilon_total"] == unknown["epsilon_total"] == pytest.approx(2, rel=0.03)
+    totals = [x["epsilon_total"] for x in (known, unknown)]
+    assert totals == pytest.approx([2 - 0.06] * 2, rel=0.01)  # the counts' divergences are tiny
 
 
 def test_a_damaged_account_stops_every_release(tmp_path, table, capsys):
     train(tmp_path / "a", RUN, table)
     (path,) = Path(os.environ["DPKFC_LEDGERS"]).glob("*.json")
-    assert json.loads(path.read_text())["format_version"] == 1
+    assert json.loads(path.read_text())["format_version"] == 2
     assert not path.stat().st_mode & 0o077
     path.write_text(path.read_text()[:100])
     assert "Restore it" in refusal(capsys, tmp_path / "b", RUN, table)
@@ -202,7 +264,7 @@ def gaussian(mu):
 def test_the_filter_admits_what_the_closed_form_allows(tmp_path_factory, mus, budget):
     """A Gaussian release has the divergence order x mu^2 / 2."""
     ledger = Ledger(tmp_path_factory.mktemp("ledger"))
-    subject, admitted, order = Subject("t", "here", np.zeros(0, np.uint64), None, budget), [], None
+    subject, admitted, order = Subject("t", "here", budget=budget), [], None
     for mu in mus:
         fits = gaussian(mu).epsilon <= budget
         if admitted:

@@ -178,7 +178,9 @@ def test_users_are_protected_and_their_rows_not_counted(tmp_path):
     table = write_table(tmp_path / "a.csv", stays(300))
     folder = train(tmp_path, STATED, QUICK, table, "task=synthesize dataset.user=id steps=20")
     made = pd.read_csv(folder / "sets" / "set1.csv")
-    assert (result_of(folder)["unit"], made.id.tolist()) == ("user", [*range(1, 301)])
+    users = result_of(folder)["subject"]["noisy_users"]
+    assert made.id.tolist() == [*range(1, users + 1)]
+    assert users == pytest.approx(300, abs=100)
 
 
 @pytest.mark.slow
@@ -195,6 +197,8 @@ def test_aim_is_charged_to_the_same_ledger(tmp_path):
     rho = float(re.search(r"rho = ([\d.]+)", statement)[1])
     orders = np.arange(2, 99)
     spent = (rho * orders + np.log(1 - 1 / orders) - np.log(1e-5 * orders) / (orders - 1)).min()
+    spent += 0.08  # for the count
+    assert len(made) == result["subject"]["noisy_rows"] != 2000
     assert result["epsilon"] == result["epsilon_total"] == pytest.approx(spent, rel=1e-3)
     assert spent == pytest.approx(4, rel=1e-3)
 

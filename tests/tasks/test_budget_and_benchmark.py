@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from scipy import stats
 
 from dpkfc.errors import UsageError
 from dpkfc.experiment.benchmark.device import check_device
@@ -15,8 +16,28 @@ from tests.oracle import cross_entropy
 
 def budget(tmp_path, capsys, *parts):
     capsys.readouterr()
-    run(tmp_path, *parts, "task=budget")
-    return dict(line.split()[:2] for line in capsys.readouterr().out.splitlines())
+    run(tmp_path, *parts, "task=budget task.epsilons=[]")
+    lines = capsys.readouterr().out.partition("\n\n")[0].splitlines()
+    return dict(line.split()[:2] for line in lines)
+
+
+def test_budget_starts_from_a_risk_and_compares_epsilons(tmp_path, capsys):
+    setting = "task=budget task.dataset_size=1000 batch_size=null steps=4"
+    run(tmp_path, setting, "task.tpr=0.05 task.epsilons=[1,8]")
+    output = capsys.readouterr().out
+    noise = float(output.partition("noise_multiplier")[2].split()[0])
+    assert 0.048 < stats.norm.cdf(stats.norm.ppf(0.01) + 2 / noise) <= 0.05
+    assert [line.split()[0] for line in output.splitlines()[-3:]] == ["epsilon", "1", "8"]
+    assert "others wrongly accused" in output
+
+
+@pytest.mark.parametrize(
+    ("data", "size", "delta"),
+    [("digits", 60_000, 1e-5), ("digits", 200_000, 5e-7), ("npz dataset.path=a", 26_000, 3e-6)],
+)
+def test_delta_follows_the_size(tmp_path, capsys, data, size, delta):
+    setting = f"dataset={data} task.dataset_size={size} batch_size=null steps=1"
+    assert float(budget(tmp_path, capsys, setting)["delta"]) == delta
 
 
 def test_budget_in_both_directions(tmp_path, capsys):

@@ -61,7 +61,7 @@ def test_a_winner_carries_neither_seeding_nor_diagnostics(tmp_path, table, tuned
 @pytest.mark.parametrize(
     ("overrides", "warning"),
     [
-        ("", "labels are unprotected"),
+        ("", ""),
         ("dataset.classes=[no,yes]", ""),
         ("release=false", "regenerate"),
     ],
@@ -72,6 +72,9 @@ def test_a_run_says_what_it_read_and_what_is_unprotected(
     folder = train(tmp_path, RUN, table, overrides)
     output, data = capsys.readouterr(), data_of(config_of(RUN, table))
     read = f"read 600 rows: {len(data.train)} to train on, {len(data.test)} held out for testing\n"
+    if not warning:
+        count = result_of(folder)["subject"]["noisy_rows"]
+        read = f"about {count} rows to train on (a noisy count, +-24), and others are held out\n"
     assert output.out.startswith(f"{read}2 classes: no, yes\n")
     assert warning in output.err
     assert bool(warning) == bool(output.err)
@@ -81,7 +84,9 @@ def test_a_run_says_what_it_read_and_what_is_unprotected(
 
 def test_all_rows_can_be_trained_on(tmp_path, table, capsys):
     result = result_of(train(tmp_path, RUN, table, "dataset.test_share=0 batch_size=128"))
-    assert (result["sampling_rate"], result["test_accuracy"]) == (128 / 600, None)
+    count = result["subject"]["noisy_rows"]
+    assert count == pytest.approx(600, abs=100)
+    assert (result["sampling_rate"], result["test_accuracy"]) == (128 / count, None)
     run(tmp_path, "task=report")
     assert "held no rows out" in capsys.readouterr().out
 

@@ -81,7 +81,7 @@ def test_what_cannot_be_accounted_or_built_is_refused(tmp_path, capsys, override
 
 def test_public_rows_leave_the_private_set_and_its_accounting(tmp_path, capsys):
     overrides = "public_share=0.2 public_phase.steps=400 public_phase.patience=1"
-    overrides += " optimizer=adamw lr=0.01 public_phase.lr=0.1"
+    overrides += " optimizer=adamw lr=0.01 public_phase.lr=0.03"
     config, whole = config_of(QUICK, overrides), data_of(config_of(QUICK)).train
     private, public = data_of(config).train, data_of(config).public.train
     assert torch.equal(private.origin[1], ~public.origin[1])

@@ -12,6 +12,7 @@ from scipy import stats
 
 from dpkfc.cli import main
 from dpkfc.experiment.assembly.finding import find
+from dpkfc.experiment.runs.findings import Findings
 from dpkfc.experiment.runs.scoring import _merits
 from dpkfc.privacy.accounting import Releases, compose, renyi_divergence
 from dpkfc.privacy.ledger.place import ledger_root
@@ -155,14 +156,19 @@ def test_the_number_of_trials_is_poisson_and_secret_in_a_release():
     config = config_of("release=true")
     space = space_around(config, {}, {"lr_factor": [0.25, 4]})
     draws = [
-        select._drawn(config.model_copy(update={"release": False, "seed": seed}), space, 6)
+        select._drawn(
+            config.model_copy(update={"release": False, "seed": seed}), space, 6, Findings()
+        )
         for seed in range(400)
     ]
     counts = torch.tensor([len(draw.trials) for draw in draws]).double()
     assert [counts.mean(), counts.var()] == pytest.approx([6, 6], rel=0.15)
     factors = [math.log2(x["lr_factor"]) for draw in draws for x in draw.trials]
     assert stats.kstest(factors, stats.uniform(-2, 4).cdf).pvalue > 0.01
-    assert select._drawn(config, space, 50).trials != select._drawn(config, space, 50).trials
+    assert (
+        select._drawn(config, space, 50, Findings()).trials
+        != select._drawn(config, space, 50, Findings()).trials
+    )
 
 
 @pytest.mark.slow

@@ -114,8 +114,8 @@ def test_the_run_folder(tmp_path, capsys):
         "add or remove",
         "Poisson",
         "regenerate",
-        "Tuning",
-        "Held-out",
+        "chosen by exact scores",
+        "What an attacker can do",
         "sweep",
     ):
         assert text in statement

@@ -308,7 +308,7 @@ def test_an_overconfident_model_is_told_from_one_that_has_learnt_nothing(accurac
 
 def test_a_model_that_is_no_better_than_a_constant_is_named(tmp_path, capsys):
     table = write_table(tmp_path / "t.csv", patients())
-    run(tmp_path, QUICK, ROLES, table, "lr=1e3 noise_multiplier=1e3")
+    run(tmp_path, QUICK, ROLES, table, "lr=1e3 noise_multiplier=1e3 dataset.classes=[no,yes]")
     assert "no better than a constant" in capsys.readouterr().err
     run(tmp_path, QUICK, ROLES, table, "epochs=auto model=mlp")
     assert "no better" not in capsys.readouterr().err

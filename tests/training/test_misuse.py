@@ -21,8 +21,13 @@ def private_run(model, parameters=None, **options):
     optimizer = torch.optim.SGD(parameters or model.parameters(), 0.1)
     settings = {"dataset_size": 40, "batch_size": 20, "epochs": 2, "noise_multiplier": 2.0}
     return dpkfc.make_private(
-        model, optimizer, cross_entropy, clip=0.1, seed=0, **settings | options
+        model, optimizer, cross_entropy, clip=0.1, **settings | {"seed": 0} | options
     )
+
+
+def test_a_seed_is_warned_of():
+    with pytest.warns(UserWarning, match="regenerate the noise"):
+        private_run(nn.Linear(4, 2), seed=42)
 
 
 def take(private, steps):
@@ -64,7 +69,7 @@ def test_harmless_steps_keep_it():
         torch.optim.SGD(other.parameters(), 0.1).step()
         with private.public_step():
             LEFTOVERS["after zero_grad"](private)
-        take(private_run(private.model, after=private.history()), 2)
+        take(private_run(private.model, after=private.history(), seed=None), 2)
     assert private.epsilon() == spent < float("inf")
 
 

@@ -86,7 +86,7 @@ def test_budgets_compose_and_noise_is_not_replayed():
     assert second.epsilon() == pytest.approx(epsilon_bound(5, 1, 20, 1e-5).epsilon, abs=1e-3)
     rest = linear(4, noise_multiplier=None, epsilon=second.epsilon(), after=first.history())
     assert rest.noise_multiplier == pytest.approx(5, rel=1e-3)
-    with pytest.raises(dpkfc.UsageError, match=r"which spent 2\.59"):
+    with pytest.raises(dpkfc.UsageError, match=r"those cost 2\.59"):
         linear(4, noise_multiplier=None, epsilon=2, after=first.history())
     with pytest.raises(dpkfc.UsageError, match="no guarantee"):
         linear(4).history()

@@ -73,7 +73,7 @@ def test_a_raw_file_trains_by_user_and_shows_no_count_of_rows(tmp_path, capsys):
     folder = train(tmp_path, VISITS, table, "dataset.user=ID dataset.rows_per_user=8")
     result, statement = result_of(folder), (folder / "privacy.md").read_text()
     assert (result["unit"], result["ledger"]["unit"]) == ("user", "user")
-    assert result["subject"]["trained_users"] + result["subject"]["held_out_users"] == 3001
+    assert result["subject"]["noisy_users"] == pytest.approx(0.8 * 3001, abs=150)
     assert result["test_auc"] > 0.7
     assert "add or remove one user" in statement
     assert "at most 8 of their rows" in statement
@@ -185,7 +185,7 @@ def test_the_other_audits_take_the_user_as_their_unit(tmp_path, options):
     results = [json.loads(path.read_text()) for path in tmp_path.rglob("result.json")]
     assert {x["unit"] for x in results} <= {"user"}
     if "file" in options:
-        sizes = {len(path.read_text().splitlines()) for path in tmp_path.rglob("_files/*.jsonl")}
+        sizes = {len(path.read_text().splitlines()) for path in tmp_path.rglob("_files/*/*.jsonl")}
         own = sum(row.partition(",")[0] == rows[0].partition(",")[0] for row in rows)
         assert sizes == {len(rows), len(rows) - own}
     elif results:  # whoever is left out, the number of users stays
