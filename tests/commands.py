@@ -119,3 +119,9 @@ def write_idx(folder, count=300):
     for name, tensor in files.items():
         (folder / f"{name}.gz").write_bytes(gzip.compress(idx_bytes(tensor)))
     return files
+
+
+def drop_receipts(folder):
+    """With another ledger too, the data in this folder has then spent nothing."""
+    for receipt in folder.glob(".*.dpkfc-spent-*"):
+        receipt.unlink()

@@ -8,7 +8,16 @@ from torch import nn
 
 import dpkfc
 from tests import released
-from tests.commands import PLUGINS, config_of, folders, result_of, run, train, weights_of
+from tests.commands import (
+    PLUGINS,
+    config_of,
+    drop_receipts,
+    folders,
+    result_of,
+    run,
+    train,
+    weights_of,
+)
 from tests.tables import ROLES, patients, write_table
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("released")]
@@ -63,6 +72,7 @@ def old(written, tmp_path):
     """Copies a case's folder. Gives the run, and the command that made it."""
 
     def copy(name):
+        drop_receipts(written)
         shutil.copytree(written / name, tmp_path / "out")
         (folder,) = folders(tmp_path / "out")
         overrides = CASES[name][0].replace("TABLE", str(written / "table.csv"))

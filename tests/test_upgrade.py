@@ -11,7 +11,7 @@ import dpkfc
 from dpkfc.privacy.ledger.place import ledger_root
 from dpkfc.privacy.ledger.store import Ledger
 from tests import released, user_programs
-from tests.commands import PLUGINS, folders, result_of, run, train
+from tests.commands import PLUGINS, drop_receipts, folders, result_of, run, train
 from tests.tables import ROLES, VISIT_COLUMNS, patients, visits, write_table
 
 pytestmark = [
@@ -71,6 +71,7 @@ def old(written, tmp_path):
 
     def copy(name):
         shutil.copytree(written / "ledgers", ledger_root(), dirs_exist_ok=True)
+        drop_receipts(written)
         shutil.copytree(written / name, tmp_path / "out")
         return tmp_path / "out", SHARED, CASES.get(name, ("",))[0].replace("HOME", str(written))
 
@@ -99,7 +100,9 @@ def test_a_stopped_release_goes_on_under_its_stored_settings(old, sweep):
     assert train(*command, sweep) == folder
     result = result_of(folder)
     assert (result["status"], result["steps_lost"], charges()) == ("complete", 0, before)
-    assert (result["settings"], result["steps"]) == (planned["settings"], planned["steps_planned"])
+    same = planned["settings"] | {"kfac.trace_damping": 0}  # which a number for lr once implied
+    assert (result["settings"], result["steps"]) == (same, planned["steps_planned"])
+    assert result["subject"]["trained_rows"] == planned["subject"]["trained_rows"]
     assert (result["method"], result["settings"]["batch_size"]) == ("dp_kfac_pink", 128)
     assert train(*command) == folder
 
@@ -116,7 +119,7 @@ def test_a_search_under_other_defaults_is_refused_until_its_settings_are_stated(
     with pytest.raises(SystemExit, match="2"):
         run(*command)
     assert "would pay again" in capsys.readouterr().err
-    run(*command, "method=dp_kfac_pink lr=4 clip=0.1 batch_size=128")
+    run(*command, "method=dp_kfac_pink lr=4 clip=0.1 batch_size=128 delta=1e-5")
     assert charges() == before
 
 
@@ -127,6 +130,11 @@ def test_its_export_its_roles_and_its_config_open(old, written, tmp_path):
     again = train(tmp_path / "again", *command[1:], f"dataset.roles={folder / 'roles.yaml'}")
     schemas = [json.loads((x / "schema.json").read_text())["encoder"] for x in (folder, again)]
     assert schemas[0] == schemas[1]
+    assert "whose weights or roles this one uses" in (again / "privacy.md").read_text()
+    assert result_of(again)["ledger"]["runs"] == 2
+    moved = shutil.copy(folder / "roles.yaml", tmp_path)
+    with pytest.raises(SystemExit, match="2"):
+        run(tmp_path / "moved", *command[1:], f"dataset.roles={moved}")
     assert train(command[0], f"--config-path {folder} ledger_root={ledger_root()}") == folder
 
 
@@ -135,6 +143,13 @@ def test_a_stopped_program_finishes_on_what_it_has_paid(old, name):
     home, before = old(name)[0], charges()
     assert getattr(user_programs, name)(home) == pytest.approx(2, abs=0.01)
     assert charges() == before
+
+
+def test_an_account_knows_an_extract_of_its_file(old, written, tmp_path, capsys):
+    old("discovered")
+    extract = write_table(tmp_path / "extract.csv", visits()[:400], VISIT_COLUMNS)
+    run(tmp_path, "task=ledger dataset=csv", extract)
+    assert "account visits_csv" in capsys.readouterr().out
 
 
 def test_a_pickled_estimator_predicts_as_it_did(written):

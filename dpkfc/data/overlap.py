@@ -91,6 +91,16 @@ def share_examples(public: Data, private: Data) -> bool:
     return False
 
 
+def repeats_training_rows(data: Data) -> bool:
+    """Whether many more test rows equal training rows than those equal each other."""
+    if not data.test:
+        return False
+    ours, counts = np.unique(data.train.content_keys(), return_counts=True)
+    expected = (1 - (counts == 1).sum() / counts.sum()) * len(data.test)
+    matches = np.isin(data.test.content_keys(), ours).sum()
+    return bool(matches > expected + 5 * math.sqrt(expected) + 5 + 0.01 * len(data.test))
+
+
 def _long(texts: Tensor) -> Tensor:
     """A bag of words holds two counts in a byte."""
     parts = (texts >> 4, texts & 15) if texts.dtype == torch.uint8 else (texts,)

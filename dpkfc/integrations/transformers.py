@@ -228,6 +228,7 @@ class PrivateTrainer(Trainer):
                 "run": self._charges.reservation,
                 "settings": self.plan.settings(),
                 "steps": gradient.steps_taken,
+                "ledger": self._charges.account and self._charges.account.name,
                 "count": self.plan.counted and self.plan.counted.noisy,
             }
             write_json(folder / _FILE, {"format_version": _VERSION, **state}, "output_dir")
@@ -267,7 +268,8 @@ class PrivateTrainer(Trainer):
             )
         self.gradient.forfeit_until(max(saved["steps"], *counts))
         self._charges.reservation, self._charges.counted = saved["run"], self.gradient.steps_taken
-        if account := self._charges.account:  # which is free, unless the run named another
+        account = self._charges.account
+        if account and saved.get("ledger", account.name) != account.name:
             entry = entry_of(self.plan, self._charges.who, saved["run"])
             self.gradient.ranks.from_leader(partial(account.reserve, entry))
         warn_of_lost_steps(self.gradient.steps_taken - saved["steps"])

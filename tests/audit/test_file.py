@@ -42,6 +42,15 @@ def of_labels(home, monkeypatch):
     return "dataset.categories.ward=[a,b]", table
 
 
+def of_categories(home, monkeypatch):
+    def exact(histograms, *arguments):
+        found = zip(histograms, noisy_counts(histograms, *arguments), strict=True)
+        return [replace(noisy, counts=counts, threshold=0.5) for counts, noisy in found]
+
+    monkeypatch.setattr(columns, "noisy_counts", exact)
+    return "dataset.classes=[n,y]", write_table(home / "t.csv", ["zebra,n", *ROWS], "ward,ill")
+
+
 def of_keys(home, monkeypatch):
     monkeypatch.setattr(TableReader, "objection", lambda *_, **__: None)
     table = [dict(zip(("ward", "ill"), row.split(","), strict=True)) for row in ROWS]
@@ -62,7 +71,7 @@ def of_roles(home, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("plant", [of_ids, of_labels, of_keys, of_counts, of_roles])
+@pytest.mark.parametrize("plant", [of_ids, of_labels, of_categories, of_keys, of_counts, of_roles])
 def test_a_leak_in_what_is_shared_is_refuted(tmp_path, monkeypatch, plant):
     command = AUDIT, SMALL, *plant(tmp_path, monkeypatch), [f"output_root={tmp_path}"]
     assert finding_of(*command).refutations()

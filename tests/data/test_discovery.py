@@ -23,7 +23,6 @@ from dpkfc.privacy.guarantee import Guarantee
 from dpkfc.privacy.histograms import noisy_counts
 from dpkfc.privacy.noise import GaussianNoise
 from dpkfc.privacy.streams import Streams
-from tests.audit.audits import records
 from tests.commands import config_of, data_of, folders, result_of, run, train, weights_of
 from tests.tables import VISIT_COLUMNS, VISITS, visits, write_table
 
@@ -132,28 +131,6 @@ def test_what_one_row_alone_holds_is_never_exported(tmp_path, epsilon):
     assert max(roles["ranges"]["age"] + roles["ranges"]["weight"]) <= 128
     assert roles["dates"]["seen"][0] > "2014"
     assert result_of(folder)["subject"]["noisy_rows"] == pytest.approx(1501, abs=100)
-
-
-@pytest.mark.slow
-def test_the_file_audit_refutes_discovery_only_without_its_noise(tmp_path, monkeypatch):
-    rows = ["zebra,no", *(f"{'ab'[n % 2]},{['no', 'yes'][n % 2]}" for n in range(1500))]
-    audit = (
-        VISITS,
-        "task=audit audit=file audit.models=25 release=false epsilon=0.5 epochs=1 "
-        "dataset.test_share=0",
-    )
-    path = write_table(tmp_path / "t.csv", rows, "ward,ill")
-    run(tmp_path / "sound", *audit, path)
-    (record,) = records(tmp_path / "sound")
-    assert record["epsilon_lower_bound"] < record["epsilon_claimed"] < record["refutable_below"]
-
-    def exact(histograms, *arguments):
-        found = noisy_counts(histograms, *arguments)
-        return [type(y)(x, y.deviation, 0.5) for x, y in zip(histograms, found, strict=True)]
-
-    monkeypatch.setattr(discovery, "noisy_counts", exact)
-    with pytest.raises(SystemExit, match="1"):
-        run(tmp_path / "faulty", *audit, path)
 
 
 def test_a_resumed_run_keeps_its_roles_and_never_draws_them_again(tmp_path, table, capsys):

@@ -15,7 +15,7 @@ from dpkfc import registry
 from dpkfc.experiment.runs import scoring
 from dpkfc.privacy import streams
 from tests import standins
-from tests.commands import PLUGINS, folders, result_of, run, train, weights_of
+from tests.commands import PLUGINS, drop_receipts, folders, result_of, run, train, weights_of
 from tests.data.test_flair_and_docvqa import documents, write_docvqa, write_t5
 from tests.federated.test_sites import STUDY, Study
 from tests.tables import ROLES, STAYS, VISIT_COLUMNS, patients, stays, visits, write_table
@@ -109,6 +109,7 @@ def on_both(gpu_name, home, tmp_path, monkeypatch, capsys):
             keys = SimpleNamespace(token_bytes=random.Random(0).randbytes)
             monkeypatch.setattr(streams, "secrets", keys)
             monkeypatch.setenv("DPKFC_LEDGERS", str(tmp_path / f"ledgers-{name}"))
+            drop_receipts(home)
             places = f"data_root={home} cache_root={tmp_path / f'cache-{name}'} device={name}"
             words = command.replace("HOME", str(home)).replace("OUT", str(tmp_path / name))
             run(tmp_path / name, places, words, *more)

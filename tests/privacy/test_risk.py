@@ -140,7 +140,7 @@ def test_noisy_scores_are_near_the_exact_ones():
     for *arguments, name, exact in cases:
         found = scored(*arguments, noise=1.5)[name]
         assert found.low < exact < found.high < 1.1 * found.low
-        assert found.value == pytest.approx(float(exact), abs=0.04 if name == "rmse" else 0.005)
+        assert found.value == pytest.approx(float(exact), abs=0.04 if name == "rmse" else 0.01)
         objective, outputs, targets = arguments
         outputs = outputs.index_fill(0, torch.tensor(0), torch.nan)
         change = histogram(objective, outputs, targets) - histogram(

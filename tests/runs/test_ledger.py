@@ -17,7 +17,7 @@ from dpkfc.privacy.ledger.account import Entry
 from dpkfc.privacy.ledger.store import Claim, Ledger, Subject
 from dpkfc.privacy.rounding import format_epsilon
 from dpkfc.training import auto, sizes
-from tests.commands import PLUGINS, QUICK, folders, result_of, run, train
+from tests.commands import PLUGINS, QUICK, drop_receipts, folders, result_of, run, train
 from tests.processes import spawn
 from tests.tables import HEADER, ROLES, patients, write_table
 
@@ -35,8 +35,7 @@ def accounts():
 
 def forget(home, monkeypatch):
     monkeypatch.setenv("DPKFC_LEDGERS", str(home / "another ledger"))
-    for receipt in home.glob(".*.dpkfc-spent-*"):
-        receipt.unlink()
+    drop_receipts(home)
 
 
 def refusal(capsys, *command):
@@ -54,7 +53,7 @@ def test_runs_add_up_wherever_a_total_is_shown(tmp_path, table, capsys):
     second = result_of(folder)
     both = Releases(second["noise_multiplier"], second["sampling_rate"], 2 * second["steps"])
     assert compose((both,), 1e-5).epsilon < second["epsilon_total"] < 2 * second["epsilon"]
-    total = f"epsilon {format_epsilon(second['epsilon_total'])} at delta 1.02e-05 over 2 runs (no budget"
+    total = f"epsilon {format_epsilon(second['epsilon_total'])} at delta 1.02e-05 over 2 runs"
     likely = float(planned.split("epsilon ")[1].split()[0])
     assert likely == pytest.approx(second["epsilon_total"], abs=0.02)
     texts = [(folder / "privacy.md").read_text(), capsys.readouterr().out.split("\n\n")[1]]
@@ -116,7 +115,7 @@ def test_each_trial_is_charged_once(tmp_path, table):
 
 @pytest.mark.slow
 def test_eight_processes_at_once_never_overdraw(tmp_path, table):
-    command = RUN, table, "dataset.budget=2"
+    command = RUN, table, "dataset.budget=2 dataset.classes=[no,yes]"
     processes = [spawn(run, tmp_path / f"{n}", *command, f"seed={n}") for n in range(8)]
     for process in processes:
         process.join()

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import dpkfc
 from dpkfc.data.source import Source, Written
 from dpkfc.data.tables.columns import Columns, Range
+from dpkfc.experiment.assembly import discovery
 from dpkfc.experiment.assembly.assemble import assemble
 from dpkfc.experiment.assembly.reading import read
 from dpkfc.releases.synthesis.cells import Coding
@@ -69,7 +70,7 @@ def test_a_raw_file_gives_sets_that_are_written_like_it(tmp_path, capsys):
     assert made.Dose[made.Ward == "WEST"].mean() - made.Dose[made.Ward != "WEST"].mean() > 1.6
     assert "are empty: Name" in capsys.readouterr().err
     assert "not private" in (folder / "comparison.html").read_text()
-    assert "The roles of the table's columns" in (output / "privacy.md").read_text()
+    assert "the columns' roles that were not stated" in (output / "privacy.md").read_text()
 
     run(tmp_path, "task=export", [f"task.model={folder}", f"task.output={tmp_path / 'generator'}"])
     run(
@@ -184,7 +185,8 @@ def test_users_are_protected_and_their_rows_not_counted(tmp_path):
 
 
 @pytest.mark.slow
-def test_aim_is_charged_to_the_same_ledger(tmp_path):
+def test_aim_is_charged_to_the_same_ledger(tmp_path, monkeypatch):
+    monkeypatch.setattr(discovery, "noisy_counts", lambda exact, *_: (exact[0] + 7,))
     table = write_table(tmp_path / "a.csv", patients(2000))
     options = "task=synthesize model=aim model.rounds=3 model.bins=2 model.pool=4000 epsilon=4"
     dose = "dataset.ranges.dose=[0,1] dataset.formats.dose='0.00'"
@@ -198,7 +200,7 @@ def test_aim_is_charged_to_the_same_ledger(tmp_path):
     orders = np.arange(2, 99)
     spent = (rho * orders + np.log(1 - 1 / orders) - np.log(1e-5 * orders) / (orders - 1)).min()
     spent += 0.08  # for the count
-    assert len(made) == result["subject"]["noisy_rows"] != 2000
+    assert len(made) == result["subject"]["noisy_rows"] == 2007
     assert result["epsilon"] == result["epsilon_total"] == pytest.approx(spent, rel=1e-3)
     assert spent == pytest.approx(4, rel=1e-3)
 

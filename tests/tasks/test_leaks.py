@@ -175,3 +175,12 @@ def test_a_run_that_would_spend_for_nothing_is_refused(tmp_path, capsys, rows, o
         assert message in refusal(capsys, tmp_path, TABLE, table, options, how)
     assert is_free()
     assert not folders(tmp_path)
+
+
+def test_what_no_epsilon_covers_is_refused(tmp_path, capsys):
+    table = write_table(tmp_path / "t.csv", patients())
+    write_table(tmp_path / "test.csv", patients()[:50] + patients(200, seed=1))
+    overlapping = [f"dataset.test_path={tmp_path / 'test.csv'}"]
+    for options, message in [("shots=5", "reads every label"), (overlapping, "holds rows of the")]:
+        assert message in refusal(capsys, tmp_path, QUICK, ROLES, table, options)
+    assert is_free()

@@ -87,7 +87,7 @@ def test_only_the_best_trial_stays_and_the_whole_search_is_one_charge(
     run(out, "task=export", [f"task.model={winner}", f"task.output={tmp_path / 'shipped'}"])
     assert (len(trained), len(entries())) == (3, 1)
     child = train(tmp_path / "child", ROLES, table, "steps=10 epsilon=4", [f"parent.path={winner}"])
-    assert "earlier runs on this data that this one continues | epsilon 2" in (
+    assert "earlier runs on this data whose weights or roles this one uses | epsilon 2" in (
         (child / "privacy.md").read_text()
     )
     assert len(entries()) == 2
@@ -139,7 +139,8 @@ def test_discovery_is_paid_for_in_each_trial(tmp_path, trained):
     table = write_table(tmp_path / "v.csv", visits(), VISIT_COLUMNS)
     result = result_of(train(tmp_path, VISITS, table, "task=select task.trials=5 epsilon=6"))
     assert 5.99 < result["epsilon"] <= 6
-    ((charged,),) = (entry.releases for entry in entries())
+    ((charged, count),) = (entry.releases for entry in entries())
+    assert count.pure
     assert charged.event.count("GaussianDpEvent") == 4  # the steps, two rounds and the score
     assert charged.failure == pytest.approx(1e-7)
 

@@ -20,7 +20,7 @@ FILE = "roles.yaml"
 _HEAD = """\
 # The roles of this table's columns. Edit them, and use them again with dataset.roles=THIS_FILE.
 # The ledger does not charge for them again, but each run's own epsilon includes their `cost`.
-# Delete that key only if all that is left here is known without the data.
+# Delete that key only for other people's data, or if all that is left is known without the data.
 """
 _UNPROTECTED_HEAD = """\
 # The roles of this table's columns, as a run without release=true found them. They can give rows

@@ -1,6 +1,6 @@
 """What makes a release on private data useless or untrue, and is known before it is paid for."""
 
-from dpkfc.data.overlap import origin_of, place_of_file
+from dpkfc.data.overlap import origin_of, place_of_file, repeats_training_rows
 from dpkfc.errors import UsageError
 from dpkfc.experiment.assembly.accounts import ledger_of, subject_of
 from dpkfc.experiment.assembly.finding import Run
@@ -28,6 +28,16 @@ def require_releasable(run: Run) -> None:
         raise UsageError(f"{source.objection} Nothing is spent.")
     if isinstance(config.batch_size, int) and not config.has_sites:
         Schedule(run.inputs.data.train.units, config.batch_size, 1)  # which checks that it fits
+    if config.shots:
+        raise UsageError(
+            "shots reads every label to choose its rows, which no epsilon covers. Leave it out or, "
+            "for weights that you will not share, set release=false."
+        )
+    if repeats_training_rows(source):
+        raise UsageError(
+            "the test set holds rows of the training set, whose people would pay for the scores "
+            "too. Remove them from it, or give one file and let dataset.test_share divide it."
+        )
     if is_target("model", config.model.name):
         raise UsageError(f"{UNLOADABLE} For weights that you will not share, set release=false.")
     if config.has_sites and config.delta == "auto" and source.train.units * USUAL_DELTA > 1:

@@ -186,6 +186,8 @@ def folders_of(config: Config) -> tuple[Path, ...]:
 
 def tuned_on(config: Config) -> list[str]:
     """List the data files whose exact scores chose a winner of task=tune that the config uses."""
+    if config._origin is None:  # a job, whose sweep has asked already
+        return []
     composer, point = config._origin
     winners = filter(_is_winner, composer.files.chosen(point).values())
     return [*filter(None, (file.values.get("dataset", {}).get("path") for file in winners))]

@@ -47,7 +47,7 @@ class Journal:
         """
         with writing(self.path, self.key):
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.path.with_name(".lock")):
+            with FileLock(self.path.with_name(f".{self.path.stem}.lock")):
                 count = self.read() or Count(steps=0)
                 if (steps := max(count.steps, least)) <= most:
                     self.write(count.model_copy(update={"steps": steps + 1}))
