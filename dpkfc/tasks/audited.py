@@ -156,7 +156,7 @@ class AuditedRun(Target):
 
         if roles_epsilon is None:
             return [planned(role, path) for role, path in runs]
-        budget = {"epsilon": roles_epsilon, "noise_multiplier": None}
+        budget: dict[str, Any] = {"epsilon": roles_epsilon, "noise_multiplier": None}
         self.train(finders := [planned(f"{role}/roles", path, **budget) for role, path in runs])
         return [planned(*run, x.folder.path / ROLES) for run, x in zip(runs, finders, strict=True)]
 

@@ -34,6 +34,7 @@ def job_of(config: Config) -> dict[str, Any]:
         # A requeued job must resume, and not start anew once more.
         "config": config.model_dump() | {"rerun": False},
         "command": config._command,
+        "stated": sorted(config._stated),
         "stored_id": config._stored_id,
         "import_paths": [*map(str, paths)],
         "outside_code": outside_code(config),
@@ -51,7 +52,7 @@ def work(job_file: Path) -> None:
     job = read_versioned(job_file, JOB_VERSION)
     config = validate(Config, job["config"])
     config._command, config._stored_id = job.get("command", []), job.get("stored_id", "")
-    config._stated = frozenset(job["initial_result"].get("stated", ()))
+    config._stated = frozenset(job.get("stated", ()))
     sys.path += [path for path in job["import_paths"] if path not in sys.path]
     if launched_as().rank > 0:
         _train(config, job)
