@@ -70,7 +70,12 @@ def test_an_export_holds_only_what_may_leave(trained):
     )
     assert not [x for x in secrets if any(x.encode() in content for content in files.values())]
     statement = files["privacy.md"].decode()
-    for part in ("| visits |", result["weights_sha256"], "on, with noise | 2", "over 1 run"):
+    for part in (
+        "| visits |",
+        result["weights_sha256"],
+        f"on, with noise | {result['subject']['noisy_rows']} |",
+        "over 1 run",
+    ):
         assert part in statement
     assert dpkfc.load(shipped).statement == statement
     card, auc = files["README.md"].decode(), result["noisy_scores"]["auc"]
@@ -154,10 +159,11 @@ def test_what_cannot_be_trusted_is_refused(trained, tmp_path, capsys):
 )
 def test_every_kind_of_table_ships(tmp_path, options):
     rows = []
-    for row in visits(1500):
+    for row in visits(2000):
         is_old = float(row.split(",")[1]) > 55
         rows.append(f"{row},{is_old},{';'.join(['=a'] * is_old + ['b'] * row.endswith('yes'))}")
-    table = write_table(path := tmp_path / "t.csv", rows, VISIT_COLUMNS + ",old,tags")
+    table = write_table(tmp_path / "t.csv", rows[500:], VISIT_COLUMNS + ",old,tags")
+    write_table(path := tmp_path / "test.csv", rows := rows[:500], VISIT_COLUMNS + ",old,tags")
     folder = train(
         tmp_path / "out", VISITS, table, options, "epsilon=8", [f"dataset.test_path={path}"]
     )
@@ -170,12 +176,11 @@ def test_every_kind_of_table_ships(tmp_path, options):
 
 
 def test_images_ship(tmp_path):
-    for index in range(40):
-        (folder := tmp_path / "images" / ["dark", "light"][index % 2]).mkdir(
-            parents=True, exist_ok=True
-        )
-        Image.new("L", (9, 7), index + 200 * (index % 2)).save(folder / f"{index:02}.png")
-    paths = [f"dataset.{key}={tmp_path / 'images'}" for key in ("path", "test_path")]
+    for index in range(80):
+        folder = tmp_path / ["images", "others"][index // 40] / ["dark", "light"][index % 2]
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (9, 7), index + 150 * (index % 2)).save(folder / f"{index:02}.png")
+    paths = [f"dataset.path={tmp_path / 'others'}", f"dataset.test_path={tmp_path / 'images'}"]
     folder = train(
         tmp_path / "out",
         QUICK,
@@ -200,12 +205,13 @@ def test_images_ship(tmp_path):
 def test_arrays_ship(tmp_path, options, targets):
     x = torch.randn(300, 3).numpy()
     np.savez(path := tmp_path / "a.npz", x=x, y=targets(x))
+    np.savez(others := tmp_path / "b.npz", x=-x, y=targets(-x))
     folder = train(
         tmp_path / "out",
         QUICK,
         "dataset=npz",
         options,
-        [f"dataset.path={path}", f"dataset.test_path={path}"],
+        [f"dataset.path={others}", f"dataset.test_path={path}"],
     )
     assert_reproduces(folder, shipped := export(folder, tmp_path / "shipped"), path)
     model = dpkfc.load(shipped)

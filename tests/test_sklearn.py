@@ -38,7 +38,7 @@ def test_a_raw_data_frame_is_fitted_and_each_fit_spends_again():
     assert (pickle.loads(pickle.dumps(model)).predict_proba(x) == model.predict_proba(x)).all()
     model.set_params(classes=None).fit(x[["Age"]][:2000], ["A unicorn", *y[1:2000]])
     assert model.epsilon_ <= 3 < 4 < model.epsilon_total_
-    assert model.classes_.tolist() == ["No", "Yes"]
+    assert (model.classes_.tolist(), model.classes_.dtype) == (["No", "Yes"], "<U3")
     assert b"unicorn" not in pickle.dumps(model)
 
 

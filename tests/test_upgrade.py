@@ -6,6 +6,7 @@ import shutil
 import sys
 
 import pytest
+import yaml
 
 import dpkfc
 from dpkfc.privacy.ledger.place import ledger_root
@@ -30,7 +31,9 @@ CASES = {  # name: (overrides, the step at which it is interrupted)
     "benchmark": ("release=true model=logreg epochs=1", 0),
     "posterior": (f"{TABLE} task=posterior steps=30", 0),
     "curve": (f"{CURVE} dataset.path=HOME/table.csv", 0),
-    "tuned": (f"{TABLE} task=tune task.trials=1 epochs=1", 0),
+    "tuned": (f"{TABLE} task=tune task.trials=1 epochs=1 model=mlp", 0),
+    "selected": (f"{TABLE} task=select task.trials=8 steps=2", 0),
+    "selected_rate": (f"{TABLE} task=select task.trials=8 steps=2 lr=0.3", 0),
 }
 SCRIPT = f"""
 import os, sys
@@ -121,6 +124,21 @@ def test_a_search_under_other_defaults_is_refused_until_its_settings_are_stated(
     assert "would pay again" in capsys.readouterr().err
     run(*command, "method=dp_kfac_pink lr=4 clip=0.1 batch_size=128 delta=1e-5")
     assert charges() == before
+    winner = max(command[0].glob("*/tuning/experiment/*.yaml"), key=lambda x: x.stat().st_mtime)
+    assert yaml.safe_load(winner.read_text())["model"]["hidden"] == [512, 256]
+
+
+@pytest.mark.parametrize("name", ["selected", "selected_rate"])
+def test_a_selection_is_reported(old, name, capsys):
+    command, before = old(name), charges()
+    (folder,) = folders(command[0])
+    assert (train(*command), charges()) == (folder, before)
+    assert "costs nothing more" in capsys.readouterr().out
+
+
+def test_stating_the_automatic_delta_finds_a_release_too(old):
+    (folder,) = folders((command := old("discovered"))[0])
+    assert train(*command, "delta=auto") == folder
 
 
 def test_its_export_its_roles_and_its_config_open(old, written, tmp_path):

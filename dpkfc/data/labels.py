@@ -84,6 +84,4 @@ def warn_of_blanks(targets: torch.Tensor, classes: int) -> None:
     """Say how many rows are left without a label, if any are."""
     if blanks := int((targets == IGNORED).sum()):
         hint = ". If it is a quantity, set dataset.objective=regression" if classes > 4 else ""
-        report(
-            f"{blanks:,} rows have no label or one too rare to be found, and teach nothing{hint}"
-        )
+        report(f"rows whose label is missing or too rare to find teach nothing: {blanks:,}{hint}")

@@ -3,6 +3,8 @@
 | Mark | It outlasts |
 |---|---|
 | rows | sorting, filtering, renaming, another format |
+| rows without one column | the same, and adding, dropping or changing any one column |
+| the words of all categories | all but recoding |
 | headings | all but renaming |
 | a column's distinctive values | all but rounding that column |
 | the sum of a column's hashes | sorting, renaming, any change to other columns |
@@ -22,7 +24,7 @@ from dpkfc.privacy.ledger.marks import MOST_HASHES, Group
 _SOME, _MOST = 0.1, 0.5  # the shares of a group at which files match
 _NUMBERED = re.compile(r"(?:x|unnamed_|column_)\d+|dpkfc_label")  # headings that say nothing
 _PATTERN, _LEAST_PATTERN = 256, 50  # rows
-_LEAST_VALUES = 5
+_LEAST_VALUES, _LEAST_WORDS = 5, 12
 _MOST_COLUMNS = 64  # of an array
 
 
@@ -37,6 +39,12 @@ def headings_group(names: Iterable[str]) -> Group:
     return Group(np.array(telling, np.uint64), _MOST)
 
 
+def words_group(words: Iterable[int]) -> Group:
+    """Join the hashes of a table's categories, if they are too many to be another's by chance."""
+    hashes = combined(np.fromiter(words, np.uint64), key_of("category"))
+    return Group(hashes if len(hashes) >= _LEAST_WORDS else hashes[:0], _MOST)
+
+
 def number_keys(numbers: Array) -> tuple[Keys, Array]:
     """Hash numbers alike in single and double precision, and mark those that are distinctive.
 
@@ -47,6 +55,9 @@ def number_keys(numbers: Array) -> tuple[Keys, Array]:
         values = np.where(is_whole, numbers, numbers.astype(np.float32)).astype(float) + 0.0
         digits = values / 10 ** np.floor(np.log10(abs(values)) - 3)  # four before the point
         is_long = abs(digits - digits.round()) > 0.005
+    whole = np.unique(numbers[is_whole])
+    if len(whole) and len(whole) > np.ptp(whole) / 2:  # they count rows, as in any other file
+        is_long &= ~is_whole
     return combined(values.view(np.uint64), 1), is_long
 
 

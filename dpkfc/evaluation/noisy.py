@@ -18,6 +18,7 @@ SCORED = ("classification", "multilabel", "regression")
 _LOGITS = np.linspace(-8, 8, 65)  # the edges of the bins, whose ends take all that lies beyond
 _ERRORS = np.geomspace(2**-9, 4, 45)  # in halves of the label's range
 _DRAWS = 400
+_WIDEST = 0.4  # interval of a score in [0, 1] that still says something
 _NAMES = {
     "auc": "AUC",
     "accuracy": "accuracy",
@@ -38,21 +39,26 @@ class Estimate(NamedTuple):
 
 
 def noisy_scores(
-    objective: Objective, outputs: Tensor, targets: Tensor, noisy: NoisySum
+    objective: Objective, outputs: Tensor, targets: Tensor, noisy: NoisySum, expected: float
 ) -> dict[str, Estimate]:
-    """Release the scores of one row of each unit."""
+    """Release the scores of one row of each unit. `expected` is a public guess at their number."""
     counts = histogram(objective, outputs, targets)  # [tasks, 2, bins], with one count a task
     sensitivity = math.sqrt(len(counts))
+    # Each bin brings its own noise, so few rows get wider ones.
+    signal = expected / (noisy.noise.deviation * sensitivity)
+    joined = 1 if signal > 1500 else 2 if signal > 400 else 4
+    counts = counts.reshape(len(counts), 2, -1, joined).sum(-1)
     noisy.add_noise([scaled := torch.from_numpy(counts / sensitivity)], 0)
     return estimates(objective, scaled.numpy() * sensitivity, noisy.noise.deviation * sensitivity)
 
 
 def in_words(scores: Mapping[str, Mapping[str, float]]) -> dict[str, str]:
     """Write each of a result's noisy scores with its interval, under its name."""
-    form = "{value:#.3g} ({low:#.3g} to {high:#.3g})"
-    if "rmse" in scores:  # in the label's own unit
-        form = "{value:.4g} ({low:.4g} to {high:.4g})"
-    return {_NAMES[name]: form.format(**score) for name, score in scores.items()}
+    digits = partial(np.format_float_positional, precision=3, unique=False, fractional=False)
+    return {
+        _NAMES[name]: "{} ({} to {})".format(*(digits(x).rstrip(".") for x in score.values()))
+        for name, score in scores.items()
+    }
 
 
 def histogram(objective: Objective, outputs: Tensor, targets: Tensor) -> Array:
@@ -80,7 +86,11 @@ def estimates(objective: Objective, counts: Array, deviation: float) -> dict[str
     """Read the scores off a noisy histogram, with intervals from a parametric bootstrap."""
     trimmed = partial(_trimmed, least=3.5 * deviation, beyond=0)
     if objective.target_range:  # a few large errors make much of a mean square, and so can noise
-        trimmed = partial(_trimmed, least=4.5 * deviation, beyond=4)
+        trimmed = partial(
+            _trimmed,
+            least=4.5 * deviation,
+            beyond=max(1, 4 * counts.shape[-1] // (len(_ERRORS) - 1)),
+        )
     generator, counts = np.random.default_rng(0), trimmed(counts)
     if counts.sum() < 50 * deviation * len(counts):  # too few rows to say anything
         return {}
@@ -94,7 +104,8 @@ def estimates(objective: Objective, counts: Array, deviation: float) -> dict[str
     intervals = {
         k: (x + widths[k] * np.array([0, -0.5, 0.5])).clip(0, most) for k, x in found.items()
     }
-    return {name: Estimate(*x.tolist()) for name, x in intervals.items() if np.isfinite(x).all()}
+    widest = {name: x if objective.target_range else _WIDEST for name, x in found.items()}
+    return {k: Estimate(*x.tolist()) for k, x in intervals.items() if widths[k] < widest[k]}
 
 
 def _trimmed(counts: Array, least: float, beyond: int) -> Array:
@@ -115,9 +126,9 @@ def _scores(objective: Objective, counts: Array) -> dict[str, Array]:
         return ((no * of_no + yes * of_yes).sum(-1) / (no + yes).sum(-1)).mean(-1)
 
     if ends := objective.target_range:
-        errors, no = np.sqrt(_ERRORS[:-1] * _ERRORS[1:]) * (ends[1] - ends[0]) / 2, 0 * no
+        errors, no = np.exp(_middles(np.log(_ERRORS), yes)) * (ends[1] - ends[0]) / 2, 0 * no
         return {"rmse": np.sqrt(mean(0, errors**2).clip(0)), "mae": mean(0, errors)}
-    logits = (_LOGITS[:-1] + _LOGITS[1:]) / 2
+    logits = _middles(_LOGITS, yes)
     chances = 1 / (1 + np.exp(-logits))
     if objective.classes > 2 and not isinstance(objective, Multilabel):
         return {"accuracy": mean(0, 1), "confidence": mean(chances, chances)}
@@ -130,3 +141,9 @@ def _scores(objective: Objective, counts: Array) -> dict[str, Array]:
         "expected_rate": mean(chances, chances) if is_rarer else 1 - mean(chances, chances),
         "observed_rate": mean(0, 1) if is_rarer else mean(1, 0),
     }
+
+
+def _middles(edges: Array, counts: Array) -> Array:
+    """The middle of each bin of `counts`, which may span several of the edges."""
+    edges = edges[:: (len(edges) - 1) // counts.shape[-1]]
+    return (edges[:-1] + edges[1:]) / 2

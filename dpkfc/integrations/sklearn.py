@@ -147,6 +147,8 @@ class PrivateClassifier(ClassifierMixin, _PrivateEstimator):  # type: ignore[mis
         found = self.model_.classes or []
         known = [name for name in names if name in found]
         self.classes_ = labels[[*map(names.index, known)]]
+        if labels.dtype.kind in "SU":  # whose width is that of the longest label, found or not
+            self.classes_ = np.array(self.classes_.tolist())
         self._columns = [*map(found.index, known)]
         if len(known) == 1:  # it, against the rest
             self.classes_, self._columns = np.array([*self.classes_, found[1]], object), [0, 1]

@@ -248,9 +248,11 @@ class PrivacyPlan:
         # The ledger adds up divergences, so at no order may the scores' be above the steps'.
         steps = self.gradient_releases(self.schedule.steps)
         squared = min(2 * renyi_divergence(steps, order) / order for order in ORDERS)
-        terms = self.delta, self.accountant, self.earlier.releases
-        noise = max(squared**-0.5, calibrate(guarantee.bound().epsilon, 1.0, 1, *terms))
-        return replace(guarantee, held_out=Releases(float(f"{1.01 * noise:.3g}"), 1.0, 1))
+        scores = Releases(float(f"{1.01 / math.sqrt(squared):.3g}"), 1.0, 1)
+        epsilon, terms = guarantee.bound().epsilon, (self.delta, self.accountant)
+        if compose((scores, *self.earlier.releases), *terms).epsilon > epsilon:
+            scores = Releases(calibrate(epsilon, 1.0, 1, *terms, self.earlier.releases), 1.0, 1)
+        return replace(guarantee, held_out=scores)
 
     def guarantee(self, steps: int) -> Guarantee:
         """State what holds after this many steps."""

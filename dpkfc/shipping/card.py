@@ -82,8 +82,10 @@ training data hides small groups most, so check the groups that matter to you.
 
 
 def _scores(about: Mapping[str, Any]) -> str:
-    if not (scores := about.get("noisy_scores")):
-        return "The run has no private scores: it held out too few rows, or did not pay for any."
+    if (scores := about.get("noisy_scores")) is None:
+        return "This run has released no scores, and its exact ones are not private."
+    if not scores:
+        return "This run held out too few rows for scores that stand out of the noise."
     rows = "".join(f"\n| {name} | {x} |" for name, x in in_words(scores).items())
     whose = "one row of each held-out user" if about["unit"] == "user" else "held-out rows"
     return (

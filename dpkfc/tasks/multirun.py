@@ -108,6 +108,8 @@ def validated(configs: Sequence[Config]) -> dict[str, Config]:
                 built.add(kind)
                 assemble(run.settled, rehearsed(run), CPU, run.plan)
         except UsageError as error:
+            if len(configs) == 1:
+                raise
             problems.setdefault(str(error), label(config))
     if problems:
         lines = "".join(f"\n  {where}: {problem}" for problem, where in problems.items())

@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any
 
 from dpkfc.errors import UsageError
-from dpkfc.experiment.assembly.finding import Run, find, require_same_defaults
+from dpkfc.experiment.assembly.finding import Run, changed_defaults, find, paid_under_other_defaults
 from dpkfc.experiment.assembly.objective import evaluator_of
 from dpkfc.experiment.assembly.reading import read
 from dpkfc.experiment.config.builders import PARTS, options_under
 from dpkfc.experiment.config.compose import Point, varied
-from dpkfc.experiment.config.identity import settings
+from dpkfc.experiment.config.identity import settings, with_settings_of
 from dpkfc.experiment.config.schema import Config
 from dpkfc.experiment.runs.folder import RunFolder
 from dpkfc.experiment.runs.status import inspect
@@ -57,11 +57,18 @@ class Search:
         if data.validation is None:
             self._as_trial["validation"] = VALIDATION
         trial = varied(config, self._as_trial)
-        require_same_defaults(trial, self.space.ranges, trial.sweep_folder.glob("*"))
+        if changed := changed_defaults(trial, self.space.ranges, trial.sweep_folder.glob("*")):
+            raise paid_under_other_defaults(changed)
 
     def run_at(self, point: Point) -> PlannedRun:
         """Plan the run of a trial."""
         return PlannedRun.of(varied(self.config, point | self._as_trial))
+
+    def winner(self, point: Point) -> Config:
+        """Make the config of a trial for all rows. A stored one keeps its own settings."""
+        config = varied(self.config, point)
+        trained = with_settings_of(find(varied(self.config, point | self._as_trial)).config, config)
+        return trained.model_copy(update={"validation": config.validation, "trial": False})
 
     def planned(self, trials: int) -> Iterator[Run]:
         """List the trials that have begun, by replaying the search, and stand-ins for the rest."""

@@ -16,7 +16,13 @@ from dpkfc.errors import RunsFailedError, UsageError
 from dpkfc.experiment.assembly.accounts import ledger_of
 from dpkfc.experiment.assembly.charging import claim_of, preview
 from dpkfc.experiment.assembly.discovery import with_count
-from dpkfc.experiment.assembly.finding import Run, digest_of, find, require_same_defaults
+from dpkfc.experiment.assembly.finding import (
+    Run,
+    changed_defaults,
+    digest_of,
+    find,
+    paid_under_other_defaults,
+)
 from dpkfc.experiment.assembly.reading import read
 from dpkfc.experiment.assembly.record import warn_of_exposure
 from dpkfc.experiment.config.compose import Point, varied
@@ -72,20 +78,30 @@ def select(
     stated = flatten(space)
     trial = _as_trial(config, trials, metric)
     ranges = space_around(trial, space, _USUAL)
+    home = _home_of(trial, ranges)
+    if not home.path.exists():  # the same command may have paid under other defaults
+        earlier = [*config.sweep_folder.glob("*"), *home.path.parent.glob(f"*/{_TRIALS}/*/*")]
+        changed: Point = {}
+        while more := changed_defaults(trial, ranges.ranges, earlier):  # a method brings its keys
+            changed |= more
+            ranges = space_around(trial := varied(trial, more), space, _USUAL)
+        if changed and not (home := _home_of(trial, ranges)).path.exists():
+            raise paid_under_other_defaults(changed)
     ends = ({key: x} for key, values in stated.items() for x in values or ())
     _require_alike(trial, [{"seed": trial.seed + 1}, *ends])
-    home = RunFolder(config.sweep_folder / "selections" / digest_of(trial, repr(ranges)))
     whole = replace(find(trial), folder=home)  # the selection, as the ledger sees it
-    plan, is_new = whole.plan, not (home.path / _FILE).exists()
+    is_new = not (home.path / _FILE).exists()
+    plan = (whole if is_new else whole.knowing(_stored(home).findings)).plan
     assert plan
-    if is_new:
-        earlier = [*config.sweep_folder.glob("*"), *home.path.parent.glob(f"*/{_TRIALS}/*/*")]
-        require_same_defaults(trial, ranges.ranges, earlier)
     print(
         f"about {trials:g} trials, each of epsilon "
         f"{format_epsilon(plan.guarantee(plan.schedule.steps).of_one_trial().epsilon)}, search "
         f"{', '.join(ranges.ranges)}. The best, and its choice, cost epsilon {config.epsilon:g}.",
-        *(preview([whole]) if is_new else []),
+        *(
+            preview([whole])
+            if is_new
+            else ["This search has begun already, and costs nothing more."]
+        ),
         sep="\n",
         flush=True,
     )
@@ -97,7 +113,7 @@ def select(
             draw = _drawn(trial, ranges, trials, with_count(whole).findings)
             _require_alike(trial, draw.trials)
             _save(home, draw)
-        draw = _Draw.model_validate(read_versioned(home.path / _FILE, VERSION, _Draw))
+        draw = _stored(home)
         if not draw.is_decided:
             warn_of_exposure(trial, whole.inputs)
             _charge(whole, draw)
@@ -220,6 +236,14 @@ def _charge(run: Run, draw: _Draw) -> None:
     """Enter the selection in the ledger, once. A further call points its entry at `run`."""
     if run.config.release:
         ledger_of(run.config).reserve(claim_of(run.knowing(draw.findings), draw.reservation))
+
+
+def _home_of(trial: Config, ranges: Space) -> RunFolder:
+    return RunFolder(trial.sweep_folder / "selections" / digest_of(trial, repr(ranges)))
+
+
+def _stored(home: RunFolder) -> _Draw:
+    return _Draw.model_validate(read_versioned(home.path / _FILE, VERSION, _Draw))
 
 
 def _save(home: RunFolder, draw: _Draw) -> None:

@@ -101,7 +101,7 @@ def _write(search: Search, best: Trial, home: Path) -> str:
     summary = f"the best of {len(study.trials)} trials, with {study.metric} {best.score:.4f}"
     with writing(home):
         (home / "experiment").mkdir(exist_ok=True)
-    text = experiment_file(varied(config, best.point), [summary, CAVEAT])
+    text = experiment_file(search.winner(best.point), [summary, CAVEAT])
     write_text(home / "experiment" / f"{name}.yaml", text)
     shares = [{"key": key, "share": share} for key, share in study.importance().items()]
     tables = {"trials": study.rows(), "importance": shares}

@@ -65,16 +65,23 @@ class PaddingCheck:
         # Positions and token types may be the same in all rows, and then show no padding.
         if not (telling := [x.cpu() for x in varying if (x != x[:1]).any()]):
             return []
+        total = telling[0].shape[1]
         right, left = (
             torch.stack([_filler(x if is_left else x.flip(1)) for x in telling]).amin(0)
             for is_left in (False, True)
         )
-        is_left = bool(left.sum() > right.sum())
-        lengths, rows = (left if is_left else right).sort(descending=True)
-        pairs = zip(rows[:_ROWS].tolist(), lengths.tolist(), strict=False)
+        is_left = bool((left - left.min()).sum() > (right - right.min()).sum())
+        runs, is_sure = left if is_left else right, False
+        for lengths in (x.cpu() for x in batch if x.ndim == 1 and not x.is_floating_point()):
+            if ((total - runs <= lengths) & (lengths <= total)).all():  # a real end may look alike
+                runs, is_sure = total - lengths.long(), True
+        runs, rows = (runs - runs.min()).sort(descending=True)
+        if not (is_sure or runs[0] > 2 or (runs == 2).sum() > 1):  # a doubled word is no padding
+            return []
         fillers = (_count_like(x, x[rows[0], 0 if is_left else -1]) for x in telling)
-        is_sure = int(lengths.sum()) in fillers
-        return [Padding(row, n, telling[0].shape[1], is_left, is_sure) for row, n in pairs if n]
+        is_sure |= int(runs.sum()) in fillers
+        pairs = zip(rows[:_ROWS].tolist(), runs.tolist(), strict=False)
+        return [Padding(row, length, total, is_left, is_sure) for row, length in pairs if length]
 
     def _is_read(self, batch: Sequence[Tensor], padding: Padding, run: Run) -> bool | None:
         """None if the example tells nothing."""
@@ -120,19 +127,14 @@ def _count_like(rows: Tensor, filler: Tensor) -> int:
 
 
 def _filler(rows: Tensor) -> Tensor:
-    """Count the first positions of each row that hold the batch's filler, beyond those of all.
+    """Count the first positions of each row that hold the value with the longest runs there.
 
-    That is zero in a mask, and else the value with the longest runs there.
+    A row that is constant does not vote, since a mask is so in the longest example.
     """
     rows = rows.reshape(*rows.shape[:2], -1)
-    runs = (rows == rows[:, :1, :1]).all(2).cumprod(1).sum(1)
-    starts = rows[:, 0, 0]
-    is_mask = bool(((rows == 0) | (rows == 1)).all())
-    filler = 0 if is_mask else starts[((starts[:, None] == starts) * runs).sum(1).argmax()]
-    runs = runs * (starts == filler)
-    runs = runs - runs.min()
-    # A doubled word is no padding.
-    return runs * bool(runs.max() > 2 or (runs.max() == 2 and (runs > 0).sum() > 1))
+    runs, starts = (rows == rows[:, :1, :1]).all(2).cumprod(1).sum(1), rows[:, 0, 0]
+    votes = (starts[:, None] == starts) * (runs % rows.shape[1])
+    return runs * (starts == starts[votes.sum(1).argmax()])
 
 
 def _differ(padded: Tensor, short: Tensor, is_left: bool) -> bool:

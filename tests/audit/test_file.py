@@ -27,7 +27,7 @@ ROWS = [f"{'ab'[n % 2]},{'ny'[n // 2 % 2]}" for n in range(3000)]
 
 def of_ids(home, monkeypatch):
     monkeypatch.setattr(TableReader, "objection", lambda *_, **__: None)
-    monkeypatch.setattr(columns, "are_ids", lambda *_: False)
+    monkeypatch.setattr(columns, "may_name_people", lambda *_: False)
     rows = [f"{f'P{n // 2}' if n > 900 else 'P7777'},{row}" for n, row in enumerate(ROWS)]
     return STATED, write_table(home / "t.csv", rows, "who,ward,ill"), "audit.user=who"
 

@@ -102,7 +102,7 @@ def test_held_out_units_pay_no_more_than_the_others(batch, steps, epsilon):
 def scored(objective, outputs, targets, noise):
     planned = Releases(noise, 1.0, 1)
     noisy = Guarantee({"": (planned,)}, 1e-5, "rdp").noisy_sum(planned, 1, Streams.create(0))
-    return noisy_scores(objective, outputs, targets, noisy)
+    return noisy_scores(objective, outputs, targets, noisy, len(outputs))
 
 
 def test_noisy_scores_are_near_the_exact_ones():

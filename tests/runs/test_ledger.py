@@ -189,6 +189,14 @@ def test_a_colleague_with_another_ledger_goes_on_from_the_receipt(
     assert "over 2 runs (of a budget of 1.6)" in refusal(capsys, tmp_path / "c", RUN, table)
 
 
+def test_a_run_on_a_copy_reaches_the_receipt_of_the_first_file(tmp_path, table, monkeypatch):
+    train(tmp_path / "a", RUN, table)
+    copy = write_table(tmp_path / "copy.csv", patients())
+    train(tmp_path / "b", RUN, copy, "dataset.unrelated=true")  # which it evidently is not
+    monkeypatch.setenv("DPKFC_LEDGERS", str(tmp_path / "theirs"))
+    assert result_of(train(tmp_path / "c", RUN, table))["ledger"]["runs"] == 3
+
+
 def test_a_copy_of_a_stopped_run_takes_no_step_twice(tmp_path, table, monkeypatch):
     command = ["-cd", PLUGINS], RUN, "model=scripted", table
     with monkeypatch.context() as patch:

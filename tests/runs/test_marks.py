@@ -94,6 +94,27 @@ def test_other_people_under_other_headings_do_not(home):
     assert is_known(people(1), home)  # the headings leave it in doubt
 
 
+@pytest.mark.parametrize("kind", [int, "w{}".format])
+def test_a_table_of_short_values_is_known_after_three_edits(tmp_path, kind):
+    def table(seed):
+        return pd.DataFrame(np.random.default_rng(seed).integers(30, size=(2000, 7))).add_prefix(
+            "c"
+        )
+
+    charged(tmp_path, known := table(0).map(kind))
+    part = renamed(known[table(0).c0 > 20], 0)
+    assert is_known(part.iloc[:, 1:], tmp_path)
+    assert is_known(part.assign(derived=table(1).c0), tmp_path)
+    assert is_known(renamed(table(2).map(kind), 0), tmp_path) == (kind is not int)
+
+
+def test_a_count_of_the_rows_joins_nobody(tmp_path):
+    charged(tmp_path, pd.DataFrame({"serial": range(20_000), "a": np.arange(20_000) % 7}))
+    assert not is_known(
+        pd.DataFrame({"row": range(25_000), "b": np.arange(25_000) % 5 + 9}), tmp_path
+    )
+
+
 def test_plain_columns_are_known_without_their_names(home):
     assert is_known(renamed(people(0)[["age", "sex"]].sort_values("age"), 0), home)
 

@@ -45,7 +45,10 @@ def stays_with_a_long_one(form):
 
 @pytest.mark.parametrize(
     ("heading", "form"),
-    [("Patient ID", "{}"), ("who", "P{}"), ("x", "{}"), ("name", "Ann B{} C"), ("case_no", "7{}1")],
+    [
+        *[("Patient ID", "{}"), ("who", "P{}"), ("x", "{}"), ("case_no", "7{}1")],
+        *[("Surname", "B{} C"), ("CHI", "7{}31"), ("x", "943 {} 11")],
+    ],
 )
 def test_ids_that_repeat_are_refused_and_never_become_categories(tmp_path, capsys, heading, form):
     table = write_table(tmp_path / "t.csv", stays_with_a_long_one(form), f"{heading},age,ward,ill")
@@ -56,6 +59,29 @@ def test_ids_that_repeat_are_refused_and_never_become_categories(tmp_path, capsy
     assert [*yaml.safe_load((folder / "roles.yaml").read_text())["categories"]] == ["ward"]
 
 
+@pytest.mark.parametrize(
+    ("heading", "people"),
+    [
+        ("Patient Identifier", 60),
+        ("study_id", 60),
+        ("pseudonym", 60),
+        ("who", 40),
+        ("patient_id", 8),
+    ],
+)
+def test_a_few_people_with_many_rows_each_are_noticed_too(tmp_path, capsys, heading, people):
+    rows = [f"p{310_063 + 97 * (n % people)},{n % 70},{n // 7 % 2}" for n in range(6000)]
+    table = write_table(tmp_path / "t.csv", rows, f"{heading},age,ill")
+    assert "looks like ids" in refusal(capsys, tmp_path, TABLE, table)
+    assert b"p31" not in exported(train(tmp_path, TABLE, table, "dataset.unit=row"))
+
+
+def test_people_with_several_stays_are_noticed_if_stays_are_the_users(tmp_path, capsys):
+    rows = [f"{n // 2},{n // 6},{n % 70},{n // 7 % 2}" for n in range(3000)]
+    table = write_table(tmp_path / "t.csv", rows, "stay,patient_id,age,ill")
+    assert "user=patient_id" in refusal(capsys, tmp_path, TABLE, table, "dataset.user=stay")
+
+
 def test_measurements_codes_and_flags_are_not_taken_for_ids(tmp_path):
     draw = np.random.default_rng(0)
     columns = {
@@ -63,6 +89,9 @@ def test_measurements_codes_and_flags_are_not_taken_for_ids(tmp_path):
         "income": draw.integers(20_000, 200_000, 4000),
         "diagnosis": [f"E{n}" for n in draw.zipf(1.5, 4000) % 900],
         "admission_type_id": draw.integers(1, 4, 4000) * 2,
+        "PT": draw.integers(10, 25, 4000),
+        "name": draw.choice([*"abcdefgh"], 4000),
+        "band": draw.choice(["1000-2000", "2000-3000"], 4000),
         "student": draw.choice(["no", "yes"], 4000),
         "ill": draw.integers(2, size=4000),
     }
@@ -127,6 +156,16 @@ def test_a_key_that_one_record_has_is_never_shown(tmp_path, capsys):
     assert [*made] == ["age", "ill"]
     assert len(made) == result_of(folder)["subject"]["noisy_rows"] != 900
     assert b"hiv" not in exported(folder)
+
+
+def test_a_column_that_one_parquet_file_has_is_never_shown(tmp_path, capsys):
+    (folder := tmp_path / "parts").mkdir()
+    frame = pd.DataFrame({"age": np.arange(900) % 70, "ill": np.arange(900) % 2})
+    frame[:1].assign(hiv_referral=1).to_parquet(folder / "a.parquet")
+    frame[1:].to_parquet(folder / "b.parquet")
+    command = QUICK, "dataset=csv task=synthesize", [f"dataset.path={folder}"]
+    assert "'dataset.columns=[age,ill]'" in refusal(capsys, tmp_path, *command)
+    assert b"hiv" not in exported(train(tmp_path / "out", *command, "dataset.columns=[age,ill]"))
 
 
 def test_roles_carry_their_cost(tmp_path, capsys):

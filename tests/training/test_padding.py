@@ -77,6 +77,29 @@ def test_a_model_that_reads_its_padding_is_refused_whatever_its_arguments_are_ca
         loop(Reader(pooling), lambda rows: padded(rows, filler, is_left), of_texts)
 
 
+@pytest.mark.parametrize("pooling", ["mean", "masked mean"])
+def test_a_mask_may_mark_the_padding_itself(pooling):
+    class Inverse(Reader):
+        def forward(self, ids, mask):
+            return super().forward(ids, ~mask)
+
+    with expecting(pooling == "mean"):
+        loop(Inverse(pooling), lambda rows: (ids := padded(rows)[0], ids == 0), of_texts)
+
+
+def test_real_zeros_before_the_padding_are_told_from_it_by_the_lengths():
+    class ByLength(Reader):
+        def forward(self, ids, mask):
+            return super().forward(ids, torch.arange(ids.shape[1]) < mask[:, None])
+
+    def collate(rows):
+        rows = [functional.pad(x, (0, len(x) % 4)) for x in rows]
+        return padded(rows)[0], torch.tensor([*map(len, rows)])
+
+    loop(model := ByLength("masked mean"), collate, of_texts)
+    assert model.head.weight.grad.any()
+
+
 def test_padding_to_one_length_is_public():
     def collate(rows):
         ids = functional.pad(padded(rows)[0], (0, 50))[:, :50]

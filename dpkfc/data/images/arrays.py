@@ -35,7 +35,8 @@ from dpkfc.data.marks import array_groups, rows_group
 from dpkfc.data.source import Layout, Source
 from dpkfc.data.spelling import column_name, listing, word
 from dpkfc.data.storage import Array, chunks, locate, npy_header, require_within, store
-from dpkfc.data.tables.ids import keys_of_ids, names_people, repeated_ids
+from dpkfc.data.tables.ids import keys_of_ids
+from dpkfc.data.tables.people import names_people, objection_to_ids
 from dpkfc.data.tables.roles import checked_ends
 from dpkfc.data.types import Data, DataRequest, Pixels
 from dpkfc.errors import UsageError
@@ -183,7 +184,7 @@ class Archive:
         for name in [name for name in self.unread if names_people(column_name(name))]:
             with contextlib.suppress(UsageError):
                 if (ids := self._array(name)).size == count > len(np.unique(ids)):
-                    return repeated_ids(f"the array {name} of {self.path}", name)
+                    return objection_to_ids(f"the array {name} of {self.path}", name)
         return None
 
     def _both(self, names: list[str], layout: Layout | None) -> tuple[Array, Array, str]:

@@ -20,7 +20,7 @@ from dpkfc.data.spelling import date_of, word
 from dpkfc.data.storage import Array
 from dpkfc.data.tables.cells import Cells, hashes
 from dpkfc.data.tables.formats import DATES, NUMBER, formats_of, usual_format
-from dpkfc.data.tables.ids import are_ids
+from dpkfc.data.tables.people import may_name_people
 from dpkfc.data.tables.roles import Roles
 from dpkfc.data.tables.rows import Chunk
 from dpkfc.data.types import Data, Discovery, Split
@@ -126,6 +126,8 @@ class _Finding:
     is_target: bool = False  # of a regression
     role: str = "ignore"
     value: Any = None
+    covered: float = 0.0  # the share of the rows in its categories
+    is_varied: bool = False  # it clearly has many words
     _kind: int = _FRACTION
     _edges: Array | None = None  # of the second round's bins
     _keys: Keys | None = None  # of the words that are being counted
@@ -179,8 +181,8 @@ class _Finding:
         if (edges := self._edges) is None:
             self._read_words(noisy)
         elif self._kind == _WHOLE and not self.is_target and (codes := _codes(noisy)).any():
-            if not are_ids(self.column.name, codes.sum(), 1.0, False):
-                self.role, self.value = "categories", [word(float(x)) for x in edges[:-1][codes]]
+            self.role, self.value = "categories", [word(float(x)) for x in edges[:-1][codes]]
+            self.covered = 1.0
         else:
             # A power of two spans decades of dates, so a tail of noise would cost them more.
             first, last = _bulk(noisy, 3.5 if self._kind == _DATE else 2.5)
@@ -201,10 +203,7 @@ class _Finding:
         assert self._keys is not None
         counts, distinct, threshold = noisy.counts[:-1], noisy.counts[-1], noisy.threshold
         common = float(counts[counts > threshold].sum())
-        signs = int((counts > threshold).sum()), common / self.units, distinct > noisy.level(3)
-        if not self.column.by_word and are_ids(self.column.name, *signs):
-            self.role, self.value, self._keys = "ignore", None, None
-            return common
+        self.covered, self.is_varied = common / self.units, bool(distinct > noisy.level(3))
         keys, self._keys = self._keys[counts.argsort()][np.sort(counts) > threshold], None
         is_constant = len(keys) == 1 and counts.max() > _ALL_BUT_CONSTANT * self.units
         is_constant &= not self.column.as_spelled  # a synthetic table keeps such a column
@@ -286,6 +285,11 @@ class TableDiscovery(Discovery):
         parts: list[tuple[Any, float]] = [(x, weights[name]) for name, x in findings.items()]
         parts += [(tally, _FORMAT_WEIGHT) for tally in tallies.values()]
         _release([(x.second_counts(), x.read_second, w) for x, w in parts], stages[1], failure)
+        # A value that stands out among users is many people's, but among rows it may be one's.
+        for name, x in findings.items() if rows.users is None else ():
+            is_feature = x.role == "categories" and name != self.label
+            if is_feature and may_name_people(name, x.value, x.covered, x.is_varied):
+                x.role = "ignore"
         return _with_formats(self._roles(findings), tallies).model_dump(exclude_defaults=True)
 
     def _tallies(self, findings: dict[str, _Finding], rows: Array) -> dict[str, _Tally]:

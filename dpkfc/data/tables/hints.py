@@ -12,7 +12,7 @@ from dpkfc.data.examples import report
 from dpkfc.data.spelling import DATE, quote, word
 from dpkfc.data.storage import Array
 from dpkfc.data.tables.cells import Cells
-from dpkfc.data.tables.ids import NAMES_IDS
+from dpkfc.data.tables.people import least_ids
 from dpkfc.data.tables.rows import Chunk, TableFile
 from dpkfc.errors import UsageError
 
@@ -51,12 +51,15 @@ def warn_of_columns(chunk: Chunk, names: Sequence[str], objective: str) -> None:
             continue
         distinct = (~cells.missing).sum() / max(_LEAST_ROWS, rows.sum())
         is_measured = (numbers % 1 > 0).any() or np.isfinite(cells.days).any()
-        if not is_measured and distinct > (0.5 if NAMES_IDS.search(name) else 0.98):
+        if not is_measured and distinct > (0.5 if least_ids(name) else 0.98):
             is_words = bool(np.isnan(numbers).all())
             advice = f" For free text, set dataset.text={name}." * is_words
+            remedy = (
+                "Add" if distinct >= 1 else f"If it names people, set dataset.user={name}. Else add"
+            )
             report(
-                f"column {name} has another value in most rows, so it is probably an id. Add it to "
-                f"dataset.ignore.{advice}"
+                f"column {name} has another value in most rows, so it is probably an id. {remedy} "
+                f"it to dataset.ignore.{advice}"
             )
             continue
         if label is None:

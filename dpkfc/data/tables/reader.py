@@ -30,8 +30,9 @@ from dpkfc.data.tables.columns import Columns, ColumnsAndText, content_of
 from dpkfc.data.tables.discovery import TableDiscovery
 from dpkfc.data.tables.encoding import InputEncoding, label_cells, label_rows, label_values
 from dpkfc.data.tables.hints import require_header, warn_of_columns
-from dpkfc.data.tables.ids import Ids, looks_like_ids, repeated_ids
+from dpkfc.data.tables.ids import Ids
 from dpkfc.data.tables.marks import TableMarks
+from dpkfc.data.tables.people import has_repeated_ids, objection_to_ids
 from dpkfc.data.tables.roles import Roles
 from dpkfc.data.tables.rows import ROW_NUMBERS, Chunk, TableFile
 from dpkfc.data.texts.words import BagOfWords
@@ -159,8 +160,8 @@ class TableReader:
         )
         return replace(self._encoded(roles, is_pending=True), discovery=discovery)
 
-    def objection(self, by_row: bool) -> str | None:
-        """Say why the table, once read, may not be released. `by_row` if no unit is stated."""
+    def objection(self, is_by_row: bool) -> str | None:
+        """Say why the table, once read, may not be released. `is_by_row` if its user says so."""
         file = self._files[0]
         strays = [name for name in file.uneven if name in self._unknown]
         if strays or (self._objective == "density" and not file.is_uniform):
@@ -170,10 +171,15 @@ class TableReader:
                 f"not all records of {file.path} {what}, and a key that only some have can give "
                 f"them away. List the keys to read, as in 'dataset.columns=[{','.join(usual)}]'."
             )
-        for name in self._unknown if by_row else ():
-            if looks_like_ids(name, [chunk[name] for chunk in self._chunks[0]]):
+        if is_by_row or not self._unknown:
+            return None
+        chunks, users = self._chunks[0], None
+        if column := self._ids.get("users"):
+            users = np.concatenate([x[column].meanings[x[column].codes] for x in chunks])
+        for name in self._unknown:
+            if has_repeated_ids(name, [chunk[name] for chunk in chunks], users):
                 remedy = "If it is no id, give it a role, or list it in dataset.ignore."
-                return repeated_ids(f"column {name}", name, remedy)
+                return objection_to_ids(f"column {name}", name, remedy)
         return None
 
     def _checked(self, file: TableFile, chunks: Iterable[Chunk]) -> Iterator[Chunk]:

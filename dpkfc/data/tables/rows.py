@@ -68,7 +68,7 @@ class TableFile:
         frame: its rows, if they are in memory. `path` then only names them.
         problems: its faults so far. Whoever reads its cells adds to them, and checks them.
         headings: by each column's name, once its first rows are read. So is `separator`.
-        uneven: the keys of JSON Lines that some records lack, once all are read.
+        uneven: the keys that some records or Parquet files lack, once all are read.
         is_uniform: whether all records also spell and order their keys alike.
     """
 
@@ -131,8 +131,21 @@ class TableFile:
 
         try:
             files = dataset.dataset(self.path, format="parquet", partitioning="hive")
-            size = 1 + CHUNK_CELLS // max(1, len(files.schema))
-            yield from self.of_batches(files.to_batches(batch_size=size, use_threads=False))
+            size, kept = 1 + CHUNK_CELLS // max(1, len(files.schema)), files.schema.names
+            layouts = {(*part.physical_schema.names,) for part in files.get_fragments()}
+            if self.source.header:
+                stated = column_names(self.source.header)
+                kept = [
+                    x for x, name in zip(kept, column_names(kept), strict=True) if name in stated
+                ]
+            elif len(layouts) > 1:
+                names = [{*column_names(layout)} for layout in layouts]
+                self.uneven, self.is_uniform = (
+                    [*set.union(*names) - set.intersection(*names)],
+                    False,
+                )
+            batches = files.to_batches(columns=kept, batch_size=size, use_threads=False)
+            yield from self.of_batches(batches)
         except pa.ArrowException as error:
             raise UsageError(f"{self.path} cannot be read as Parquet: {error}") from None
 

@@ -61,7 +61,7 @@ def table(
     site: Annotated[str | None, option("the column that says where a row is kept")] = None,
     unit: Unit = None,
     columns: Annotated[
-        list[Word] | None, option("the headings, if the file has none; of JSON Lines, the keys")
+        list[Word] | None, option("the headings, if the file has none; or the keys to read")
     ] = None,
     missing: Annotated[list[Word], option("cells that count as empty")] = [*MISSING],  # noqa: B006
     decimal: Annotated[DecimalMark | None, option("point or comma; settles 1,234")] = None,
@@ -114,7 +114,7 @@ def table(
     ]
     reader = TableReader(files, stated, from_file, objective, test_share, request, ids, discover)
     data = reader.data()
-    objection = reader.objection(by_row=unit is None and user is None)
+    objection = reader.objection(is_by_row=unit == "row")
     if from_file.unprotected:
         objection = _UNPAID.format(roles)
     return replace(data, cost=from_file.cost, objection=objection or data.objection)

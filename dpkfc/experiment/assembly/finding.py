@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -137,18 +137,28 @@ def require_resumable(run: Run) -> None:
             )
 
 
-def require_same_defaults(trial: Config, searched: Iterable[str], folders: Iterable[Path]) -> None:
-    """Raise if a search's command has paid for these trials under other defaults."""
+def changed_defaults(
+    trial: Config, searched: Iterable[str], folders: Iterable[Path]
+) -> dict[str, Any]:
+    """Find the defaults under which a search's command has paid for trials, if they were others."""
     ours, free = settings(trial), {*searched, *trial._stated, *_AIMS}
     for folder, result in _releases(folders) if trial.release and trial._command else ():
-        theirs = result["settings"]
-        changed = [k for k in sorted(theirs.keys() & ours.keys() - free) if theirs[k] != ours[k]]
-        if changed and _choices(folder.command(), trial) == _choices(trial._command, trial):
-            raise UsageError(
-                f"this command has paid for {folder.path} under another default for "
-                f"{', '.join(changed)}, and would pay again. To go on with that search, state its "
-                "settings, which CHANGELOG.md lists. To start anew, choose another name."
-            )
+        if _choices(folder.command(), trial) == _choices(trial._command, trial):
+            # A key is missing from the settings where it is idle, or at its default.
+            theirs, now = flatten(folder.config()) | result["settings"], flatten(trial.model_dump())
+            keys = (ours.keys() | result["settings"].keys()) & theirs.keys() - free
+            own = now | ours
+            return {k: theirs[k] for k in sorted(keys) if k in own and theirs[k] != own[k]}
+    return {}
+
+
+def paid_under_other_defaults(changed: Mapping[str, Any]) -> UsageError:
+    """Make the error for a search that cannot be found again without these values."""
+    return UsageError(
+        f"this command has paid for a search under another default for {', '.join(changed)}, and "
+        "would pay again. To go on with it, state the settings that CHANGELOG.md lists for it. To "
+        "start anew, choose another name."
+    )
 
 
 def _choices(command: Iterable[str], config: Config) -> set[str]:
@@ -174,9 +184,10 @@ def _asked_for_alike(config: Config) -> Iterator[tuple[RunFolder, dict[str, Any]
     own = settings(config)
     # A key is missing from the settings where it is idle, or at its default.
     ours = flatten(config.model_dump()) | own
+    stated = config._stated - ({"delta"} if config.delta == "auto" else set())  # once a number
     for folder, result in _releases(config.sweep_folder.glob(f"*-seed{config.seed}-*")):
         recorded = result["settings"]
-        keys = {*_AIMS, *config._stated, *migrations.stated_keys(result, folder.command())}
+        keys = {*_AIMS, *stated, *migrations.stated_keys(result, folder.command())}
         keys &= own.keys() | recorded.keys()
         if any(ours.get(key) != recorded[key] for key in keys & recorded.keys()):
             continue  # which spares reading most configs

@@ -134,6 +134,10 @@ def describe(config: Config, assembly: Assembly, folder: RunFolder, text: str) -
     Schema.of(data).save(folder.path)
     lr = None if used.lr == "auto" else used.lr  # a single release has none
     chosen = [f"lr={lr} clip={used.clip}"] if lr and "auto" in (config.lr, config.clip) else []
+    schedule = assembly.release.spending.schedule
+    if chosen and "auto" in (config.batch_size, config.epochs) and not config.has_sites:
+        epochs = schedule.epochs_at(schedule.steps)
+        chosen.append(f"batch_size={schedule.batch_size} epochs={epochs:.3g}")
     if used.loss != config.loss:
         chosen.append(f"loss={used.loss}")
     if used.kfac.trace_damping != config.kfac.trace_damping:

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import shlex
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -86,7 +87,21 @@ def load_runs(
         _load(x, with_lost_steps) for home in sweep_folders for x in states_of(home, may_be_empty)
     ]
     best_last = sorted(runs, key=lambda run: (run.run_id, run.state == "finished", run.written_at))
-    return [*{run.run_id: run for run in best_last}.values()]
+    return _with_deltas([*{run.run_id: run for run in best_last}.values()])
+
+
+def _with_deltas(runs: list[Run]) -> list[Run]:
+    """Put for `delta=auto` the highest that it came to on a data set, which holds for all."""
+    deltas = defaultdict[object, float](float)
+    for run in (run for run in runs if run.settings.get("delta") == "auto"):
+        name = run.settings.get("dataset")
+        deltas[name] = max(deltas[name], run.result.get("delta") or 0)
+
+    def settled(run: Run) -> Run:
+        delta = run.settings.get("delta") == "auto" and deltas[run.settings.get("dataset")]
+        return replace(run, settings=run.settings | {"delta": delta}) if delta else run
+
+    return [*map(settled, runs)]
 
 
 def _load(found: RunState, with_lost_steps: bool) -> Run:

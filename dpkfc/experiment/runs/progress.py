@@ -73,7 +73,7 @@ def no_better_than_a_constant(result: Mapping[str, Any]) -> str | None:
                 )
             return (
                 f"the model is no better than a constant: its {score}. More rows or a higher "
-                "epsilon may help, and so may lr=auto clip=auto if you set those yourself."
+                "epsilon may help. If you have set lr or clip, try auto for them."
             )
     return None
 
@@ -138,6 +138,8 @@ def summary(result: Mapping[str, Any]) -> str:
     if shareable := in_words(result.get("noisy_scores", {})):
         name, score = next(iter(shareable.items()))
         lines[f"noisy {name}, to share"] = score
+    elif "noisy_scores" in result:
+        lines["scores to share"] = "none: the noise drowns those of so few held-out rows"
     if result["epsilon"] is None:
         lines["privacy"] = "no guarantee"
     else:

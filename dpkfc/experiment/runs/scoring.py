@@ -91,7 +91,8 @@ class Scorer:
         outputs, targets = self.evaluator.outputs(release.model, fetch, torch.arange(len(split)))
         if recorder and recorder.may_release_scores():
             noisy = guarantee.noisy_sum(guarantee.held_out, len(split), Streams.create(None))
-            recorder.add_scores(noisy_scores(self.evaluator.objective, outputs, targets, noisy))
+            objective, expected = self.evaluator.objective, release.plan.schedule.dataset_size / 4
+            recorder.add_scores(noisy_scores(objective, outputs, targets, noisy, expected))
 
     def _save_details(self, model: nn.Module, kept: list[Tensor], recorder: Recorder) -> None:
         objective = self.evaluator.objective

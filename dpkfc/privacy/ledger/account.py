@@ -28,8 +28,6 @@ from dpkfc.privacy.accounting import (
 from dpkfc.privacy.ledger.marks import Marks, Sketch
 from dpkfc.privacy.rounding import format_epsilon
 
-_UNRELATED = "If this is another file, of other people, add dataset.unrelated=true."
-
 
 class Entry(BaseModel):
     """One run's whole budget, reserved before its first step."""
@@ -110,6 +108,7 @@ class Account(BaseModel):
     budget: PositiveFloat | None = None
     order: int | None = None  # fixed together with the budget
     places: list[str] = []  # hashes of where the data was read from
+    files: list[str] = []  # which get its receipts
     sketches: list[Sketch] = []
     unrelated: list[str] = []  # the accounts that it resembles, and that hold other people
     entries: list[Entry] = []
@@ -158,7 +157,7 @@ class Account(BaseModel):
             raise UsageError(
                 f"the ledger's account {self.name} has a budget of {self.budget:g}, which cannot "
                 f"change to {budget:g}: the guarantee rests on its being fixed. Leave "
-                f"dataset.budget out. {_UNRELATED}"
+                f"the budget out.{self._hint}"
             )
         if self.budget is None:
 
@@ -200,15 +199,14 @@ class Account(BaseModel):
         raise UsageError(
             f"{asked} would bring the ledger's account {self.name} to epsilon "
             f"{format_epsilon(total.epsilon)}, past its budget of {self.budget:g}. {spent}. "
-            f"{before.describe_room(self.entries[len(before.entries) :])}"
-            + (f" {_UNRELATED}" if before.entries else "")
+            f"{before.describe_room(self.entries[len(before.entries) :])}{self._hint}"
         )
 
     def describe_room(self, like: Sequence[Entry]) -> str:
         """Say what epsilon runs like these could still have, if they took more noise."""
         assert self.budget is not None
         if any(part.event for part in _releases(like)):
-            return "What is left for a noise of your own shows in a dry run."
+            return "A dry run shows whether another such run fits."
         if len(like) == 1 and not self.entries:
             return f"What is left allows one run of epsilon {self.budget:g}."
 
@@ -227,6 +225,12 @@ class Account(BaseModel):
         )
         runs = f"{len(like)} runs of epsilon {{}} each" if len(like) > 1 else "a run of epsilon {}"
         return f"What is left allows {runs.format(f'{0.95 * each:.2g}')}, roughly."
+
+    @property
+    def _hint(self) -> str:
+        """An account with several places has joined files that resemble each other."""
+        hint = " If a new file holds other people, add dataset.unrelated=true."
+        return hint if len(self.places) > 1 else ""
 
     def _composed(self, entries: Sequence[Entry]) -> float:
         orders = ORDERS if self.order is None else [self.order]

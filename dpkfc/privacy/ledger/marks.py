@@ -73,6 +73,11 @@ class Marks:
         """Whether either holds a group of the other's, so that an extract is found both ways."""
         return any(map(self._holds, other.sketches)) or any(map(other._holds, self.sketches))
 
+    def holds_copy(self, other: "Marks") -> bool:
+        """Whether it has every column of another file, as far as those are marked whole."""
+        whole = [x for x in other.sketches if not x.share and x.hashes[0] <= self.reach]
+        return len(whole) > 2 and all(map(self._holds, whole))
+
     def _holds(self, sketch: Sketch) -> bool:
         asked = np.array([x for x in sketch.hashes if x <= self.reach], np.uint64)
         ends = (self.hashes.searchsorted(asked, side) for side in ("right", "left"))

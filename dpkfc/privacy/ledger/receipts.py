@@ -22,7 +22,7 @@ def receipts_of(file: Path) -> list[Account]:
     return [*map(_read, sorted(file.parent.glob(f".{glob.escape(_stem(file))}*.json")))]
 
 
-def leave_receipt(file: Path, ledger: str, account: Account, is_shared: bool) -> None:
+def leave_receipt(file: Path, ledger: str, account: Account, warns: bool) -> None:
     """Write an account's runs beside its file, for all who can read that file."""
     path = file.with_name(f".{_stem(file)}{ledger}.json")
     content = account.model_dump(include={"name", "delta", "budget", "order", "entries"})
@@ -30,7 +30,7 @@ def leave_receipt(file: Path, ledger: str, account: Account, is_shared: bool) ->
         write_json(path, {"format_version": VERSION} | content)
         path.chmod(stat.S_IMODE(file.stat().st_mode) & 0o644 | 0o600)
     except (UsageError, OSError):
-        if not is_shared:
+        if warns:
             warnings.warn(
                 f"{file.parent} cannot be written, so a colleague's runs on {file.name} will not "
                 "learn of this one. Have everyone set DPKFC_LEDGERS to one shared folder.",

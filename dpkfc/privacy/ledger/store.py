@@ -2,6 +2,7 @@
 
 import contextlib
 import hmac
+import os
 import re
 import secrets
 from collections import Counter
@@ -107,9 +108,12 @@ class Ledger:
             for account in changed:
                 self._write(account, account.marks.joined(claim.subject.marks))
             highest = max(changed, key=lambda account: account.total().epsilon)
-            if file := claim.subject.file:
-                is_shared = not self.root.is_relative_to(Path.home())
-                leave_receipt(file, self.salted("receipt")[:8], highest, is_shared)
+            # A file of several accounts gets the receipt of the highest, which is written last.
+            for account in sorted(changed, key=lambda account: account is highest):
+                for file in filter(os.path.exists, account.files):
+                    is_ours = Path(file) == claim.subject.file
+                    warns = is_ours and self.root.is_relative_to(Path.home())
+                    leave_receipt(Path(file), self.salted("receipt")[:8], account, warns)
         return highest.total()
 
     def _write(self, account: Account, marks: Marks) -> None:
@@ -148,7 +152,7 @@ def _matching(subject: Subject, accounts: Sequence[Account]) -> list[Account]:
     """When in doubt, two files hold the same people: a total that is too high harms nobody."""
     known = [x for x in accounts if x.name == subject.account or subject.place in x.places]
     if subject.is_unrelated:
-        return known
+        return known + [x for x in accounts if x not in known and x.marks.holds_copy(subject.marks)]
     others = (x for x in accounts if x not in known and not any(map(x.is_apart_from, known)))
     return known + [x for x in others if x.marks.resembles(subject.marks)]
 
@@ -187,6 +191,8 @@ def _entered(claims: Sequence[Claim], accounts: list[Account]) -> list[Account]:
             changed[account.name] = account
             if subject.place not in account.places:
                 account.places.append(subject.place)
+            if subject.file and str(subject.file) not in account.files:
+                account.files.append(str(subject.file))
             if subject.budget:
                 budgets.append((account, subject.budget))
     for account, budget in budgets:
