@@ -43,6 +43,8 @@ def has_repeated_ids(name: str, parts: Sequence[Cells], units: Keys | None = Non
     """
     head, least = parts[0], least_ids(name)
     numbers = head.numbers[~head.missing]
+    if units is not None and not names_people(name):  # users share wards and doctors too
+        return False
     if not len(numbers) or (numbers % 1 > 0).any() or np.isfinite(head.days).any():
         return False
     keys = np.concatenate([x.meanings[x.codes] for x in parts])
@@ -50,8 +52,8 @@ def has_repeated_ids(name: str, parts: Sequence[Cells], units: Keys | None = Non
     counts = np.unique(keys[keys != 0], return_counts=True)[1]
     if len(counts) < (least or _POSSIBLE) or counts.max() == 1:
         return False
-    if names_people(name) or units is not None:
-        return names_people(name)
+    if names_people(name):
+        return True
     if not _is_flat(counts):
         return False
     if least or np.isnan(numbers).any():

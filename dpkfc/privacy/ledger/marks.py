@@ -42,14 +42,14 @@ class Marks:
     @classmethod
     def of(cls, groups: Iterable[Group] = ()) -> "Marks":
         """Keep a sketch of each group, and the hashes of all."""
-        kept = [Group(np.unique(x.hashes), x.share) for x in groups if len(x.hashes)]
+        kept = [Group(_distinct(x.hashes), x.share) for x in groups if len(x.hashes)]
         sketches = [Sketch(x.hashes[:_SKETCH].tolist(), x.share) for x in kept]
         return cls.of_hashes(sketches, *(x.hashes for x in kept))
 
     @classmethod
     def of_hashes(cls, sketches: Sequence[Sketch], *parts: Hashes) -> "Marks":
         """Join hashes, within the limit on their number."""
-        hashes = np.unique(np.concatenate([np.zeros(0, np.uint64), *parts]))
+        hashes = _distinct(np.concatenate([np.zeros(0, np.uint64), *parts]))
         return cls.of_sorted(sketches, hashes[:MOST_HASHES])
 
     @classmethod
@@ -82,3 +82,9 @@ class Marks:
         asked = np.array([x for x in sketch.hashes if x <= self.reach], np.uint64)
         ends = (self.hashes.searchsorted(asked, side) for side in ("right", "left"))
         return bool(np.subtract(*ends).sum() > sketch.share * len(asked))
+
+
+def _distinct(hashes: Hashes) -> Hashes:
+    """As `np.unique`, whose hash table is many times slower than this sort."""
+    hashes = np.sort(hashes)
+    return np.delete(hashes, np.flatnonzero(hashes[1:] == hashes[:-1]))
