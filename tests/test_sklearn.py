@@ -3,8 +3,10 @@
 import io
 import pickle
 
+import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse, special
 from sklearn.metrics import roc_auc_score
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
@@ -63,3 +65,32 @@ def test_a_fit_that_is_stored_already_loads_its_own_model(tmp_path):
     rows, options = frame(), QUICK | {"output_root": str(tmp_path)}
     fits = [PrivateRegressor(x, options=options).fit(rows[["Age"]], rows.weight) for x in (1, 8, 1)]
     assert [round(fit.epsilon_) for fit in fits] == [1, 8, 1]
+
+
+@pytest.mark.parametrize("classes", [2, 3, None])
+def test_the_coefficients_give_the_predictions(classes):
+    x = np.random.default_rng(0).uniform([20, -1], [80, 3], (300, 2))
+    rows = pd.DataFrame({"age": x[:, 0], "dose": x[:, 1], "sex": [*"fm"] * 150})
+    roles = {"ranges": {"age": [0, 100], "dose": [-2, 3]}, "categories": {"sex": [*"fm"]}}
+    terms = np.hstack([x, pd.get_dummies(rows.sex)])
+    model = (PrivateClassifier if classes else PrivateRegressor)(**WEAK, roles=roles)
+    model.fit(
+        rows, np.array([*"cab"])[(rows.age // 30).astype(int) % classes] if classes else x[:, 0]
+    )
+    line = terms @ model.coef_.T + model.intercept_
+    assert model.terms_ == ["age", "dose", "sex = f", "sex = m"]
+    if classes:
+        logits = np.hstack([0 * line, line]) if classes == 2 else line
+        assert special.softmax(logits, 1) == pytest.approx(model.predict_proba(rows), abs=1e-5)
+    else:
+        assert line == pytest.approx(model.predict(rows), abs=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["boolean", "string", "category", "Int64", "int64[pyarrow]"])
+def test_sparse_rows_a_random_state_and_labels_of_pandas(kind):
+    x = np.random.default_rng(0).uniform(-1, 1, (200, 2)).clip(0)
+    y = pd.Series((x[:, 0] > 0).astype(int)).astype(kind)
+    model = PrivateClassifier(**WEAK | {"random_state": np.random.RandomState(0)})
+    model.fit(sparse.csr_matrix(x), y)
+    assert [*map(repr, model.classes_.tolist())] == [*map(repr, sorted(y.unique().tolist()))]
+    assert roc_auc_score(x[:, 0] > 0, model.predict_proba(sparse.csr_matrix(x))[:, 1]) > 0.95

@@ -24,12 +24,14 @@ SHARED = f"-cd {PLUGINS} privacy.accountant=rdp kfac.probes=32 wandb.mode=disabl
 TABLE = f"{ROLES} dataset.classes=[no,yes] dataset.path=HOME/table.csv"
 CURVE = "task=curve dataset=csv dataset.label=dose model.steps=2 dataset.ranges.age=[0,100]"
 CURVE += " dataset.ranges.dose=[0,1]"
+WEIGHED = "dataset=csv dataset.label=ill dataset.ranges.weight=[0,200] dataset.other=[weight]"
 CASES = {  # name: (overrides, the step at which it is interrupted)
     "discovered": ("dataset=csv dataset.label=ill dataset.path=HOME/visits.csv method=dp_sgd", 0),
     "with_a_rate": (f"{TABLE} lr=0.3", 0),
     "stopped": (f"{TABLE} lr=0.3 model=scripted", 3),
     "benchmark": ("release=true model=logreg epochs=1", 0),
     "posterior": (f"{TABLE} task=posterior steps=30", 0),
+    "in_kilograms": (f"{WEIGHED} dataset.path=HOME/weights.csv steps=2", 0),
     "curve": (f"{CURVE} dataset.path=HOME/table.csv", 0),
     "tuned": (f"{TABLE} task=tune task.trials=1 epochs=1 model=mlp", 0),
     "selected": (f"{TABLE} task=select task.trials=8 steps=2", 0),
@@ -63,6 +65,8 @@ def written(tmp_path_factory):
     home, checkout = tmp_path_factory.mktemp("written"), tmp_path_factory.mktemp("released")
     write_table(home / "table.csv", patients())
     write_table(home / "visits.csv", visits(), VISIT_COLUMNS)
+    weights = [f"{50 + n / 8} kg,{'yes' if n % 3 else 'no'}" for n in range(600)]
+    write_table(home / "weights.csv", weights, "weight,ill")  # which that commit took for words
     released.unpack(checkout, released.SECOND)
     released.execute(checkout, SCRIPT, home)
     return home
@@ -86,7 +90,9 @@ def charges():
 
 
 @pytest.mark.parametrize("sweep", ["", "-m"])
-@pytest.mark.parametrize("name", ["discovered", "with_a_rate", "benchmark", "posterior", "curve"])
+@pytest.mark.parametrize(
+    "name", ["discovered", "with_a_rate", "benchmark", "posterior", "curve", "in_kilograms"]
+)
 def test_a_finished_release_is_reported(old, name, sweep):
     command = old(name)
     (folder,), before = folders(command[0]), charges()

@@ -3,7 +3,7 @@
 import itertools
 import warnings
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal
@@ -214,6 +214,14 @@ def report(message: str) -> None:
     warnings.warn(message, stacklevel=2)
 
 
+def report_each(messages: Mapping[str, str], most: int = 5) -> None:
+    """Warn of several columns, each by its name. Beyond the first few, they are only listed."""
+    for message in [*messages.values()][:most]:
+        report(message)
+    if others := [*messages][most:]:
+        report(f"there are such doubts about {len(others):,} more columns: {listing(others, 20)}")
+
+
 def stated_classes(
     stated: Sequence[Word], train: Labels | None = None, least: int = 2
 ) -> list[str]:
@@ -235,12 +243,12 @@ def stated_classes(
 
 
 def _mixed_spellings(labels: Labels) -> str | None:
-    """One row's 1 would give its name to the class of all that say true."""
+    """One row's spelling would give its name to the class of all the others."""
     if len(without_synonyms(labels.names)) == len(labels.names):
         return None
     return (
-        f"{labels.source} has labels that are written both as true or false and as 1 or 0. State "
-        "them, as in 'dataset.classes=[0,1]'."
+        f"{labels.source} has a label in several spellings, such as Y and yes. State the "
+        "labels, as in 'dataset.classes=[no,yes]'."
     )
 
 

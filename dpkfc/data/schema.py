@@ -1,5 +1,6 @@
 """All that is public about a data set's form, apart from its rows, saved as versioned JSON."""
 
+import hashlib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from dpkfc.data.types import Data, Pixels, Split, Tokens
 from dpkfc.engine.batches import Batch, tensors_of
 from dpkfc.files import read_versioned, write_json
 
-VERSION = 1
+VERSION = 2
 FILE = "schema.json"
 KnownEncoder = Columns | ColumnsAndText | BagOfWords | Tokenized
 
@@ -54,6 +55,11 @@ class Schema:
     def load(cls, folder: Path) -> "Schema":
         """Read a folder's `schema.json`."""
         return TypeAdapter(cls).validate_python(read_versioned(folder / FILE, VERSION, cls))
+
+    def digest(self) -> str:
+        """Hash what decides a prediction, whatever a later version adds with a default."""
+        content = TypeAdapter(Schema).dump_json(self, exclude_defaults=True)
+        return hashlib.sha256(content).hexdigest()
 
     def save(self, folder: Path, key: str = "output_root") -> None:
         """Write `schema.json` into a folder, which the config's `key` has named."""

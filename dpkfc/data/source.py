@@ -36,6 +36,7 @@ class Source:
         header: the names of the columns, for a file that has none.
         missing: the words that count as empty cells.
         other_class: the last class stands for every label that is not one of the others.
+        signs: the + or - that ends a heading, by its column's name.
         white: the value of white in images of over 8 bits.
         written: every column in order, if the table is read for synthesis. `blank` is then what an
             empty cell holds, and `outcome` the column that gets a model of its own.
@@ -54,3 +55,4 @@ class Source:
     separator: str = ","
     blank: str = ""
     outcome: str | None = None
+    signs: tuple[tuple[str, str], ...] = ()

@@ -7,8 +7,9 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
+from itertools import chain
 from typing import Literal, TypeAlias
 
 import regex
@@ -26,14 +27,20 @@ SYNONYMS = {
     "1": ("true",),
     "0": ("false",),
 }
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+# The two values of a column, each in its spellings. They count only where both values occur.
+_OPPOSITES = [
+    (("yes", "y", "true", "t", "1"), ("no", "n", "false", "f", "0")),
+    (("male", "m", "man"), ("female", "f", "woman")),
+    (("positive", "pos"), ("negative", "neg")),
+]
+MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 # Three parts, and perhaps a time. Anything less, such as 12 or "may", is more likely no date.
 DATE = (
     r"^\s*(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d"
-    rf"|\d\d?[-/ ]{_MONTH},?[-/ ]\d\d(?:\d\d)?|{_MONTH} \d\d?,? \d{{4}})"
+    rf"|\d\d?[-/ ]{MONTH},?[-/ ]\d\d(?:\d\d)?|{MONTH} \d\d?,? \d{{4}})"
     r"(?:[t, ] *\d\d?:\d\d.*)?\s*$"
 )
-_EPOCH = datetime.date(1970, 1, 1)
+EPOCH = datetime.date(1970, 1, 1)
 _SIGNS = {
     "+": " plus ",
     "-": " minus ",
@@ -94,15 +101,24 @@ def column_names(headings: Iterable[str]) -> list[str]:
 
 
 def place_among(name: str, known: Mapping[str, int]) -> int:
-    """Find a word among classes or categories, where true is also 1. Return -1 if it is none."""
+    """Find a word among classes or categories, where Y is also yes. Return -1 if it is none."""
     alike = (other for other, synonyms in SYNONYMS.items() if name in synonyms)
-    return next((known[x] for x in (name, *alike) if x in known), -1)
+    return next((known[x] for x in chain([name], alike, _spellings(name, known)) if x in known), -1)
+
+
+def _spellings(name: str, known: Container[str]) -> Iterator[str]:
+    """List the words that plainly mean the same as one, among these. The plainest comes first."""
+    for pair in _OPPOSITES:
+        for own in (side for side in pair if name in side):
+            if all(any(x in known for x in side) for side in pair):
+                yield from (x for x in own if x in known)
 
 
 def without_synonyms(names: Iterable[str]) -> list[str]:
-    """Drop true and false where 1 and 0 are there too."""
+    """Keep one spelling of each value, such as 1 where true is there too."""
     names = list(names)
-    return [x for x in names if not (x in ("true", "false") and SYNONYMS[x][0] in names)]
+    names = [x for x in names if not (x in ("true", "false") and SYNONYMS[x][0] in names)]
+    return [x for x in names if next(_spellings(x, names), x) == x]
 
 
 class AmbiguousError(UsageError):
@@ -112,6 +128,12 @@ class AmbiguousError(UsageError):
 def day(cell: str, day_first: bool | None) -> float:
     """Read a date as days since 1970. With no order stated, 01/02/2020 is ambiguous."""
     match = re.match(DATE, cell.lower())
+    numbers = match and re.match(r"(\d\d?)\D(\d\d?)\D", match[1])
+    if numbers and day_first is not None and 12 < int(numbers[1 + day_first]) <= 31:
+        raise AmbiguousError(
+            f"some dates cannot have their {'day' if day_first else 'month'} first, such as "
+            f"{quote(cell)}. If none has, set dataset.day_first={str(not day_first).lower()}"
+        )
     readings = _days(match[1], day_first) if match else ()
     if len(readings) > 1:
         raise AmbiguousError(
@@ -131,14 +153,14 @@ def _days(text: str, day_first: bool | None) -> tuple[int, ...]:
     if text[:4].isdigit() or (day_first is None and re.match(r"\d+\.", text)):
         orders = [not text[:4].isdigit()]  # 2020-01-02 and 02.01.2020 have one usual order
     try:
-        return tuple({(parser.parse(text, dayfirst=x).date() - _EPOCH).days for x in orders})
+        return tuple({(parser.parse(text, dayfirst=x).date() - EPOCH).days for x in orders})
     except ValueError:
         return ()
 
 
 def date_of(days: float) -> str:
     """Write days since 1970 as an ISO date."""
-    return str(_EPOCH + datetime.timedelta(min(max(days, -719_162), 2_932_896)))
+    return str(EPOCH + datetime.timedelta(min(max(days, -719_162), 2_932_896)))
 
 
 def number(cell: object, decimal: DecimalMark | None, *, suspect_points: bool = False) -> float:

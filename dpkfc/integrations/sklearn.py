@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_array, check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
@@ -20,11 +21,12 @@ from dpkfc import migrations
 from dpkfc.data.holdout import key_of
 from dpkfc.data.source import Source
 from dpkfc.data.spelling import MISSING, word
+from dpkfc.data.tables.frames import batches_of
 from dpkfc.experiment.assembly.finding import find
 from dpkfc.experiment.assembly.reading import read
 from dpkfc.experiment.config.compose import Composer
 from dpkfc.options import flatten
-from dpkfc.shipping.inputs import batches_of
+from dpkfc.shipping.line import Line, line_of
 from dpkfc.shipping.model import finished_result, load
 from dpkfc.tasks.train import carry_out
 from dpkfc.terminal import quietly
@@ -33,6 +35,7 @@ __all__ = ["PrivateClassifier", "PrivateRegressor"]
 
 migrations.alias_pickled_modules()
 
+Seed = int | np.random.RandomState | None
 _LABEL = "dpkfc_label"
 _PLAIN = re.compile(r"[\w<>=][\w <>=.-]*")
 
@@ -42,16 +45,28 @@ class _PrivateEstimator(BaseEstimator):  # type: ignore[misc]
     delta: float | None
     roles: Mapping[str, Any] | None
     options: Mapping[str, Any] | None
-    random_state: int | None
+    random_state: Seed
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.string = True
+        tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.sparse = True
         tags.non_deterministic = (self.options or {}).get("release") is not False
         return tags
 
+    @property
+    def terms_(self) -> list[str]:
+        """The number or the category that each entry of `coef_` belongs to."""
+        return self._line().terms
+
+    def _line(self) -> Line:
+        check_is_fitted(self, "model_")
+        if not (line := line_of(self.model_)):
+            raise AttributeError("only a model that is linear in its columns has coefficients")
+        return line
+
     def _frame(self, rows: Any, reset: bool) -> pd.DataFrame:
         if not isinstance(rows, pd.DataFrame):
+            rows = rows.toarray() if issparse(rows) else rows
             rows = check_array(rows, dtype=None, ensure_all_finite="allow-nan", estimator=self)
         validate_data(self, rows, reset=reset, skip_check_array=True)
         names = getattr(self, "feature_names_in_", [f"x{n}" for n in range(rows.shape[1])])
@@ -62,6 +77,10 @@ class _PrivateEstimator(BaseEstimator):  # type: ignore[misc]
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
+        if isinstance(y, pd.Series | pd.api.extensions.ExtensionArray):
+            if pd.isna(y).any():
+                raise ValueError("y contains NaN. Leave out the rows that have no label.")
+            y = pd.Series(y.tolist()).to_numpy()  # scikit-learn takes pandas' truths for floats
         y = column_or_1d(check_array(y, ensure_2d=False, dtype=dtype, input_name="y"), warn=True)
         check_consistent_length(frame, y)
         if len(y) < 2:
@@ -72,7 +91,9 @@ class _PrivateEstimator(BaseEstimator):  # type: ignore[misc]
         point = {"dataset": "csv", "epsilon": float(self.epsilon)}
         if self.delta is not None:
             point |= {"delta": float(self.delta)}
-        if self.random_state is not None:
+        if isinstance(self.random_state, np.random.RandomState):
+            point |= {"seed": int(self.random_state.randint(2**31))}
+        elif self.random_state is not None:
             point |= {"seed": int(self.random_state)}
         point |= flatten({"dataset": dict(self.roles or {})}) | dict(overrides)
         # The path only names the rows. It is new each time, so that they alone find their account.
@@ -104,6 +125,8 @@ class PrivateClassifier(ClassifierMixin, _PrivateEstimator):  # type: ignore[mis
 
     Attributes:
         model_: the trained `dpkfc.Model`.
+        coef_, intercept_: the log odds, or each class's logit, in the units of the columns. They
+            hold for complete rows within their ranges, and `terms_` names the entries of `coef_`.
         statement_: the privacy statement.
         epsilon_: what this fit has spent.
         epsilon_total_: what all fits and runs on these people have spent so far.
@@ -118,7 +141,7 @@ class PrivateClassifier(ClassifierMixin, _PrivateEstimator):  # type: ignore[mis
         classes: Sequence[Any] | None = None,
         roles: Mapping[str, Any] | None = None,
         options: Mapping[str, Any] | None = None,
-        random_state: int | None = None,
+        random_state: Seed = None,
     ) -> None:
         self.epsilon, self.delta, self.classes = epsilon, delta, classes
         self.roles, self.options, self.random_state = roles, options, random_state
@@ -154,6 +177,20 @@ class PrivateClassifier(ClassifierMixin, _PrivateEstimator):  # type: ignore[mis
             self.classes_, self._columns = np.array([*self.classes_, found[1]], object), [0, 1]
         return self
 
+    @property
+    def coef_(self) -> NDArray[Any]:
+        """The slopes, as an array of shape (1, terms) or (classes, terms)."""
+        return self._by_class(self._line().slopes)
+
+    @property
+    def intercept_(self) -> NDArray[Any]:
+        """The intercept, or one for each of more than two classes."""
+        return self._by_class(self._line().intercepts)
+
+    def _by_class(self, values: NDArray[Any]) -> NDArray[Any]:
+        values = values[self._columns]
+        return np.diff(values, axis=0) if len(values) == 2 else values
+
     def predict_proba(self, X: Any) -> NDArray[Any]:  # noqa: N803
         """Predict the probability of each of `classes_`."""
         check_is_fitted(self, "model_")
@@ -181,7 +218,7 @@ class PrivateRegressor(RegressorMixin, _PrivateEstimator):  # type: ignore[misc]
         target_range: tuple[float, float] | None = None,
         roles: Mapping[str, Any] | None = None,
         options: Mapping[str, Any] | None = None,
-        random_state: int | None = None,
+        random_state: Seed = None,
     ) -> None:
         self.epsilon, self.delta, self.target_range = epsilon, delta, target_range
         self.roles, self.options, self.random_state = roles, options, random_state
@@ -193,6 +230,16 @@ class PrivateRegressor(RegressorMixin, _PrivateEstimator):  # type: ignore[misc]
         if self.target_range is not None:
             overrides[f"dataset.ranges.{_LABEL}"] = [*map(float, self.target_range)]
         return self._train(frame, y, overrides)
+
+    @property
+    def coef_(self) -> NDArray[Any]:
+        """The slope of each of `terms_`."""
+        return self._line().slopes[0]
+
+    @property
+    def intercept_(self) -> float:
+        """The prediction where each term is 0."""
+        return float(self._line().intercepts[0])
 
     def predict(self, X: Any) -> NDArray[Any]:  # noqa: N803
         """Predict a number for each row."""

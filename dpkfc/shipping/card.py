@@ -114,6 +114,8 @@ def _inputs(schema: Schema) -> Iterator[str]:
                 for x in (column.low, column.high)
             )
             yield f"The column {name}, from {low} to {high}. A value beyond counts as that end."
+            if column.blanks:
+                yield f"In {name}, {listing([f'{x:g}' for x in column.blanks])} counts as missing."
         elif isinstance(column, Categories):
             rest = "counts as one further category" if column.other else "is passed over"
             listed = listing(column.listed, 50)

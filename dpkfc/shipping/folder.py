@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from dpkfc import registry
+from dpkfc.data import schema as schemas
 from dpkfc.data.schema import Schema
 from dpkfc.data.texts.tokens import Tokenized
 from dpkfc.errors import UsageError
@@ -30,6 +31,7 @@ class Manifest(BaseModel):
 
     model: dict[str, Any]
     weights_sha256: str
+    schema_sha256: str | None = None
     epsilon: float | None
     delta: float | None
     secure_noise: bool
@@ -50,7 +52,9 @@ class Parts:
         manifest = Manifest(**read_versioned(folder / FILE, VERSION, Manifest))
         if manifest.model.get("source") == PRETRAINED:
             manifest.model["source"] = str(folder / PRETRAINED)
-        schema = _tokenizing_with(Schema.load(folder), str(folder / PRETRAINED))
+        schema = _tokenizing_with(
+            intact_schema(folder, manifest.schema_sha256), str(folder / PRETRAINED)
+        )
         return cls(manifest, schema, folder / WEIGHTS, read_statement(folder))
 
     def require_intact(self) -> None:
@@ -82,9 +86,10 @@ class Parts:
                 partial.mkdir(parents=True)
                 shutil.copyfile(self.weights, partial / WEIGHTS)
                 model = self._portable_model(partial / PRETRAINED)
-                manifest = self.manifest.model_dump() | {"model": model}
-                write_json(partial / FILE, {"format_version": VERSION} | manifest, _KEY)
                 _tokenizing_with(self.schema, PRETRAINED).save(partial, _KEY)
+                manifest = self.manifest.model_dump() | {"model": model}
+                manifest["schema_sha256"] = Schema.load(partial).digest()
+                write_json(partial / FILE, {"format_version": VERSION} | manifest, _KEY)
                 write_text(partial / STATEMENT, self.statement, _KEY)
                 write_text(partial / CARD, model_card(self.schema, manifest | dict(about)), _KEY)
                 partial.replace(folder)
@@ -111,6 +116,17 @@ class Parts:
             home.mkdir()
             shutil.copyfile(expanded(source) / "config.json", home / "config.json")
         return model | {"source": PRETRAINED if home.exists() else source, "pretrained": False}
+
+
+def intact_schema(folder: Path, digest: str | None) -> Schema:
+    """Read a folder's schema, and raise unless it has this hash. Earlier versions kept none."""
+    schema = Schema.load(folder)
+    if digest not in (None, schema.digest()):
+        raise UsageError(
+            f"{folder / schemas.FILE} has been edited, and the weights fit only the columns that "
+            "they were trained on. Restore it."
+        )
+    return schema
 
 
 def read_statement(folder: Path) -> str:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import torch
 from torch import Tensor
 
@@ -17,10 +16,8 @@ from dpkfc.data.examples import Labels, report, scaled_targets
 from dpkfc.data.images import arrays
 from dpkfc.data.images import folders as images
 from dpkfc.data.schema import Schema
-from dpkfc.data.source import Source
 from dpkfc.data.spelling import listing, word
 from dpkfc.data.storage import Array, locate, store
-from dpkfc.data.tables.cells import as_text
 from dpkfc.data.tables.encoding import (
     InputEncoding,
     label_cells,
@@ -28,6 +25,7 @@ from dpkfc.data.tables.encoding import (
     label_values,
     table_of,
 )
+from dpkfc.data.tables.frames import batches_of
 from dpkfc.data.tables.rows import Chunk, TableFile
 from dpkfc.engine.batches import IGNORED
 from dpkfc.errors import UsageError
@@ -35,11 +33,15 @@ from dpkfc.errors import UsageError
 
 @dataclass
 class NewRows:
-    """Stored inputs, their targets if those were asked for, and cells to copy into the output."""
+    """Stored inputs, their targets if those were asked for, and cells to copy into the output.
+
+    `unseen` has the columns whose value the model has not seen, by a row's place.
+    """
 
     stored: Array
     targets: Tensor | None = None
     kept: dict[str, list[str]] = field(default_factory=dict)
+    unseen: dict[int, list[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Reader:
     keep: Sequence[str] = ()
     encoding: str = "utf-8"
     quotes: bool | None = None
+    sheet: str | None = None
 
     def read(self, given: Any) -> NewRows:
         """Encode each row, in order."""
@@ -78,6 +81,7 @@ class Reader:
         file = TableFile(
             path or Path("the input"), source, [*needed, *self.keep], self.encoding, self.quotes
         )
+        file.sheet = self.sheet
         if path and source.header and _has_header(file):
             file = replace(file, source=replace(source, header=None))
         chunks = file.chunks() if path else file.of_batches(batches_of(given, source, texts))
@@ -101,12 +105,19 @@ class Reader:
         assert self.schema.encoder
         stored = store(encoded(chunks), self.schema.stored_shape, self.schema.encoder.dtype)
         file.problems.check()
+        for name, sign in source.signs:
+            heading = file.headings.get(name, "")
+            if name in needed and heading.endswith((*"+-",)) and not heading.endswith(sign):
+                raise UsageError(
+                    f"{file.path} has the column {heading}, and the model has learnt the one that "
+                    f"ends in {sign}. Supply that one."
+                )
         encode.warn()
         if not values:
-            return NewRows(stored, self._classes(labels), kept)
+            return NewRows(stored, self._classes(labels), kept, encode.unseen)
         ends, whole = self.schema.target_range, np.concatenate(values)
         targets = scaled_targets(whole, ends) if ends else torch.from_numpy(whole)
-        return NewRows(stored, targets, kept)
+        return NewRows(stored, targets, kept, encode.unseen)
 
     def _images(self, path: Path) -> NewRows:
         strays, labels, schema = list[Path](), Labels(path), self.schema
@@ -177,26 +188,3 @@ def _has_header(file: TableFile) -> bool:
     with contextlib.suppress(UsageError), warnings.catch_warnings(action="ignore"):
         return bool(next(replace(file, source=replace(file.source, header=None)).chunks()))
     return False
-
-
-def batches_of(given: Any, source: Source, texts: Sequence[str] = ()) -> list[pa.RecordBatch]:
-    """Turn a data frame, or what makes one, into Arrow's batches.
-
-    A list of strings is a text column.
-    """
-    import pandas as pd
-
-    is_one_row = isinstance(given, dict) and all(map(pd.api.types.is_scalar, given.values()))
-    is_one_row |= isinstance(given, pd.Series) and not texts
-    frame = pd.DataFrame([given] if is_one_row else given)
-    if len(texts) == 1 == frame.shape[1] and not isinstance(given, pd.DataFrame | dict):
-        frame.columns = texts
-    columns = []
-    for _, column in frame.items():
-        if column.dtype.kind in "biuf":
-            dense = column.to_numpy() if isinstance(column.dtype, pd.SparseDtype) else column
-            columns.append(pa.array(dense, from_pandas=True))
-        else:
-            cells = column.astype(object).where(column.notna(), None)
-            columns.append(pa.array([as_text(x, source) for x in cells], pa.large_string()))
-    return pa.table(columns, [*map(str, frame.columns)]).to_batches(2**14)

@@ -22,7 +22,7 @@ from dpkfc.experiment.runs.folder import FINISHED, RunFolder
 from dpkfc.files import expanded
 from dpkfc.options import Component
 from dpkfc.releases.synthesis.generator import RowGenerator, as_csv, synthetic_set
-from dpkfc.shipping.folder import FILE, Manifest, Parts, read_statement
+from dpkfc.shipping.folder import FILE, Manifest, Parts, intact_schema, read_statement
 from dpkfc.shipping.inputs import NewRows, Reader
 from dpkfc.training.objectives import OBJECTIVES
 
@@ -149,7 +149,7 @@ def parts_of(folder: Path) -> Parts:
             f"{folder} is from an earlier dpkfc, and does not describe its inputs. Run task=export "
             "on it, on a machine that has its data."
         )
-    return parts_of_run(folder, result, Schema.load(folder))
+    return parts_of_run(folder, result, intact_schema(folder, result.get("schema_sha256")))
 
 
 def parts_of_run(folder: Path, result: dict[str, Any], schema: Schema) -> Parts:

@@ -105,7 +105,12 @@ class AuditedRun(Target):
         rows: list[dict[str, object]] = []
         user, ids = user or options["user"], None
         file = TableFile(
-            path, source, [user] if user else (), options["encoding"], options["quotes"]
+            path,
+            source,
+            [user] if user else (),
+            options["encoding"],
+            options["quotes"],
+            sheet=options["sheet"],
         )
         for chunk in file.chunks():
             if user:
@@ -127,7 +132,9 @@ class AuditedRun(Target):
             "seed": Streams.create(config.seed).seed(f"audit/model/{role}") % 2**40,
             "edit_path": str(edit.save(self.home / "_edits")) if edit else None,
             "output_root": str(self.home.parent),
-            "dataset": config.dataset.model_copy(update={"path": str(path)} if path else {}),
+            "dataset": config.dataset.model_copy(
+                update={"path": str(path), "sheet": None} if path else {}
+            ),
             "name": self.home.name,
             "eval_epochs": 1e9,
             "rerun": False,

@@ -126,6 +126,9 @@ class _Remote(Federation):
         agreed = read_versioned(path, VERSION)
         # A study goes on after an upgrade, once its sites have made it too.
         self._terms, self._units = agreed["terms"] | terms_of(config), agreed["units"]
+        adapter = TypeAdapter(Schema)  # which fills in the keys that a later version has added
+        self._schema = adapter.validate_python(self._terms["schema"])
+        self._terms["schema"] = adapter.dump_python(self._schema, mode="json")
         self.are_counted = config.is_sensitive and not migrations.predates_the_count(path)
         level = user_level(config, self._terms["unit"] == "user")
         group = level.rows if level and level.sampling == "examples" else 1
@@ -149,10 +152,7 @@ class _Remote(Federation):
 
     def data(self) -> Data:
         """Make data of the sites' form and size, whose one blank row stands for all."""
-        schema, count = (
-            TypeAdapter(Schema).validate_python(self._terms["schema"]),
-            sum(self._units.values()),
-        )
+        schema, count = self._schema, sum(self._units.values())
         data, users = schema.data(), np.arange(count, dtype=np.uint64)
         inputs = map_batch(lambda x: x.new_zeros(()).expand(count, *x.shape[1:]), data.train.inputs)
         shape = () if data.objective == "classification" else (data.classes,)

@@ -22,6 +22,7 @@ from dpkfc.options import flatten, validate
 from dpkfc.privacy.ledger.account import Total
 from dpkfc.privacy.statement import with_subject
 from dpkfc.registry import option, tasks
+from dpkfc.shipping.folder import intact_schema
 from dpkfc.shipping.model import finished_result, parts_of_run
 from dpkfc.terminal import warn
 
@@ -42,7 +43,7 @@ def export(
     if is_target("model", trained.model.name):
         raise UsageError(UNLOADABLE)
     if (model / schemas.FILE).exists():
-        schema = Schema.load(model)
+        schema = intact_schema(model, result.get("schema_sha256"))
     else:
         schema, result = _of_earlier_version(model, trained, result)
     if fault := _why_unprotected(trained, result) or migrations.fault_of_selection(result, model):

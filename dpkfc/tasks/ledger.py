@@ -38,7 +38,7 @@ def _subject(config: Config) -> Subject:
     if dataset.name != "csv" or "label" in options or "path" not in options:
         return subject_of(config, read(config, public=False).source)
     file, marks = locate(str(options["path"]), folder=None), TableMarks()
-    reading = {key: options[key] for key in ("encoding", "quotes") if key in options}
+    reading = {key: options[key] for key in ("encoding", "quotes", "sheet") if key in options}
     source = Source(header=options.get("columns"), decimal=options.get("decimal"))
     for chunk in TableFile(file, source, **reading).chunks():
         marks.add(chunk)

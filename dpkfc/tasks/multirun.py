@@ -106,7 +106,8 @@ def validated(configs: Sequence[Config]) -> dict[str, Config]:
             runs.setdefault(run.folder.path.name, run.config)
             if (kind := repr(settings(run.config) | {"seed": None})) not in built:
                 built.add(kind)
-                assemble(run.settled, rehearsed(run), CPU, run.plan)
+                inputs = rehearsed(run, shows=config.dry_run and len(built) == 1)
+                assemble(run.settled, inputs, CPU, run.plan)
         except UsageError as error:
             if len(configs) == 1:
                 raise

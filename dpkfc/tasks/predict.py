@@ -29,7 +29,8 @@ Decimal = Annotated[DecimalMark | None, option("point or comma; null is as in tr
 DayFirst = Annotated[bool | None, option("settles 01/02/2020; null is as in training")]
 Encoding = Annotated[str, option("of a file with no byte-order mark")]
 Quotes = Annotated[bool | None, option('whether " encloses cells or is plain text')]
-_READING = re.compile(r"dataset\.(?=columns|decimal|day_first|encoding|quotes)")
+Sheet = Annotated[str | None, option("of a workbook; null is the first")]
+_READING = re.compile(r"dataset\.(?=columns|decimal|day_first|encoding|quotes|sheet)")
 
 
 @tasks.register("predict")
@@ -45,13 +46,16 @@ def predict(
     day_first: DayFirst = None,
     encoding: Encoding = "utf-8",
     quotes: Quotes = None,
+    sheet: Sheet = None,
 ) -> None:
     """Write a row of predictions for each row of the input, in order."""
     _require_free(output, input, model)
     if output.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".json", ".jsonl", ".gz"):
         raise UsageError(f"task.output={output} would hold CSV. End its name in .csv.")
     trained = _loaded(config, model, columns, decimal, day_first)
-    reader = Reader(trained.schema, keep=[*map(str, keep)], encoding=encoding, quotes=quotes)
+    reader = Reader(
+        trained.schema, keep=[*map(str, keep)], encoding=encoding, quotes=quotes, sheet=sheet
+    )
     rows = _read(reader, input)
     chances = trained.predictions(rows)
     decided, classes = trained.decisions(chances), trained.classes or []
@@ -59,6 +63,8 @@ def predict(
     if decided.ndim == 2:
         table["prediction"] = [";".join(itertools.compress(classes, row)) for row in decided]
     table |= {f"probability_{name}": chances[:, place] for place, name in enumerate(classes)}
+    if rows.unseen:
+        table["unseen"] = [";".join(rows.unseen.get(row, ())) for row in range(len(chances))]
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
     writer.writerow(map(_cell, table))
     writer.writerows(map(_cell, row) for row in zip(*table.values(), strict=True))
@@ -80,12 +86,16 @@ def evaluate(
     day_first: DayFirst = None,
     encoding: Encoding = "utf-8",
     quotes: Quotes = None,
+    sheet: Sheet = None,
 ) -> None:
     """Score a model on labelled rows. The scores have no privacy guarantee."""
     if output:
         _require_free(output, input, model)
     trained = _loaded(config, model, columns, decimal, day_first)
-    rows = _read(Reader(trained.schema, with_targets=True, encoding=encoding, quotes=quotes), input)
+    reader = Reader(
+        trained.schema, with_targets=True, encoding=encoding, quotes=quotes, sheet=sheet
+    )
+    rows = _read(reader, input)
     scores = {f"test_{name}": score for name, score in trained.scores(rows).items()}
     assert rows.targets is not None
     labels = rows.targets[rows.targets != IGNORED] if rows.targets.ndim == 1 else rows.targets

@@ -1,22 +1,27 @@
 """The cells of one column, read each by itself but in bulk.
 
-Each distinct text is read once. Arrow takes the common forms, and `spelling` takes all others.
+Each distinct text is read once. Arrow takes the common forms, and `spelling` and `quantities`
+take all others. `meanings` goes by plain numbers and dates alone, since it decides a row's split.
 """
 
+import datetime
 from collections.abc import Callable
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import compute
 
 from dpkfc.data.holdout import Keys, combined, key_of
+from dpkfc.data.quantities import MONTH_LIKE, QUANTITY_LIKE, SHORT_YEAR, Quantity, month, quantity
 from dpkfc.data.source import Source
-from dpkfc.data.spelling import DATE, AmbiguousError, day, number, word
+from dpkfc.data.spelling import DATE, EPOCH, AmbiguousError, day, number, word
 from dpkfc.data.storage import Array
 from dpkfc.errors import UsageError
 
+_Value = TypeVar("_Value")
+_CENTURY = 36_525  # days
 NESTED = "\0"  # begins a cell that held a list or an object, and is followed by its type
 _SIMPLE_WORD = r"^(?:[A-Za-z][\w@.-]*[\w@-]|[\w@-]*)$"  # `word` would only lower its case
 _NUMBER_LIKE = r"^[^A-DF-Za-df-z]*[^A-Za-z\s][^A-DF-Za-df-z]*$"
@@ -60,6 +65,45 @@ class Cells:
     def days(self) -> Array:
         """Each text as days since 1970, or NaN."""
         return self._read(np.full(len(self), np.nan), f"(?i){DATE}", self.day)
+
+    @cached_property
+    def dressed(self) -> dict[int, Quantity]:
+        """The texts that are numbers with a unit or a sign of their own, by their place."""
+        places = self._others[np.isnan(self.numbers[self._others])]
+        places = places[np.isnan(self.days[places]) & ~self.missing[places]]
+        places = places[_matches(self.texts.take(places), QUANTITY_LIKE)]
+        found = {x: self._tried(x, partial(quantity, read=self.number)) for x in places.tolist()}
+        return {place: x for place, x in found.items() if x and place not in self.ambiguous}
+
+    @cached_property
+    def quantities(self) -> Array:
+        """Each text as the number that it stands for in a range, or NaN."""
+        values = self.numbers.copy()
+        values[[*self.dressed]] = [x.value for x in self.dressed.values()]
+        return values
+
+    @cached_property
+    def exact_quantities(self) -> Array:
+        """The same without bounds such as <3, which count as words among categories."""
+        values = self.quantities.copy()
+        values[[place for place, x in self.dressed.items() if x.is_bound]] = np.nan
+        return values
+
+    def dates(self, near: float | None = None) -> Array:
+        """Read each text as the day that it stands for in a range, or as NaN. A month has one too.
+
+        A year of two digits is the one nearest to the day `near`, or else at most next year.
+        """
+        days, is_short = self._dates
+        if near is None:
+            near = (datetime.date.today() - EPOCH).days + 366 - _CENTURY / 2
+        return np.where(is_short, days + _CENTURY * ((near - days) / _CENTURY).round(), days)
+
+    @cached_property
+    def _dates(self) -> tuple[Array, Array]:
+        is_short = np.zeros(len(self), bool)
+        is_short[self._others] = _matches(self.texts.take(self._others), SHORT_YEAR)
+        return self._read(self.days.copy(), MONTH_LIKE, month), is_short
 
     @cached_property
     def missing(self) -> Array:
@@ -117,14 +161,19 @@ class Cells:
 
     def _read(self, values: Array, form: str, read: Callable[[str], float]) -> Array:
         places = self._others[_matches(self.texts.take(self._others), form)]
-        for place, text in zip(places.tolist(), self.texts.take(places).to_pylist(), strict=True):
-            try:
-                values[place] = read(text)
-            except AmbiguousError as error:
-                self.ambiguous[place] = str(error)
-            except UsageError:
-                continue
+        for place in places.tolist():
+            if (value := self._tried(place, read)) is not None:
+                values[place] = value
         return values
+
+    def _tried(self, place: int, read: Callable[[str], _Value]) -> _Value | None:
+        try:
+            return read(self.text(place))
+        except AmbiguousError as error:
+            self.ambiguous[place] = str(error)
+        except UsageError:
+            pass
+        return None
 
 
 def hashes(texts: list[str]) -> Keys:

@@ -7,7 +7,7 @@ stands for a missing cell.
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -24,6 +24,7 @@ from dpkfc.errors import UsageError
 from dpkfc.precondition.probes import Probes, draw_rows
 
 UNKNOWN = -1  # the slot of a cell that its column's role cannot take
+_SERIALS, _SERIAL_OF_1970 = (7000, 80_000), 25_569  # a spreadsheet's days, from 1919 to 2119
 _TRUTHS = hashes(["false", "true"])
 
 
@@ -31,20 +32,28 @@ _TRUTHS = hashes(["false", "true"])
 class Range:
     """A number or a date, clamped and scaled to [-1, 1].
 
-    With `other`, any other cell is missing.
+    With `other`, any other cell is missing. So are the numbers in `blanks`, such as -999.
     """
 
     low: float
     high: float
     other: bool = False
     kind: Literal["range", "dates"] = "range"
+    blanks: tuple[float, ...] = field(default=(), repr=False)
     slots: ClassVar[int] = 1
 
     def values(self, cells: Cells) -> Array:
         """Read each distinct text in the column's own units, or as NaN."""
-        values = cells.days if self.kind == "dates" else cells.numbers
+        values = cells.quantities
+        if self.kind == "dates":
+            is_serial = (_SERIALS[0] < cells.numbers) & (cells.numbers < _SERIALS[1])
+            days = cells.dates(near=(self.low + self.high) / 2)
+            values = np.where(is_serial, cells.numbers // 1 - _SERIAL_OF_1970, days)
         is_truth = cells.meanings == _TRUTHS[:, None]
-        return np.select([cells.missing, *is_truth], [np.nan, 0, 1], values)
+        return np.select([self._is_blank(cells), *is_truth], [np.nan, 0, 1], values)
+
+    def _is_blank(self, cells: Cells) -> Array:
+        return cells.missing | np.isin(cells.numbers, self.blanks)
 
     def scaled(self, values: Array) -> Array:
         """Map the range to [-1, 1], without clamping."""
@@ -53,7 +62,7 @@ class Range:
     def encode(self, cells: Cells) -> tuple[Array, Array]:
         """Give each distinct text its slot and its value."""
         scaled = self.scaled(self.values(cells)).clip(-1, 1)
-        slots = np.where(np.isnan(scaled), np.where(cells.missing, 1, UNKNOWN), 0)
+        slots = np.where(np.isnan(scaled), np.where(self._is_blank(cells), 1, UNKNOWN), 0)
         return slots, np.nan_to_num(scaled, nan=1)
 
     def fault(self, cells: Cells, text: str) -> str:
@@ -90,8 +99,9 @@ class Categories:
         if self.other:  # as discovery counts them, by value: with decimal commas, 1.000 is not 1
             for value, slot in by_value.items():
                 slots[(slots == slot) & (np.abs(cells.numbers - value) > 0)] = -1
-        for place in np.flatnonzero((slots < 0) & np.isin(cells.numbers, [*by_value])):
-            slots[place] = by_value[cells.numbers[place]]  # 1.50 is 1.5
+        values = cells.exact_quantities
+        for place in np.flatnonzero((slots < 0) & np.isin(values, [*by_value])):
+            slots[place] = by_value[values[place]]  # 1.50 is 1.5, and so is 1.5 mg
         rest = len(self.listed) if self.other else UNKNOWN
         # A listed word is never missing: NA is also a region.
         slots = np.where(slots >= 0, slots, np.where(cells.missing, self.slots, rest))

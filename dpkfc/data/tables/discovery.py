@@ -16,10 +16,11 @@ import numpy as np
 from dpkfc.data.examples import in_order
 from dpkfc.data.holdout import Keys
 from dpkfc.data.labels import too_few_labels
-from dpkfc.data.spelling import date_of, word
+from dpkfc.data.spelling import date_of, place_among, word
 from dpkfc.data.storage import Array
 from dpkfc.data.tables.cells import Cells, hashes
 from dpkfc.data.tables.formats import DATES, NUMBER, formats_of, usual_format
+from dpkfc.data.tables.hints import mixed_units
 from dpkfc.data.tables.people import may_name_people
 from dpkfc.data.tables.roles import Roles
 from dpkfc.data.tables.rows import Chunk
@@ -34,10 +35,17 @@ _BINS = len(_EDGES) - 1
 _WHOLE, _FRACTION, _DATE = range(3)  # each kind of value has its own bins
 _HOLDS_DATES = (_EDGES[:-1] >= -(2**18)) & (_EDGES[1:] <= 2**18)  # the years 1252 to 2687
 _STANDS_OUT = 4.0  # deviations
-_MOST_INTEGERS = 128  # a span that is counted value by value
 _MOST_CODES = 20
 _PADDED = re.compile(r"0[0-9]+")  # a code such as 02139, whose zeros are part of its spelling
 _CODE_NAME = re.compile(r"(?:^|_)(?:id|code|type|diag|icd\d*|zip|postcode)(?:_?\d+)?$")
+_MEASURE_NAME = re.compile(r"(?:^|_)(?:age|days|months|years?|time|count|n|num|score|since)(?:_|$)")
+# Numbers that often stand for a missing cell. Each has a bin of its own in the first round.
+_LONG_BLANKS = [
+    x for n in range(3, 9) for x in (10**n - 1, 10**n - 2, 10**n - 3, int("8" * n), int("7" * n))
+]
+_BLANKS = np.array(
+    [-1, -2, -7, -8, -9, -88, -98, -99, 99, 99.9, 999.9, -99.9, -999.9, *_LONG_BLANKS, -999, -9999]
+)
 _FORMAT_DEMAND, _FORMAT_WEIGHT = 0.02, 0.4  # most of a column's cells share one, so it stands out
 _ROUNDS = (0.65, 0.35)  # their shares of the budget
 _ALL_BUT_CONSTANT = 0.98  # the share of the rows in a column's only category
@@ -65,21 +73,35 @@ class _Column:
             is_padded = np.array([bool(_PADDED.fullmatch(x)) for x in texts], bool)
             places = np.flatnonzero(np.isnan(cells.numbers) | is_padded)
             (keys := keys.copy())[places] = hashes(texts[places].tolist())
-        return np.where(
-            cells.missing | (~np.isnan(cells.days) & (not self.by_word)), np.uint64(0), keys
-        )
+        is_date = ~np.isnan(cells.dates()) & (not self.by_word)
+        return np.where(cells.missing | is_date, np.uint64(0), keys)
 
     def values(self, kind: int) -> Array:
         found = self.each(
-            lambda x: np.where(x.missing, np.nan, x.days if kind == _DATE else x.numbers)
+            lambda x: np.where(
+                x.missing, np.nan, x.dates() if kind == _DATE else x.exact_quantities
+            )
         )
         return found[~np.isnan(found)]
 
     def words(self, with_numbers: bool) -> tuple[Keys, Array]:
-        keys = self.each(
-            lambda x: np.where(np.isnan(x.numbers) | with_numbers, self.keys_of(x), np.uint64(0))
-        )
+        def of(cells: Cells) -> Keys:
+            is_counted = with_numbers or np.isnan(cells.exact_quantities)
+            return np.where(is_counted, self.keys_of(cells), np.uint64(0))
+
+        keys = self.each(of)
         return np.unique(keys[keys != 0], return_counts=True)
+
+    def rows_by_class(self, classes: Sequence[str]) -> Array:
+        """Count each label's rows. The spellings of one class count together."""
+        known = {name: place for place, name in enumerate(classes)}
+
+        def of(cells: Cells) -> Keys:
+            places = np.array([place_among(x, known) for x in cells.words], int)
+            return np.where(places < 0, self.keys_of(cells), (places + 1).astype(np.uint64))
+
+        keys = self.each(of)
+        return np.unique(keys[keys != 0], return_counts=True)[1]
 
     def spelled(self, keys: Keys) -> list[str]:
         """Name the categories behind some keys, in a way that no row's spelling changes.
@@ -128,6 +150,7 @@ class _Finding:
     value: Any = None
     covered: float = 0.0  # the share of the rows in its categories
     is_varied: bool = False  # it clearly has many words
+    blanks: list[float] = field(default_factory=list)
     _kind: int = _FRACTION
     _edges: Array | None = None  # of the second round's bins
     _keys: Keys | None = None  # of the words that are being counted
@@ -137,56 +160,89 @@ class _Finding:
         return self._edges is not None
 
     def first_counts(self) -> Array:
-        column, fixed = self.column, np.zeros((3, _BINS))
+        column, fixed, blanks = self.column, np.zeros((3, _BINS)), np.zeros(len(_BLANKS))
         if not column.by_word:
             numbers = column.values(_FRACTION)
+            if not self.is_target:
+                suspects = numbers[is_suspect := np.isin(numbers, _BLANKS)]
+                numbers, blanks = numbers[~is_suspect], (suspects == _BLANKS[:, None]).sum(1)
             is_whole = numbers == numbers.round()
             for kind, values in enumerate(
                 (numbers[is_whole], numbers[~is_whole], column.values(_DATE))
             ):
                 fixed[kind] = _histogram(values, _EDGES)
-        return np.append(fixed, self._word_counts(with_numbers=column.by_word))
+        return np.concatenate([*fixed, blanks, self._word_counts(with_numbers=column.by_word)])
 
     def read_first(self, noisy: NoisyCounts) -> None:
         fixed, level = noisy.counts[: 3 * _BINS].reshape(3, _BINS), noisy.level(_STANDS_OUT)
+        blanks, words = np.split(noisy.counts[3 * _BINS :], [len(_BLANKS)])
+        self._read_blanks(blanks * (blanks > level), fixed, level)
         numbers = fixed[_WHOLE] + fixed[_FRACTION]
         clear = (fixed[:_DATE].max(0) > level) | (numbers > level * math.sqrt(2))
         dates = (fixed[_DATE] > level) & _HOLDS_DATES
-        in_words = self._read_words(replace(noisy, counts=noisy.counts[3 * _BINS :]))
+        in_words = self._read_words(replace(noisy, counts=words))
         in_numbers, in_dates = numbers[clear].sum(), fixed[_DATE, dates].sum()
         if self.column.by_word:
             return
-        are_codes = in_words > in_numbers / 9 or _CODE_NAME.search(self.column.name)
+        # A number may have a few common words, such as "unknown". Codes have many.
+        name, kinds = self.column.name, len(self.value or ())
+        are_codes = in_words > in_numbers / (9 if kinds > 3 else 1) and kinds > 1
+        are_codes |= bool(_CODE_NAME.search(name) and not _MEASURE_NAME.search(name))
+        bins = np.clip(in_numbers / (5 * noisy.deviation + 1e-9), 6, 64)  # that can each stand out
         if in_dates > max(in_numbers, in_words) and not self.is_target:
-            self._kind, self._edges = _DATE, _refined(dates)
+            self._kind, self._edges = _DATE, _refined(dates, 64)
         elif clear.any() and are_codes and not self.is_target:
             self._keys = self.column.words(with_numbers=True)[0]  # numbers and words are all codes
         elif clear.any():
-            self._edges = edges = _refined(clear)
+            self._edges = edges = _refined(clear, bins)
             fractions = fixed[_FRACTION, clear]
             is_whole = (
                 fractions.sum() < noisy.level(3 * math.sqrt(clear.sum()))
                 and fractions.sum() < in_numbers / 4
             )
-            if is_whole and edges[-1] - edges[0] <= _MOST_INTEGERS:
+            if is_whole and edges[-1] - edges[0] <= max(16, 2 * bins):
                 # One further bin at each end takes the values beyond.
                 self._kind, self._edges = _WHOLE, np.arange(edges[0] // 1 - 1, edges[-1] + 2)
 
+    def _read_blanks(self, counts: Array, fixed: Array, level: float) -> None:
+        """Keep those that lie far from all else, or are a spike. The others go back to `fixed`."""
+        others = fixed[_WHOLE] + fixed[_FRACTION]
+        is_clear = others > level * math.sqrt(2)
+        for value, count in zip(_BLANKS[counts > 0].tolist(), counts[counts > 0], strict=True):
+            place = int(_EDGES.searchsorted(value, "right")) - 1
+            is_near = is_clear[_EDGES[:-1] < 0].any() if -10 < value < 0 else is_clear[place]
+            is_spike = abs(value) > 100 and count > others[place] / 10
+            if is_clear.any() and (is_spike or not is_near):
+                self.blanks.append(value)
+            else:
+                fixed[_FRACTION if value % 1 else _WHOLE, place] += count
+
     def second_counts(self) -> Array | None:
         if self._edges is not None:
-            return _histogram(self.column.values(self._kind), self._edges)
+            values = self.column.values(self._kind)
+            is_blank = np.isin(values, self.blanks) & (self._kind != _DATE)
+            return _histogram(values[~is_blank], self._edges)
         return None if self._keys is None else self._word_counts(with_numbers=True)
 
     def read_second(self, noisy: NoisyCounts) -> None:
         if (edges := self._edges) is None:
             self._read_words(noisy)
         elif self._kind == _WHOLE and not self.is_target and (codes := _codes(noisy)).any():
-            self.role, self.value = "categories", [word(float(x)) for x in edges[:-1][codes]]
+            numbers = sorted([*edges[:-1][codes], *self.blanks])
+            self.role, self.value = (
+                "categories",
+                [word(float(x)) for x in numbers] + (self.value or []),
+            )
             self.covered = 1.0
         else:
             # A power of two spans decades of dates, so a tail of noise would cost them more.
             first, last = _bulk(noisy, 3.5 if self._kind == _DATE else 2.5)
             low, high = edges[first], edges[last + 1] - (self._kind == _WHOLE and last > first)
+            if self._kind == _FRACTION and 2.5 * noisy.deviation > noisy.counts.sum() / 20:
+                # The noise hides whole tails, so each end moves out by a bin and half the range.
+                half = (high - low) / 2
+                lower = 2 * low - edges[first + 1] - half
+                low, high = max(lower, 0) if low >= 0 else lower, 2 * high - edges[last] + half
             self.role, self.value = "ranges", [float(low), float(high)]
             if self._kind == _DATE:
                 self.role, self.value = "dates", [date_of(low // 1), date_of(high // 1 + 1)]
@@ -249,12 +305,17 @@ class TableDiscovery(Discovery):
                 f"epsilon. State it, as in 'dataset.ranges.{self.label}=[LOW,HIGH]'"
             )
         if self.label and not self.is_regression:
-            counts = None
+            classes, counts = roles.classes or [], None
             if rows is not None:
                 column = _Column(self.chunks, self.label, np.asarray(rows.inputs)[:, 0], True)
-                counts = column.words(with_numbers=True)[1]
-            if reason := too_few_labels(roles.classes or [], counts):
+                counts = column.rows_by_class(classes)
+            if reason := too_few_labels(classes, counts):
                 return reason
+        for name in () if rows is None else roles.features:
+            if name in self.columns and (
+                mixed := mixed_units(name, [x[name] for x in self.chunks])
+            ):
+                return mixed
         if self.has_features or {*roles.features} - {self.label}:
             return None
         return (
@@ -317,6 +378,7 @@ class TableDiscovery(Discovery):
             "ranges": {},
             "dates": {},
             "categories": {},
+            "blanks": {},
             "other": [],
             "ignore": [],
         }
@@ -327,6 +389,8 @@ class TableDiscovery(Discovery):
             elif found.role != "ignore":
                 roles[found.role][name] = found.value
                 roles["other"] += [name] * (name != self.label)
+                if found.role == "ranges" and found.blanks:
+                    roles["blanks"][name] = found.blanks
             elif name != self.label:
                 roles["ignore"].append(name)
         return self.stated.over(Roles(**roles))
@@ -365,9 +429,9 @@ def _histogram(values: Array, edges: Array) -> Array:
     return np.bincount(bins, minlength=len(edges) - 1).astype(float)
 
 
-def _refined(clear: Array) -> Array:
-    """Cut each bin that stood out into equal parts, about 64 in all."""
-    parts = 2 ** max(2, round(math.log2(64 / clear.sum())))
+def _refined(clear: Array, bins: float) -> Array:
+    """Cut each bin that stood out into equal parts, about `bins` in all."""
+    parts = 2 ** max(2, round(math.log2(bins / clear.sum())))
     cuts = [np.linspace(_EDGES[n], _EDGES[n + 1], parts + 1) for n in np.flatnonzero(clear)]
     edges = np.unique(cuts)
     edges = edges[(edges == 0) | (abs(edges) > _POWERS[0])]

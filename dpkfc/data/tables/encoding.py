@@ -8,17 +8,26 @@ from typing import Any
 
 import numpy as np
 
-from dpkfc.data.examples import report
+from dpkfc.data.examples import report, report_each
 from dpkfc.data.spelling import listing, place_among, quote, word
 from dpkfc.data.storage import Array, chunks
 from dpkfc.data.tables.cells import Cells
-from dpkfc.data.tables.columns import Buckets, Categories, Column, Columns, ColumnsAndText, Range
+from dpkfc.data.tables.columns import (
+    UNKNOWN,
+    Buckets,
+    Categories,
+    Column,
+    Columns,
+    ColumnsAndText,
+    Range,
+)
 from dpkfc.data.tables.problems import Problems
 from dpkfc.data.tables.rows import Chunk
 
 _MOST_FAULTS = 20  # of one column in one chunk
 _LEAST_ROWS = 30  # from which a column that fits badly is worth a warning
 _MOST_CLAMPED = 0.15
+_FAR = 5  # in halves of a range, from its middle
 
 
 def table_of(encoder: Any) -> Columns | None:
@@ -33,11 +42,14 @@ class InputEncoding:
 
     Attributes:
         is_strict: an unknown category is a fault, as in training. In prediction it is scored.
+        unseen: in prediction, the columns whose value is unlike any in training, by a row's place.
     """
 
     encoder: Any
     problems: Problems
     is_strict: bool = True
+    unseen: dict[int, list[str]] = field(default_factory=dict)
+    _units: dict[str, str] = field(default_factory=dict)
     _unknown: dict[str, Counter[str]] = field(default_factory=dict)
     _inside: Counter[str] = field(default_factory=Counter)  # cells in their range or categories
     _filled: Counter[str] = field(default_factory=Counter)
@@ -47,6 +59,8 @@ class InputEncoding:
         table, parts = table_of(self.encoder), []
         if table:
             parts.append(table.encode(chunk, lambda *found: self._note(table, chunk, *found)))
+            for name, column in () if self.is_strict else table.columns.items():
+                self._mark(name, column, chunk[name])
             self._count(table, chunk)
         if table is not self.encoder:
             parts.append(self._texts(chunk))
@@ -56,17 +70,20 @@ class InputEncoding:
 
     def warn(self) -> None:
         """Say which cells had no place, and which columns lay wholly outside their range."""
-        source = self.problems.source
-        for name, counts in self._unknown.items():
-            common = [quote(text) for text, _ in counts.most_common(3)]
-            report(
-                f"{source}: {counts.total():,} cells of {name} are not among its categories or are "
-                f"no numbers, such as {listing(common)}. They count as unknown."
-            )
-        table = table_of(self.encoder)
-        for name, column in table.columns.items() if table else ():
-            if doubt := self._doubt(name, column):
-                report(f"{source}: {doubt}")
+        source, table = self.problems.source, table_of(self.encoder)
+        report_each(
+            {
+                name: f"{source}: {counts.total():,} cells of {name} are not among its categories "
+                "or are no numbers, such as "
+                f"{listing([quote(x) for x, _ in counts.most_common(3)])}. They count as unknown."
+                for name, counts in self._unknown.items()
+            }
+        )
+        doubts = {name: self._doubt(name, x) for name, x in table.columns.items()} if table else {}
+        report_each({name: f"{source}: {doubt}" for name, doubt in doubts.items() if doubt})
+        if self._units:
+            units = listing([f"{name} in {unit}" for name, unit in self._units.items()])
+            report(f"{source}: no unit is converted, so check that the model has learnt {units}.")
 
     def _doubt(self, name: str, column: Column) -> str | None:
         filled, inside, is_range = self._filled[name], self._inside[name], isinstance(column, Range)
@@ -118,6 +135,20 @@ class InputEncoding:
                 seen = self._unknown.setdefault(name, Counter())
                 seen[cells.text(place) if len(seen) < 1000 else "..."] += int(counts[place])
         chunk.complain(self.problems, name, faults)
+
+    def _mark(self, name: str, column: Column, cells: Cells) -> None:
+        """Note the rows with a value that the model has not seen, such as a row of totals."""
+        if isinstance(column, Range):
+            is_odd = abs(column.scaled(column.values(cells))) > _FAR
+            is_odd |= column.encode(cells)[0] == UNKNOWN
+            if unit := next((x.unit for x in cells.dressed.values() if x.unit), None):
+                self._units[name] = unit
+        elif isinstance(column, Categories):
+            is_odd = ~np.isin(column.encode(cells)[0], [*range(len(column.listed)), column.slots])
+        else:
+            return
+        for row in np.flatnonzero(is_odd[cells.codes]).tolist():
+            self.unseen.setdefault(self._rows + row, []).append(name)
 
     def _count(self, table: Columns, chunk: Chunk) -> None:
         self._rows += len(chunk.rows)

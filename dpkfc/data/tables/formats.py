@@ -7,6 +7,7 @@ import re
 import numpy as np
 from pyarrow import compute
 
+from dpkfc.data.spelling import EPOCH
 from dpkfc.data.storage import Array
 from dpkfc.data.tables.cells import Cells
 
@@ -15,7 +16,6 @@ DATES = (
     *("%Y-%m-%d", "%Y/%m/%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d-%m-%Y", "%m-%d-%Y"),
     *("%d/%m/%y", "%m/%d/%y", "%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%d %B %Y"),
 )
-_EPOCH = datetime.date(1970, 1, 1)
 
 
 def formats_of(cells: Cells) -> list[str]:
@@ -27,8 +27,9 @@ def formats_of(cells: Cells) -> list[str]:
         f"0{x[:13]}" if is_it and NUMBER.fullmatch(f"0{x[:13]}") else ""
         for x, is_it in zip(shapes, is_number, strict=True)
     ]
-    for place in np.flatnonzero(~np.isnan(cells.days)).tolist():
-        date, text = _date(cells.days[place]), _unpadded(cells.text(place))
+    days = cells.dates()
+    for place in np.flatnonzero(~np.isnan(days)).tolist():
+        date, text = _date(days[place]), _unpadded(cells.text(place))
         found[place] = next((x for x in DATES if text.startswith(_unpadded(f"{date:{x}}"))), "")
     return found
 
@@ -49,7 +50,7 @@ def written(values: Array, form: str) -> list[str]:
 
 
 def _date(day: float) -> datetime.date:
-    return _EPOCH + datetime.timedelta(round(day))
+    return EPOCH + datetime.timedelta(round(day))
 
 
 def _unpadded(text: str) -> str:

@@ -4,11 +4,12 @@ These read the rows without noise. They only print or refuse, and change nothing
 """
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
-from dpkfc.data.examples import report
+from dpkfc.data.examples import report_each
 from dpkfc.data.spelling import DATE, quote, word
 from dpkfc.data.storage import Array
 from dpkfc.data.tables.cells import Cells
@@ -17,10 +18,9 @@ from dpkfc.data.tables.rows import Chunk, TableFile
 from dpkfc.errors import UsageError
 
 _LEAST_ROWS = 100
-_NUMBER_WITH_SIGN = re.compile(
-    r"[<>=~$€£¥ ]+-?[\d.,]+|-?[\d.,]+ ?(?:[%€$£°]\w?|[a-zµ/]{1,6})", re.I
-)
+_NUMBER_WITH_UNIT = re.compile(r"-?[\d.,]+ ?[a-zµ/]{1,6}", re.I)
 _PACKED_DATE = re.compile(r"(?:19|20)\d\d[01]\d[0-3]\d|\d\d?[a-z]{3}\d{4}", re.I)
+_SAME_UNITS = {"y": "year", "yr": "year", "h": "hour", "hr": "hour", "usd": "$", "eur": "€"}
 _BINS, _MOST_CLASSES = 32, 20
 _LEAKY_AUC, _LEAKY_R2 = 0.92, 0.95
 
@@ -42,60 +42,83 @@ def warn_of_columns(chunk: Chunk, names: Sequence[str], objective: str) -> None:
     """Look at the first rows of the columns that have no role."""
     if len(chunk.rows) < _LEAST_ROWS:
         return
+    doubts = {name: _doubt(chunk, name, objective) for name in names}
+    report_each({name: f"column {name} {x}" for name, x in doubts.items() if x})
+
+
+def mixed_units(name: str, parts: Sequence[Cells]) -> str | None:
+    """Object to a column of quantities that are not all in one unit."""
+    rows, examples = Counter[str](), {}
+    for cells in parts:
+        counts = np.bincount(cells.codes)
+        for place, found in cells.dressed.items():
+            if found.unit:
+                unit = _SAME_UNITS.get(found.unit, found.unit)
+                rows[unit] += int(counts[place])
+                examples[unit] = cells.text(place)
+    common = [unit for unit, count in rows.most_common(2) if count > rows.total() / 100]
+    if len(common) < 2 or rows.total() < sum(len(x.codes) for x in parts) / 4:
+        return None
+    both = " and ".join(quote(examples[unit]) for unit in common)
+    return (
+        f"column {name} has several units, as in {both}. "
+        f"Convert them to one, or state dataset.categories.{name}"
+    )
+
+
+def _doubt(chunk: Chunk, name: str, objective: str) -> str | None:
     label = chunk[chunk.source.labels[0]] if chunk.source.labels else None
-    for name in names:
-        cells = chunk[name]
-        rows, numbers = ~cells.missing[cells.codes], cells.numbers
-        if advice := _unread_values(name, cells):
-            report(f"column {name} {advice}")
-            continue
-        distinct = (~cells.missing).sum() / max(_LEAST_ROWS, rows.sum())
-        is_measured = (numbers % 1 > 0).any() or np.isfinite(cells.days).any()
-        if not is_measured and distinct > (0.5 if least_ids(name) else 0.98):
-            is_words = bool(np.isnan(numbers).all())
-            advice = f" For free text, set dataset.text={name}." * is_words
-            remedy = (
-                "Add" if distinct >= 1 else f"If it names people, set dataset.user={name}. Else add"
-            )
-            report(
-                f"column {name} has another value in most rows, so it is probably an id. {remedy} "
-                f"it to dataset.ignore.{advice}"
-            )
-            continue
-        if label is None:
-            continue
-        groups: Array = cells.meanings[cells.codes]
-        if np.isfinite(numbers).sum() > _BINS:
-            edges = np.nanquantile(numbers[cells.codes], np.linspace(0, 1, _BINS + 1))
-            groups = edges.searchsorted(numbers[cells.codes])
-        if objective == "regression":
-            leaks = _explained(groups, np.nan_to_num(label.numbers[label.codes])) > _LEAKY_R2
-        else:
-            classes = label.meanings[label.codes]
-            found, counts = np.unique(classes, return_counts=True)
-            scores = [_auc(groups, classes == x) for x in found[counts >= 20][:_MOST_CLASSES]]
-            leaks = len(scores) > 1 and float(np.mean(scores)) > _LEAKY_AUC
-        if leaks:
-            report(
-                f"column {name} alone predicts the label very well, and may give it away. If "
-                "it is not known at the time "
-                "of a prediction, add it to dataset.ignore."
-            )
+    cells = chunk[name]
+    rows, numbers = ~cells.missing[cells.codes], cells.quantities
+    if advice := _unread_values(cells):
+        return advice
+    distinct = (~cells.missing).sum() / max(_LEAST_ROWS, rows.sum())
+    is_measured = (numbers % 1 > 0).any() or np.isfinite(cells.dates()).any()
+    if not is_measured and distinct > (0.5 if least_ids(name) else 0.98):
+        remedy = (
+            "Add" if distinct >= 1 else f"If it names people, set dataset.user={name}. Else add"
+        )
+        advice = f" For free text, set dataset.text={name}." if np.isnan(numbers).all() else ""
+        return (
+            f"has another value in most rows, so it is probably an id. {remedy} it to "
+            f"dataset.ignore.{advice}"
+        )
+    if label is None:
+        return None
+    groups: Array = cells.meanings[cells.codes]
+    if np.isfinite(numbers).sum() > _BINS:
+        edges = np.nanquantile(numbers[cells.codes], np.linspace(0, 1, _BINS + 1))
+        groups = edges.searchsorted(numbers[cells.codes])
+    if objective == "regression":
+        leaks = _explained(groups, np.nan_to_num(label.quantities[label.codes])) > _LEAKY_R2
+    else:
+        classes = label.meanings[label.codes]
+        found, counts = np.unique(classes, return_counts=True)
+        scores = [_auc(groups, classes == x) for x in found[counts >= 20][:_MOST_CLASSES]]
+        leaks = len(scores) > 1 and float(np.mean(scores)) > _LEAKY_AUC
+    if not leaks:
+        return None
+    return (
+        "alone predicts the label very well, and may give it away. If it is not known at the time "
+        "of a prediction, add it to dataset.ignore."
+    )
 
 
-def _unread_values(name: str, cells: Cells) -> str | None:
-    """Discovery takes a number with a sign or a unit for a word, and 20201231 for a number."""
+def _unread_values(cells: Cells) -> str | None:
+    """Discovery takes a number with an unknown unit for a word, and 20201231 for a number."""
     if len(cells) < _BINS:  # so few values do well as categories
         return None
     texts = [text.strip() for text in cells.texts.take(cells.codes[:1000]).to_pylist() if text]
     if texts and all(map(_PACKED_DATE.fullmatch, texts)):
         return f"seems to hold dates, such as {quote(texts[0])}. Write them as 2020-12-31."
-    odd = [*filter(_NUMBER_WITH_SIGN.fullmatch, texts)]
+    unread = cells.codes[:1000][np.isnan(cells.quantities[cells.codes[:1000]])]
+    odd = [
+        *filter(_NUMBER_WITH_UNIT.fullmatch, map(str.strip, cells.texts.take(unread).to_pylist()))
+    ]
     if len(odd) > len(texts) / 20:
         return (
             f"has cells such as {quote(odd[0])}, which are read as words, so its numbers may be "
-            f"lost. Write plain numbers, or state dataset.ranges.{name} and list it in "
-            "dataset.other."
+            "lost. Write plain numbers."
         )
     return None
 

@@ -42,10 +42,13 @@ def has_repeated_ids(name: str, parts: Sequence[Cells], units: Keys | None = Non
     This reads the column without noise, and may only refuse a run.
     """
     head, least = parts[0], least_ids(name)
-    numbers = head.numbers[~head.missing]
+    numbers = head.quantities[~head.missing]
     if units is not None and not names_people(name):  # users share wards and doctors too
         return False
-    if not len(numbers) or (numbers % 1 > 0).any() or np.isfinite(head.days).any():
+    is_measured = len(head.dressed) > len(numbers) / 2 and not least
+    if not len(numbers) or is_measured or (numbers % 1 > 0).any():
+        return False
+    if np.isfinite(head.dates()).any():
         return False
     keys = np.concatenate([x.meanings[x.codes] for x in parts])
     keys = keys if units is None else np.unique(np.stack([keys, units]), axis=1)[0]

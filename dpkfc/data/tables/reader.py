@@ -187,7 +187,7 @@ class TableReader:
         for chunk in chunks:
             for name in self._unknown:
                 cells = chunk[name]
-                cells.meanings  # noqa: B018 (it reads every cell)
+                cells.meanings, cells.quantities  # noqa: B018 (they read every cell)
                 faults = dict(itertools.islice(cells.ambiguous.items(), 1))
                 faults |= dict.fromkeys(
                     np.flatnonzero(cells.nested), "it holds nested data. Ignore it"
@@ -207,7 +207,9 @@ class TableReader:
         marks = [x for _, own in read for x in (rows_group([own.keys()]), *own.marks.groups())]
         other_class = self._objective == "classification" and self._source.labels[0] in roles.other
         source = self._as_written(roles) if self._objective == "density" else self._source
-        data = replace(data, marks=marks, source=replace(source, other_class=other_class))
+        signs = {name: x[-1] for name, x in self._files[0].headings.items() if x.endswith((*"+-",))}
+        source = replace(source, other_class=other_class, signs=(*signs.items(),))
+        data = replace(data, marks=marks, source=source)
         return data if is_pending else data.encoded_by(encoder)
 
     def _as_written(self, roles: Roles) -> Source:
@@ -265,9 +267,8 @@ class TableReader:
         encode.warn()
         read.ids = {kind: column.keys() for kind, column in ids.items()}
         if is_pending:  # its number, and for the fingerprint its content under the stated roles
-            contents = combined(
-                read.keys(), hashes([repr(self._roles.columns()) + repr(self._roles.classes)])
-            )
+            stated = repr(self._roles.columns()) + repr(self._roles.classes)
+            contents = combined(read.keys(), hashes([stated + str(self._roles.blanks or "")]))
             inputs = np.stack([np.arange(len(inputs)), contents.view(np.int64)], 1)
         return inputs, read
 

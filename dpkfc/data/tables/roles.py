@@ -42,6 +42,7 @@ class Roles(BaseModel):
     """The keys of a roles file, which are also options of `dataset=csv`.
 
     Attributes:
+        blanks: numbers that stand for a missing cell in a column with a range.
         other: columns in which a value that their role does not cover is no error.
         formats: how a synthetic table writes numbers and dates. `blank` is its empty cell.
         unprotected: they were found without secret noise, and nobody was charged for them.
@@ -55,6 +56,7 @@ class Roles(BaseModel):
     dates: dict[str, list[str]] = {}
     categories: dict[str, list[Word]] = {}
     buckets: dict[str, PositiveInt] = {}
+    blanks: dict[str, list[float]] = {}
     formats: dict[str, str] = {}
     blank: str | None = None
     other: list[Word] = []
@@ -116,6 +118,7 @@ class Roles(BaseModel):
         for key in ("ranges", "dates", "categories", "buckets"):
             kept = {name: x for name, x in getattr(earlier, key).items() if name not in taken}
             changes[key] = kept | getattr(self, key)
+        changes["blanks"] = earlier.blanks | self.blanks
         changes["formats"] = earlier.formats | self.formats
         changes["blank"] = earlier.blank if self.blank is None else self.blank
         changes["ignore"] = [x for x in earlier.ignore if x not in taken] + self.ignore
@@ -133,7 +136,8 @@ class Roles(BaseModel):
                 )
         found: dict[str, Column] = {name: Buckets(count) for name, count in self.buckets.items()}
         for name, ends in self.ranges.items():
-            found[name] = Range(*checked_ends(ends, f"ranges.{name}"), name in self.other)
+            low, high = checked_ends(ends, f"ranges.{name}")
+            found[name] = Range(low, high, name in self.other, blanks=(*self.blanks.get(name, ()),))
         for name, dates in self.dates.items():
             try:
                 days = [day(date, None) for date in dates]

@@ -19,15 +19,17 @@ from xopen import xopen
 
 from dpkfc.data.examples import report
 from dpkfc.data.source import Source
-from dpkfc.data.spelling import column_name, column_names, listing, quote, signed_name
+from dpkfc.data.spelling import column_name, column_names, fold, listing, quote, signed_name
 from dpkfc.data.storage import Array, require_within
 from dpkfc.data.tables.cells import Cells, as_text, texts_of
 from dpkfc.data.tables.delimited import CHUNK_CELLS, LONGEST_LINE, Grid, Numbered
+from dpkfc.data.tables.frames import PACKAGES, batches_of, frame_of
 from dpkfc.data.tables.problems import Problems
 from dpkfc.errors import UsageError
 from dpkfc.options import suggestion
 
 _COMPRESSED = (".gz", ".bz2", ".xz")
+_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 _JSON_ROWS = 2**14
 ROW_NUMBERS = "unnamed_1"  # pandas writes them without a heading
 
@@ -61,7 +63,7 @@ class Chunk:
 
 @dataclass
 class TableFile:
-    """A CSV, TSV, JSON Lines, Parquet or Excel file, or a folder of Parquet files.
+    """A file of text, JSON Lines, Parquet, Excel, Stata, SPSS or SAS, or a folder of Parquet.
 
     Attributes:
         needed: the headings of the columns that it must have.
@@ -78,6 +80,7 @@ class TableFile:
     encoding: str = "utf-8"
     quotes: bool | None = None
     frame: Sequence[pa.RecordBatch] | None = None
+    sheet: str | None = None
     problems: Problems = field(init=False)
 
     def __post_init__(self) -> None:
@@ -91,15 +94,19 @@ class TableFile:
         grid = Grid(
             self.problems, [*map(column_name, self.needed)], self.source.header, self.quotes
         )
+        if self.sheet is not None and suffix not in _WORKBOOKS:
+            raise UsageError(f"{self.path} is no workbook. Leave dataset.sheet out.")
         if suffix == ".zip":
             raise UsageError(f"{self.path} is an archive. Unpack it, and name the table inside it.")
         if self.frame is not None:
             chunks = self.of_batches(self.frame)
         elif suffix in (".parquet", ".pq") or self.path.is_dir():
             chunks = self._parquet()
+        elif self.path.suffix.lower() in PACKAGES:
+            chunks = self.of_batches(batches_of(frame_of(self.path), self.source))
         elif suffix in (".jsonl", ".ndjson", ".json"):
             chunks = self._json_lines()
-        elif suffix in (".xlsx", ".xlsm", ".xls", ".ods"):
+        elif suffix in _WORKBOOKS:
             chunks = self._under(grid, grid.of_sheet(self._sheet()))
         else:
             chunks = self._under(grid, grid.of_lines(self._lines()))
@@ -191,8 +198,16 @@ class TableFile:
             sheets = [x for x in map(book.get_sheet_by_name, book.sheet_names) if x.height]
         except CalamineError as error:
             raise UsageError(f"{self.path} cannot be read as a workbook: {error}.") from None
-        if sheets[1:]:
-            report(f"{self.path}: read only its first sheet, {quote(sheets[0].name)}")
+        names = listing([quote(x.name) for x in sheets], 20)
+        if self.sheet is not None:
+            if not (sheets := [x for x in sheets if fold(x.name) == fold(self.sheet)]):
+                raise UsageError(
+                    f"{self.path} has no sheet {quote(self.sheet)} with rows, but {names}."
+                )
+        elif sheets[1:]:
+            report(
+                f"{self.path}: read only its first sheet, of {names}. dataset.sheet chooses one."
+            )
         for row in sheets[0].iter_rows() if sheets else ():
             whole = (int(x) if isinstance(x, float) and x.is_integer() else x for x in row)
             yield [as_text(cell, self.source) for cell in whole]

@@ -31,7 +31,7 @@ _UNPAID = (
 def table(
     request: DataRequest,
     *,
-    path: Annotated[str, option("a CSV, TSV, Excel, Parquet or JSON Lines file")],
+    path: Annotated[str, option("a CSV, Excel, Parquet, JSON Lines, Stata, SPSS or SAS file")],
     label: Annotated[
         str | list[str] | None, option("the column to predict; for multilabel, several")
     ] = None,
@@ -48,6 +48,11 @@ def table(
     ] = {},  # noqa: B006
     buckets: Annotated[
         dict[str, PositiveInt], option("hashes, as buckets.city=32"), _BY_HEADING
+    ] = {},  # noqa: B006
+    blanks: Annotated[
+        dict[str, list[float]],
+        option("a range's codes for missing, as blanks.age=[999]"),
+        _BY_HEADING,
     ] = {},  # noqa: B006
     formats: Annotated[
         dict[str, Word], option("for synthesis, as formats.age=0"), _BY_HEADING
@@ -66,6 +71,7 @@ def table(
     missing: Annotated[list[Word], option("cells that count as empty")] = [*MISSING],  # noqa: B006
     decimal: Annotated[DecimalMark | None, option("point or comma; settles 1,234")] = None,
     day_first: Annotated[bool | None, option("settles 01/02/2020")] = None,
+    sheet: Annotated[str | None, option("of a workbook; null is the first")] = None,
     encoding: Annotated[str, option("of a file with no byte-order mark")] = "utf-8",
     quotes: Annotated[bool | None, option('whether " encloses cells or is plain text')] = None,
     test_path: TestPath = None,
@@ -92,7 +98,8 @@ def table(
         outcome, labels = next(iter(labels), None), ()
         if outcome and classes:
             features["categories"], classes = categories | {outcome: classes}, None
-    stated = Roles(classes=classes, buckets=buckets, other=other, ignore=ignore, **features)
+    features |= {"buckets": buckets, "blanks": blanks}
+    stated = Roles(classes=classes, other=other, ignore=ignore, **features)
     from_file = Roles.read(roles) if roles else Roles()
     source = Source(
         labels=labels,
@@ -108,7 +115,14 @@ def table(
     files = [
         TableFile(Path(Path(x).name), source, needed, frame=frame)
         if frame is not None
-        else TableFile(locate(x, folder=None), source, needed, encoding, quotes)
+        else TableFile(
+            locate(x, folder=None),
+            source,
+            needed,
+            encoding,
+            quotes,
+            sheet=sheet if x == path else None,
+        )
         for x, frame in ((path, request.frame), (test_path, None))
         if x is not None
     ]

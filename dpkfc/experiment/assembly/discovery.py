@@ -52,9 +52,12 @@ def find_out(run: Run) -> Findings:
     return run.findings
 
 
-def rehearsed(run: Run) -> Inputs:
+def rehearsed(run: Run, shows: bool) -> Inputs:
     """Encode a run's data by the roles that it is likely to find. They may not be shared."""
-    return run.inputs.with_roles(_likely_roles(run))
+    likely, discovery = _likely_roles(run), run.inputs.source.discovery
+    if shows and discovery and discovery.columns and run.roles is None:
+        _show(Roles(**likely or {}), discovery.columns, "likely to be found")
+    return run.inputs.with_roles(likely)
 
 
 def with_count(run: Run) -> Run:
@@ -153,14 +156,19 @@ def _announce(run: Run) -> None:
         found = found.model_copy(update={"cost": [*source.cost, own]})
     write_text(folder.path / roles.FILE, found.as_yaml())
     if columns := source.discovery.columns:
-        print_table(("column", "discovered", ""), ([x, *_role(found, x)] for x in columns))
+        _show(found, columns, "discovered")
     use = "edit and reuse these roles" if config.release else "reuse them, without a guarantee"
     say(f"to {use}: dataset.roles={folder.path / roles.FILE}\n")
 
 
+def _show(found: Roles, columns: Sequence[str], heading: str) -> None:
+    print_table(("column", heading, ""), ([name, *_role(found, name)] for name in columns))
+
+
 def _role(found: Roles, name: str) -> tuple[str, str]:
     if name in found.ranges:
-        return "number", "{:g} to {:g}".format(*found.ranges[name])
+        blanks = "".join(f", and {x:g} for missing" for x in found.blanks.get(name, ()))
+        return "number", "{:g} to {:g}".format(*found.ranges[name]) + blanks
     if name in found.dates:
         return "date", " to ".join(found.dates[name])
     if name in found.categories:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from dpkfc import migrations
-from dpkfc.data.overlap import origin_of
+from dpkfc.data.overlap import files_of, origin_of
 from dpkfc.errors import UsageError
 from dpkfc.experiment.assembly import parent
 from dpkfc.experiment.assembly.accounts import concealed, ledger_of, subject_of
@@ -21,7 +21,7 @@ from dpkfc.experiment.config.identity import Fingerprints, run_id, settings, wit
 from dpkfc.experiment.config.schema import Config
 from dpkfc.experiment.runs.findings import Findings
 from dpkfc.experiment.runs.folder import FINISHED, RunFolder
-from dpkfc.files import read_versioned
+from dpkfc.files import expanded, read_versioned
 from dpkfc.options import affects_result, flatten, validate
 from dpkfc.privacy.plan import PrivacyPlan
 
@@ -102,7 +102,7 @@ def as_stored(config: Config, hashes: Callable[[Config], Fingerprints]) -> Confi
         return config
     for folder, result, stored in _asked_for_alike(config):
         with contextlib.suppress(UsageError):  # today's data may not suit its settings
-            if _reads_the_same(stored, result, hashes):
+            if _reads_the_same(stored, result, hashes) or _has_its_files(config, folder, result):
                 stored._stored_id = folder.path.name
                 return stored
     return config
@@ -211,13 +211,31 @@ def _reads_the_same(
     return recorded in [(private, public and public[:8]) for private, public in candidates]
 
 
+def _has_its_files(config: Config, folder: RunFolder, result: dict[str, Any]) -> bool:
+    """Whether a table is untouched since an earlier version's run, which read cells otherwise."""
+    is_earlier = not (Findings.load(folder).pays or migrations.predates_the_ledger(result))
+    if not (is_earlier and config.dataset.name == "csv"):
+        return False
+    made = validate(Config, folder.config())
+    reading = [
+        (x.split_seed, x.text.tokenizer, x.edit_path, files_of(x.dataset)) for x in (made, config)
+    ]
+    changes = (expanded(path).stat().st_ctime for path in files_of(config.dataset).values())
+    is_same_place = _has_read(folder, origin_of(config.dataset)[1])
+    return reading[0] == reading[1] and is_same_place and max(changes) < folder.started_at()
+
+
+def _has_read(folder: RunFolder, place: str) -> bool:
+    with contextlib.suppress(UsageError, KeyError):
+        uses = read_versioned(folder.path / parent.FILE, parent.VERSION)["readings"]
+        return any(place in x["marks"] for x in uses if x["run_id"] == folder.path.name)
+    return False
+
+
 def _is_on_same_people(run: Run, other: RunFolder) -> bool:
     accounts = ledger_of(run.config).accounts_of(subject_of(run.config, run.inputs.source))
     reservations = {entry.reservation for account in accounts for entry in account.entries}
-    with contextlib.suppress(UsageError, KeyError):
+    with contextlib.suppress(UsageError):
         if other.reservation() in reservations:
             return True
-        uses = read_versioned(other.path / parent.FILE, parent.VERSION)["readings"]
-        place = origin_of(run.config.dataset)[1]
-        return any(place in x["marks"] for x in uses if x["run_id"] == other.path.name)
-    return False
+    return _has_read(other, origin_of(run.config.dataset)[1])

@@ -147,6 +147,7 @@ def describe(config: Config, assembly: Assembly, folder: RunFolder, text: str) -
     plan = assembly.release.plan
     return _risk(plan if assembly.release.spending.has_guarantee else None) | {
         "chosen": _chosen(config, used, plan) if config.release else {},
+        "schema_sha256": Schema.load(folder.path).digest(),
         "class_names": data.class_names,
         "objective": data.objective,
         "unit": data.train.unit,

@@ -202,6 +202,14 @@ class RunFolder:
         with writing(path), path.open("a", encoding="utf-8") as file:
             file.write(f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S} {text}\n")
 
+    def started_at(self) -> float:
+        """Read the time of the first line of `run.log`, in seconds since 1970, or else 0."""
+        try:
+            stamp = (self.path / "run.log").read_text("utf-8")[:19]
+            return datetime.fromisoformat(stamp).replace(tzinfo=UTC).timestamp()
+        except (OSError, ValueError):
+            return 0
+
     def charged(self) -> Count | None:
         """Read what a release run has begun, or None if it has no journal."""
         try:
