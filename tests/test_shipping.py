@@ -113,7 +113,8 @@ def test_columns_are_matched_by_name_and_odd_cells_are_scored(trained, tmp_path)
         "id,age,ward,seen,weight",
     )
     rows = predict(shipped, new, "task.keep=[id]")
-    assert [*rows[0]] == ["id", "prediction", "probability_no", "probability_yes"]
+    assert [*rows[0]] == ["id", "prediction", "probability_no", "probability_yes", "unseen"]
+    assert [row["unseen"] for row in rows] == ["ward", ""]
     assert [row["id"] for row in rows] == ["'=cmd()", "'@b"]
     assert all(0 < float(row["probability_yes"]) < 1 for row in rows)
     with pytest.raises(dpkfc.UsageError, match="has no column age"):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from decimal import Decimal
 from functools import partial
 from typing import NamedTuple
 
@@ -54,11 +55,12 @@ def noisy_scores(
 
 def in_words(scores: Mapping[str, Mapping[str, float]]) -> dict[str, str]:
     """Write each of a result's noisy scores with its interval, under its name."""
-    digits = partial(np.format_float_positional, precision=3, unique=False, fractional=False)
-    return {
-        _NAMES[name]: "{} ({} to {})".format(*(digits(x).rstrip(".") for x in score.values()))
-        for name, score in scores.items()
-    }
+    words = {}
+    for name, score in scores.items():
+        places = 2 - Decimal(score["value"]).adjusted()  # for three digits of the value
+        numbers = (f"{round(x, places):.{max(places, 0)}f}" for x in score.values())
+        words[_NAMES[name]] = "{} ({} to {})".format(*numbers)
+    return words
 
 
 def histogram(objective: Objective, outputs: Tensor, targets: Tensor) -> Array:

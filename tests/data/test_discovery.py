@@ -275,7 +275,7 @@ def test_a_mistyped_column_is_not_left_in_the_model(table):
 
 @pytest.mark.parametrize(
     ("form", "hint"),
-    [("${}.5", "read as words"), ("{}%", "read as words"), ("19{:02}0101", "dates")],
+    [("{} st", "read as words"), ("19{:02}0101", "dates")],
 )
 def test_numbers_that_discovery_would_lose_are_pointed_out(tmp_path, form, hint):
     rows = [f"{form.format(n % 99)},{n % 2}" for n in range(200)]

@@ -11,7 +11,7 @@ from scipy.stats import norm
 from sklearn.metrics import roc_auc_score
 
 from dpkfc.engine.clipping import Clipping
-from dpkfc.evaluation.noisy import histogram, noisy_scores
+from dpkfc.evaluation.noisy import histogram, in_words, noisy_scores
 from dpkfc.privacy import risk
 from dpkfc.privacy.accounting import ORDERS, Releases, compose, renyi_divergence
 from dpkfc.privacy.counting import Count, count_release, noisy_counts
@@ -148,3 +148,12 @@ def test_noisy_scores_are_near_the_exact_ones():
         )
         assert np.square(change).sum() == len(change)  # the sensitivity that the noise is scaled by
     assert scored(Classification(2), pairs[:30], labels[:30, 0].long(), noise=1.5) == {}
+
+
+def test_a_score_and_its_interval_have_the_same_decimals():
+    auc, rmse = (
+        {"value": 0.76, "low": 0.6824, "high": 1.0},
+        {"value": 68812.0, "low": 9e3, "high": 7e4},
+    )
+    words = ["0.760 (0.682 to 1.000)", "68800 (9000 to 70000)"]
+    assert [*in_words({"auc": auc, "rmse": rmse}).values()] == words
