@@ -18,6 +18,7 @@ import dpkfc
 from dpkfc.data.source import Source
 from dpkfc.data.spelling import date_of
 from dpkfc.data.tables.cells import Cells
+from dpkfc.data.tables.columns import Range
 from tests.commands import config_of, data_of, result_of, run, train
 
 RUN = "dataset=csv dataset.label=y privacy.accountant=rdp wandb.mode=disabled steps=40"
@@ -68,6 +69,11 @@ def test_a_cell_is_read_alike_in_any_company(texts):
     for read in (lambda x: x.quantities, lambda x: x.dates()):
         alone = [read(cells_of(text))[0] for text in texts]
         np.testing.assert_array_equal(read(together)[together.codes], alone)
+
+
+def test_a_code_for_a_missing_cell_may_be_dressed_too():
+    values = Range(0, 9, blanks=(-999,)).values(cells_of("(999)", "-999 kg", "999-", "(9)"))
+    np.testing.assert_array_equal(values, [np.nan, np.nan, np.nan, -9])
 
 
 def patients(count=4000):

@@ -53,7 +53,7 @@ class Range:
         return np.select([self._is_blank(cells), *is_truth], [np.nan, 0, 1], values)
 
     def _is_blank(self, cells: Cells) -> Array:
-        return cells.missing | np.isin(cells.numbers, self.blanks)
+        return cells.missing | np.isin(cells.quantities, self.blanks)
 
     def scaled(self, values: Array) -> Array:
         """Map the range to [-1, 1], without clamping."""
