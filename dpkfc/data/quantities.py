@@ -13,14 +13,22 @@ _MONEY = r"\p{Sc}|usd|eur|gbp|chf"
 # Other letters after a number are more often part of a code, as in 3a or 10th.
 _UNITS = (
     r"%|°[cf]?|[kmμ]?g|mcg|lbs?|oz|[kcm]?m|in|ft|[mdμ]?l|mmhg|bpm|iu|m?s|secs?|mins?|h|hrs?|hours?"
-    r"|days?|weeks?|months?|y|yrs?|years?|[a-zμ]+/[a-zμ]+\d?"
+    r"|days?|weeks?|months?|y|yrs?|years?|(?:[a-zμ]+|[x\u00d7*] ?10[\^e*]?\d+)/[a-zμ]+\d?"
 )
+_SAME_UNITS = {"y": "year", "yr": "year", "h": "hour", "hr": "hour", "usd": "$", "eur": "€"}
 _DRESSED = regex.compile(
     rf"(?P<bound>[<>≤≥~]=?)? ?(?P<owed>\()?(?P<sign>[+-])?(?P<unit>{_MONEY})? ?"
     rf"(?P<number>-?\d[\d.,' ]*?)(?P<bound>\+)? ?(?P<unit>{_MONEY}|{_UNITS})?"
     r"(?(owed)\)|(?P<sign>-)?)"
 )
 _PRESSURE = regex.compile(r"(\d{2,3}) ?/ ?(\d{2,3})(?: ?mmhg)?")
+# Two parts, and how many of the second make one of the first.
+_COMPOUNDS = {
+    "week": (regex.compile(r"([1-4]\d) ?\+ ?([0-6])"), 7),
+    "hour": (regex.compile(r"(\d+) ?h(?:rs?)? ?(\d\d?) ?m(?:ins?)?"), 60),
+    "ft": (regex.compile(r"([1-7]) ?(?:'|ft) ?(\d\d?) ?(?:\"|''|in)?"), 12),
+}
+_GRADE = regex.compile(r"[1-5]-")  # a muscle's strength, as often as a small debt
 _TIME = regex.compile(r"\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m)?")
 _DURATION = regex.compile(r"-?\d+ days?,? \+?\d\d?:\d\d:\d\d(?:\.\d+)?")
 # What Arrow lets through to `quantity` and to `month`.
@@ -49,15 +57,21 @@ def quantity(cell: str, read: Callable[[str], float]) -> Quantity | None:
         is_grouped = unit in ("$", "£") and regex.fullmatch(r"[1-9]\d{0,2},\d{3}", digits)
         value = number(digits, "point") if is_grouped else read(digits)
         sign = -1 if found["owed"] or found["sign"] == "-" else 1
-        return Quantity(sign * value, unit.removesuffix("s") or unit, bool(found["bound"]))
+        is_flag = cell.rstrip().endswith(("H", "L")) and len(unit) == 1  # a lab's high or low
+        is_bound = bool(found["bound"] or _GRADE.fullmatch(text))
+        unit = "" if is_flag else unit.removesuffix("s") or unit
+        return Quantity(sign * value, _SAME_UNITS.get(unit, unit), is_bound)
+    for unit, (form, parts) in _COMPOUNDS.items():
+        if found := form.fullmatch(text):
+            return Quantity(int(found[1]) + int(found[2]) / parts, unit)
     if (found := _PRESSURE.fullmatch(text)) and int(found[1]) > int(found[2]):
-        return Quantity(float(found[1]), "mmhg")
+        return Quantity(float(found[1]))
     if _DURATION.fullmatch(text):
         import pandas as pd
 
         return Quantity(pd.Timedelta(text) / pd.Timedelta(days=1), "day")
     if _TIME.fullmatch(text) and (time := _parsed(text)):
-        return Quantity(time.hour + time.minute / 60 + time.second / 3600, "o'clock")
+        return Quantity(time.hour + time.minute / 60 + time.second / 3600)
     return None
 
 

@@ -40,7 +40,8 @@ def cells_of(*texts, **options):
         ],
         *[("72 kg", 72), ("5.4 mmol/L", 5.4), ("(5)", -5), ("($1.50)", -1.5), ("5-", -5)],
         *[("80+", 80), ("<3", 3), ("10+ years", 10), ("120/80", 120), ("13:45", 13.75)],
-        *[("1:30 PM", 13.5), ("3 days 12:00:00", 3.5)],
+        *[("1:30 PM", 13.5), ("3 days 12:00:00", 3.5), ("2h 30m", 2.5), ("38+4", 38 + 4 / 7)],
+        *[("5'6\"", 5.5), ("250 x10^9/L", 250), ("6.9 H", 6.9)],
         *[
             (x, math.nan)
             for x in ("3a", "10th", "1/2", "18-30", "(5", "25:61", "1 poor", "2020-01")
@@ -133,6 +134,8 @@ def test_values_that_only_look_like_codes_or_numbers_stay_what_they_are(tmp_path
         "change": draw.integers(-1, 2, 4000),
         "band": draw.choice(["<50", ">=50"], 4000),
         "stage": draw.choice(["1", "2", "3a", "3b"], 4000),
+        "strength": draw.choice(["3", "4-", "4+", "5-"], 4000),
+        "lab": [f"{n % 70 / 10} {'LH'[n % 70 > 34]}" for n in range(4000)],
     }
     roles = yaml.safe_load(
         (trained(patients().assign(**columns), tmp_path) / "roles.yaml").read_text()
@@ -141,6 +144,8 @@ def test_values_that_only_look_like_codes_or_numbers_stay_what_they_are(tmp_path
     assert roles["categories"]["change"] == ["-1", "0", "1"]
     assert roles["categories"]["band"] == ["<50", ">=50"]
     assert sorted(roles["categories"]["stage"]) == ["1", "2", "3a", "3b"]
+    assert sorted(roles["categories"]["strength"]) == ["3", "4+", "4-", "5-"]
+    assert "lab" in roles["ranges"]
 
 
 def test_several_units_are_refused(tmp_path, capsys):
@@ -187,13 +192,14 @@ ROW = {"age": 60, "sex": "F", "CD4+": 420, "smokes": "N", "seen": "01/05/2012"}
 def test_what_plainly_means_the_same_is_scored_alike_and_the_rest_is_marked(model, tmp_path):
     same = ROW | {"age": "60 years", "sex": "Female", "smokes": "No", "seen": 40913}
     rows = [ROW, same, ROW | {"sex": "X"}, ROW | {"age": 21_000, "CD4+": "cells"}]
+    rows += [ROW | {"age": "60 yrs"}, ROW | {"age": "60 months"}]
     pd.DataFrame(rows).to_csv(tmp_path / "new.csv", index=False)
     paths = [f"task.model={model}", f"task.input={tmp_path / 'new.csv'}"]
     run(tmp_path, "task=predict", paths, [f"task.output={tmp_path / 'scores.csv'}"])
     with (tmp_path / "scores.csv").open() as file:
         scores = [*csv.DictReader(file)]
     assert scores[0] == scores[1]
-    assert [row["unseen"] for row in scores] == ["", "", "sex", "age;cd4"]
+    assert [row["unseen"] for row in scores] == ["", "", "sex", "age;cd4", "", "age"]
 
 
 @pytest.mark.parametrize(
@@ -223,9 +229,12 @@ def test_an_edited_schema_is_noticed(model, tmp_path):
 @pytest.mark.parametrize("suffix", ["dta", "sav", "xpt", "xlsx"])
 def test_the_files_of_statistics_packages_and_a_chosen_sheet(tmp_path, suffix):
     frame, path = patients(50), tmp_path / f"t.{suffix}"
+    frame.loc[:1, "age"] = [0, 100]
     frame.to_csv(tmp_path / "t.csv", index=False)
     writer, coded = pytest.importorskip("pyreadstat"), frame.assign(sex=(frame.sex == "M") + 1)
-    labels = {"variable_value_labels": {"sex": {1: "F", 2: "M"}}}
+    labels = {
+        "variable_value_labels": {"sex": {1: "F", 2: "M"}, "age": {0: "newborn", 100: "oldest"}}
+    }
     if suffix == "xlsx":
         with pd.ExcelWriter(path) as book:
             frame.head(3).to_excel(book, sheet_name="Notes")

@@ -308,7 +308,7 @@ class TableDiscovery(Discovery):
             classes, counts = roles.classes or [], None
             if rows is not None:
                 column = _Column(self.chunks, self.label, np.asarray(rows.inputs)[:, 0], True)
-                counts = column.rows_by_class(classes)
+                counts = column.rows_by_class([*map(str, classes)])
             if reason := too_few_labels(classes, counts):
                 return reason
         for name in () if rows is None else roles.features:

@@ -49,7 +49,7 @@ class InputEncoding:
     problems: Problems
     is_strict: bool = True
     unseen: dict[int, list[str]] = field(default_factory=dict)
-    _units: dict[str, str] = field(default_factory=dict)
+    _units: dict[str, Counter[str]] = field(default_factory=dict)
     _unknown: dict[str, Counter[str]] = field(default_factory=dict)
     _inside: Counter[str] = field(default_factory=Counter)  # cells in their range or categories
     _filled: Counter[str] = field(default_factory=Counter)
@@ -82,8 +82,17 @@ class InputEncoding:
         doubts = {name: self._doubt(name, x) for name, x in table.columns.items()} if table else {}
         report_each({name: f"{source}: {doubt}" for name, doubt in doubts.items() if doubt})
         if self._units:
-            units = listing([f"{name} in {unit}" for name, unit in self._units.items()])
-            report(f"{source}: no unit is converted, so check that the model has learnt {units}.")
+            units = [f"{name} in {' and '.join(seen)}" for name, seen in self._units.items()]
+            report(
+                f"{source} has {listing(units, 50)}. No unit is converted, so they must be those "
+                "of the training file."
+            )
+        if self.unseen:
+            names = listing([*dict.fromkeys(x for row in self.unseen.values() for x in row)])
+            report(
+                f"{source}: in {len(self.unseen):,} of {self._rows:,} rows, the model has seen no "
+                f"such value of {names}. task=predict marks them in its column unseen."
+            )
 
     def _doubt(self, name: str, column: Column) -> str | None:
         filled, inside, is_range = self._filled[name], self._inside[name], isinstance(column, Range)
@@ -141,8 +150,11 @@ class InputEncoding:
         if isinstance(column, Range):
             is_odd = abs(column.scaled(column.values(cells))) > _FAR
             is_odd |= column.encode(cells)[0] == UNKNOWN
-            if unit := next((x.unit for x in cells.dressed.values() if x.unit), None):
-                self._units[name] = unit
+            if units := {place: x.unit for place, x in cells.dressed.items() if x.unit}:
+                seen = self._units.setdefault(name, Counter())
+                seen.update(units[x] for x in cells.codes.tolist() if x in units)
+                usual = seen.most_common(1)[0][0]
+                is_odd[[place for place, unit in units.items() if unit != usual]] = True
         elif isinstance(column, Categories):
             is_odd = ~np.isin(column.encode(cells)[0], [*range(len(column.listed)), column.slots])
         else:

@@ -27,6 +27,8 @@ def formats_of(cells: Cells) -> list[str]:
         f"0{x[:13]}" if is_it and NUMBER.fullmatch(f"0{x[:13]}") else ""
         for x, is_it in zip(shapes, is_number, strict=True)
     ]
+    for place, dressed in cells.dressed.items():
+        found[place] = f"{0:.{next((n for n in range(2) if dressed.value * 10**n % 1 == 0), 2)}f}"
     days = cells.dates()
     for place in np.flatnonzero(~np.isnan(days)).tolist():
         date, text = _date(days[place]), _unpadded(cells.text(place))

@@ -23,12 +23,18 @@ def frame_of(path: Path) -> Any:
         if suffix == ".sas7bdat":  # its labels are in a catalog of their own
             catalog = path.with_suffix(".sas7bcat")
             return reader.read_sas7bdat(path, catalog_file=catalog if catalog.exists() else None)[0]
-        read = reader.read_dta if suffix == ".dta" else reader.read_sav
-        return read(path, apply_value_formats=True, formats_as_category=False)[0]
+        frame, about = (reader.read_dta if suffix == ".dta" else reader.read_sav)(path)
     except (reader.ReadstatError, reader.PyreadstatError) as error:
         raise UsageError(
             f"{path} cannot be read as a file of {PACKAGES[suffix]}: {error}."
         ) from None
+    for name, labels in about.variable_value_labels.items():
+        # Labels such as 0 "no pain" and 10 "worst" only mark points of a scale.
+        points = {*labels} & {*range(11), 100}
+        marks = () if any(x + 1 in points for x in points) else points
+        words = {code: label for code, label in labels.items() if code not in marks}
+        frame[name] = frame[name].astype(object).map(lambda x, words=words: words.get(x, x))
+    return frame
 
 
 def batches_of(given: Any, source: Source, texts: Sequence[str] = ()) -> list[pa.RecordBatch]:

@@ -20,7 +20,6 @@ from dpkfc.errors import UsageError
 _LEAST_ROWS = 100
 _NUMBER_WITH_UNIT = re.compile(r"-?[\d.,]+ ?[a-zµ/]{1,6}", re.I)
 _PACKED_DATE = re.compile(r"(?:19|20)\d\d[01]\d[0-3]\d|\d\d?[a-z]{3}\d{4}", re.I)
-_SAME_UNITS = {"y": "year", "yr": "year", "h": "hour", "hr": "hour", "usd": "$", "eur": "€"}
 _BINS, _MOST_CLASSES = 32, 20
 _LEAKY_AUC, _LEAKY_R2 = 0.92, 0.95
 
@@ -53,9 +52,8 @@ def mixed_units(name: str, parts: Sequence[Cells]) -> str | None:
         counts = np.bincount(cells.codes)
         for place, found in cells.dressed.items():
             if found.unit:
-                unit = _SAME_UNITS.get(found.unit, found.unit)
-                rows[unit] += int(counts[place])
-                examples[unit] = cells.text(place)
+                rows[found.unit] += int(counts[place])
+                examples[found.unit] = cells.text(place)
     common = [unit for unit, count in rows.most_common(2) if count > rows.total() / 100]
     if len(common) < 2 or rows.total() < sum(len(x.codes) for x in parts) / 4:
         return None
