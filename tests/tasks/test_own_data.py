@@ -93,7 +93,7 @@ def test_all_rows_can_be_trained_on(tmp_path, table, capsys):
 
 @pytest.mark.slow
 def test_a_release_shows_no_hash_metric_or_name_where_it_should_not(tmp_path, table):
-    overrides = "wandb.mode=offline public_share=0.2 method=dp_kfac_public shots=100"
+    overrides = "wandb.mode=offline public_share=0.2 method=dp_kfac_public"
     overrides += " batch_size=128"
     folder, config = (
         train(tmp_path / "out", RUN, table, overrides),

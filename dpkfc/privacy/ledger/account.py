@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, SkipValidation
+from pydantic import BaseModel, ConfigDict, Field, InstanceOf, NonNegativeFloat, PositiveFloat
 
 from dpkfc.errors import UsageError
 from dpkfc.privacy import risk
@@ -101,7 +101,7 @@ class Total:
 class Account(BaseModel):
     """The entries of one data set, and the marks by which its files are known."""
 
-    model_config = ConfigDict(extra="ignore", arbitrary_types_allowed=True)
+    model_config = ConfigDict(extra="ignore")
 
     name: str
     delta: PositiveFloat
@@ -112,7 +112,7 @@ class Account(BaseModel):
     sketches: list[Sketch] = []
     unrelated: list[str] = []  # the accounts that it resembles, and that hold other people
     entries: list[Entry] = []
-    marks: SkipValidation[Marks] = Field(default_factory=Marks.of, exclude=True)
+    marks: InstanceOf[Marks] = Field(default_factory=Marks.of, exclude=True)
 
     def is_apart_from(self, other: "Account") -> bool:
         """Whether a user has said that the two hold other people."""
