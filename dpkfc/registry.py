@@ -125,6 +125,7 @@ models = Registry(
     "model",
     [
         "models.small",
+        "models.additive",
         "models.vit",
         "models.text",
         "models.backbones",

@@ -6,6 +6,8 @@ default_model: logreg
 default_method: dp_sgd
 default_method_for_texts: dp_kfac_pink
 defaults_for_models:
+  additive:
+    kfac: {repeat: true, refresh_epochs: null}
   logreg:
     kfac: {repeat: true, refresh_epochs: null}
   mlp:

@@ -1,19 +1,21 @@
 """The model card of an exported model. Its scores on held-out rows are noisy ones."""
 
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from dpkfc.data.schema import Schema
-from dpkfc.data.spelling import date_of, listing
+from dpkfc.data.spelling import listing
 from dpkfc.data.tables.columns import Categories, Range
 from dpkfc.data.tables.encoding import table_of
 from dpkfc.escape import markdown
 from dpkfc.evaluation.noisy import in_words
 from dpkfc.privacy.rounding import format_epsilon
 from dpkfc.privacy.statement import attack_section
+from dpkfc.shipping.effects import effects_section
 
 
-def model_card(schema: Schema, about: Mapping[str, Any]) -> str:
+def model_card(schema: Schema, weights: Path, about: Mapping[str, Any]) -> str:
     """Write `README.md`: what the model predicts, what it reads, and how to use it."""
     output = f"one of {listing(schema.class_names or range(schema.classes), 50)}"
     methods = "`predict` and `predict_proba`"
@@ -52,6 +54,7 @@ In Python, `dpkfc.load("THIS_FOLDER").sample()` gives a data frame. Synthetic ro
 patterns that the model has learnt, so do not take a test's p-value on them at face value.
 {risks}"""
     inputs = "\n".join(f"- {markdown(line)}" for line in _inputs(schema))
+    effects = effects_section(schema, weights) if about["model"]["name"] == "additive" else ""
     return f"""# A model of {markdown(about["data"])}
 
 This is a `{markdown(about["model"]["name"])}` model that predicts {markdown(output)}.
@@ -64,7 +67,7 @@ It was trained with dpkfc. {promise} [The privacy statement](privacy.md) says wh
 ## How well it predicts
 
 {_scores(about)}
-{risks}
+{effects}{risks}
 ## How to use it
 
 ```
@@ -109,10 +112,7 @@ def _inputs(schema: Schema) -> Iterator[str]:
     table = table_of(schema.encoder)
     for name, column in table.columns.items() if table else ():
         if isinstance(column, Range):
-            low, high = (
-                date_of(x) if column.kind == "dates" else f"{x:g}"
-                for x in (column.low, column.high)
-            )
+            low, high = column.ends
             yield f"The column {name}, from {low} to {high}. A value beyond counts as that end."
             if column.blanks:
                 yield f"In {name}, {listing([f'{x:g}' for x in column.blanks])} counts as missing."

@@ -91,7 +91,8 @@ class Parts:
                 manifest["schema_sha256"] = Schema.load(partial).digest()
                 write_json(partial / FILE, {"format_version": VERSION} | manifest, _KEY)
                 write_text(partial / STATEMENT, self.statement, _KEY)
-                write_text(partial / CARD, model_card(self.schema, manifest | dict(about)), _KEY)
+                card = model_card(self.schema, self.weights, manifest | dict(about))
+                write_text(partial / CARD, card, _KEY)
                 partial.replace(folder)
         finally:
             shutil.rmtree(partial, ignore_errors=True)

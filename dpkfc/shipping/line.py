@@ -27,6 +27,8 @@ def line_of(model: Model) -> Line | None:
     if not isinstance(table, Columns) or not is_linear(model.module):
         return None
     weights, bias = (x.detach().double().numpy() for x in model.module.parameters())
+    if weights.shape[1] != table.width:  # it has features of its own, such as curves
+        return None
     terms, places, scales, shifts = [], list[int](), [], []
     for (name, column), start in zip(table.columns.items(), table.starts, strict=False):
         terms += column.names(name)

@@ -162,16 +162,16 @@ def small_clip_rate(
 def _hastened(tolerated: float, plan: PrivacyPlan, optimizer: Optimizer) -> float:
     """Let a classifier from scratch bear more noise where its fit lags. The limits are measured."""
     is_adam = isinstance(_stepping(optimizer), Adam | AdamW)
-    haste = _MOST_HASTE if is_adam else math.sqrt(_mean_noise(plan) / _LAGGING_NOISE)
+    haste = _MOST_HASTE if is_adam else math.sqrt(mean_noise(plan) / _LAGGING_NOISE)
     return max(tolerated, min(tolerated * min(haste, _MOST_HASTE), _MOST_HASTENED))
 
 
 def trace_damping(model: nn.Module, plan: PrivacyPlan) -> float:
     """Find the damping that keeps DP-KFC from magnifying directions that the noise would drown."""
-    return rounded(_DAMPING["linear" if is_linear(model) else "deep"] * _mean_noise(plan))
+    return rounded(_DAMPING["linear" if is_linear(model) else "deep"] * mean_noise(plan))
 
 
-def _mean_noise(plan: PrivacyPlan) -> float:
+def mean_noise(plan: PrivacyPlan) -> float:
     """The noise in a coordinate of the whole run's mean gradient, over the clip norm: 1 / N mu."""
     walk = Walk.of(plan, lambda done: 1.0)
     return walk.step * walk.length / (plan.schedule.steps * plan.clipping.norm)

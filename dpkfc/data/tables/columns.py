@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from dpkfc.data.holdout import Keys, combined
-from dpkfc.data.spelling import bucket, listing, place_among, quote
+from dpkfc.data.spelling import bucket, date_of, listing, place_among, quote
 from dpkfc.data.storage import Array
 from dpkfc.data.tables.cells import Cells, hashes
 from dpkfc.data.tables.rows import Chunk
@@ -25,6 +25,7 @@ from dpkfc.precondition.probes import Probes, draw_rows
 
 UNKNOWN = -1  # the slot of a cell that its column's role cannot take
 _SERIALS, _SERIAL_OF_1970 = (7000, 80_000), 25_569  # a spreadsheet's days, from 1919 to 2119
+PARTS = 16  # between the quantiles of a range
 _TRUTHS = hashes(["false", "true"])
 
 
@@ -33,6 +34,7 @@ class Range:
     """A number or a date, clamped and scaled to [-1, 1].
 
     With `other`, any other cell is missing. So are the numbers in `blanks`, such as -999.
+    `quantiles` cut the range into parts with about as many rows each.
     """
 
     low: float
@@ -40,7 +42,19 @@ class Range:
     other: bool = False
     kind: Literal["range", "dates"] = "range"
     blanks: tuple[float, ...] = field(default=(), repr=False)
+    quantiles: tuple[float, ...] = field(default=(), repr=False)
     slots: ClassVar[int] = 1
+
+    @property
+    def ends(self) -> list[str]:
+        """The two ends, in words."""
+        return [date_of(x) if self.kind == "dates" else f"{x:g}" for x in (self.low, self.high)]
+
+    def knots(self) -> Array:
+        """Cut [-1, 1] into parts that hold about as many rows each, and have some width."""
+        known = np.sort([-1, *self.scaled(np.array(self.quantiles)).clip(-1, 1), 1])
+        even = np.linspace(-1, 1, PARTS + 1)
+        return 0.999 * np.interp(even, np.linspace(-1, 1, len(known)), known) + 0.001 * even
 
     def values(self, cells: Cells) -> Array:
         """Read each distinct text in the column's own units, or as NaN."""

@@ -19,6 +19,7 @@ from dpkfc.data.labels import too_few_labels
 from dpkfc.data.spelling import date_of, place_among, word
 from dpkfc.data.storage import Array
 from dpkfc.data.tables.cells import Cells, hashes
+from dpkfc.data.tables.columns import PARTS
 from dpkfc.data.tables.formats import DATES, NUMBER, formats_of, usual_format
 from dpkfc.data.tables.hints import mixed_units
 from dpkfc.data.tables.people import may_name_people
@@ -151,6 +152,7 @@ class _Finding:
     covered: float = 0.0  # the share of the rows in its categories
     is_varied: bool = False  # it clearly has many words
     blanks: list[float] = field(default_factory=list)
+    quantiles: list[float] = field(default_factory=list)
     _kind: int = _FRACTION
     _edges: Array | None = None  # of the second round's bins
     _keys: Keys | None = None  # of the words that are being counted
@@ -244,6 +246,7 @@ class _Finding:
                 lower = 2 * low - edges[first + 1] - half
                 low, high = max(lower, 0) if low >= 0 else lower, 2 * high - edges[last] + half
             self.role, self.value = "ranges", [float(low), float(high)]
+            self.quantiles = _quantiles(noisy, edges, low, high)
             if self._kind == _DATE:
                 self.role, self.value = "dates", [date_of(low // 1), date_of(high // 1 + 1)]
 
@@ -379,6 +382,7 @@ class TableDiscovery(Discovery):
             "dates": {},
             "categories": {},
             "blanks": {},
+            "quantiles": {},
             "other": [],
             "ignore": [],
         }
@@ -389,6 +393,8 @@ class TableDiscovery(Discovery):
             elif found.role != "ignore":
                 roles[found.role][name] = found.value
                 roles["other"] += [name] * (name != self.label)
+                if found.quantiles and name != self.label and self.formless is None:
+                    roles["quantiles"][name] = found.quantiles
                 if found.role == "ranges" and found.blanks:
                     roles["blanks"][name] = found.blanks
             elif name != self.label:
@@ -448,6 +454,16 @@ def _bulk(noisy: NoisyCounts, deviations: float) -> tuple[int, int]:
     first, from_end = ((x.cumsum() > least).argmax() for x in (counts, counts[::-1]))
     ends = int(first), int(len(counts) - 1 - from_end)
     return min(ends), max(ends)
+
+
+def _quantiles(noisy: NoisyCounts, edges: Array, low: float, high: float) -> list[float]:
+    """Cut a range by its noisy counts, in which a spike takes only a part of the scale."""
+    counts = noisy.counts.clip(0)
+    counts = counts.clip(max=1.5 * np.sort(counts)[-3:][0]) + noisy.deviation + 1e-9
+    ranks = np.append(0, counts.cumsum())
+    wanted = np.linspace(*np.interp([low, high], edges, ranks), PARTS + 1)[1:-1]
+    places = 2 - math.floor(math.log10((high - low) / PARTS))
+    return [round(float(x), places) for x in np.interp(wanted, ranks, edges)]
 
 
 def _codes(noisy: NoisyCounts) -> Array:

@@ -268,7 +268,8 @@ class TableReader:
         read.ids = {kind: column.keys() for kind, column in ids.items()}
         if is_pending:  # its number, and for the fingerprint its content under the stated roles
             stated = repr(self._roles.columns()) + repr(self._roles.classes)
-            contents = combined(read.keys(), hashes([stated + str(self._roles.blanks or "")]))
+            stated += f"{self._roles.blanks or ''}{self._roles.quantiles or ''}"
+            contents = combined(read.keys(), hashes([stated]))
             inputs = np.stack([np.arange(len(inputs)), contents.view(np.int64)], 1)
         return inputs, read
 

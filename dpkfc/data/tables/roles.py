@@ -43,6 +43,7 @@ class Roles(BaseModel):
 
     Attributes:
         blanks: numbers that stand for a missing cell in a column with a range.
+        quantiles: cut a range into parts with about as many rows each. Dates are days since 1970.
         other: columns in which a value that their role does not cover is no error.
         formats: how a synthetic table writes numbers and dates. `blank` is its empty cell.
         unprotected: they were found without secret noise, and nobody was charged for them.
@@ -57,6 +58,7 @@ class Roles(BaseModel):
     categories: dict[str, list[Word]] = {}
     buckets: dict[str, PositiveInt] = {}
     blanks: dict[str, list[float]] = {}
+    quantiles: dict[str, list[float]] = {}
     formats: dict[str, str] = {}
     blank: str | None = None
     other: list[Word] = []
@@ -119,6 +121,7 @@ class Roles(BaseModel):
             kept = {name: x for name, x in getattr(earlier, key).items() if name not in taken}
             changes[key] = kept | getattr(self, key)
         changes["blanks"] = earlier.blanks | self.blanks
+        changes["quantiles"] = earlier.quantiles | self.quantiles
         changes["formats"] = earlier.formats | self.formats
         changes["blank"] = earlier.blank if self.blank is None else self.blank
         changes["ignore"] = [x for x in earlier.ignore if x not in taken] + self.ignore
@@ -137,13 +140,16 @@ class Roles(BaseModel):
         found: dict[str, Column] = {name: Buckets(count) for name, count in self.buckets.items()}
         for name, ends in self.ranges.items():
             low, high = checked_ends(ends, f"ranges.{name}")
-            found[name] = Range(low, high, name in self.other, blanks=(*self.blanks.get(name, ()),))
+            more = ((*x.get(name, ()),) for x in (self.blanks, self.quantiles))
+            found[name] = Range(low, high, name in self.other, "range", *more)
         for name, dates in self.dates.items():
             try:
                 days = [day(date, None) for date in dates]
             except UsageError:
                 raise UsageError(f"dataset.dates.{name} needs dates such as 2020-12-31.") from None
-            found[name] = Range(*checked_ends(days, f"dates.{name}"), name in self.other, "dates")
+            quantiles = (*self.quantiles.get(name, ()),)
+            first, last = checked_ends(days, f"dates.{name}")
+            found[name] = Range(first, last, name in self.other, "dates", quantiles=quantiles)
         for name, stated in self.categories.items():
             if not stated or len({*map(word, stated)}) < len(stated):
                 raise UsageError(

@@ -30,6 +30,7 @@ from dpkfc.experiment.assembly.steps import build_lr_schedule
 from dpkfc.experiment.assembly.training import build_training, require_guarantee, seeded_streams
 from dpkfc.experiment.config.identity import settings
 from dpkfc.experiment.config.schema import Config
+from dpkfc.models.additive import Curves
 from dpkfc.models.classifier import with_frozen_backbone
 from dpkfc.models.features import Features
 from dpkfc.models.trainable import head_of, set_trainable
@@ -45,10 +46,12 @@ from dpkfc.releases.sgd.descent import Descent
 from dpkfc.releases.sgd.pretraining import pretrain
 from dpkfc.releases.single import FilledOnce, SingleRelease
 from dpkfc.training.augment import Augment
-from dpkfc.training.auto import is_linear
+from dpkfc.training.auto import is_linear, mean_noise
 from dpkfc.training.loop import Hook, LrSchedule
 from dpkfc.training.steps import PrivateTraining, Training
 from dpkfc.training.unaccounted import permitted
+
+_SITES_NOISE = 5e-4
 
 
 def build_model(config: Config, data: Data, device: torch.device, channels_last: bool) -> nn.Module:
@@ -59,7 +62,7 @@ def build_model(config: Config, data: Data, device: torch.device, channels_last:
             parent.load_weights(config, model)
         if config.trainable != "all":  # "all" leaves frozen what the builder froze
             set_trainable(model, config.trainable, lora_rank=config.lora_rank)
-    is_fresh = config.model.name == "logreg" or with_frozen_backbone(model)
+    is_fresh = config.model.name in ("logreg", "additive") or with_frozen_backbone(model)
     if is_fresh and is_linear(model) and not config.parent.path:
         for parameter in trainable_parameters(model).values():
             nn.init.zeros_(parameter)  # the loss is convex, and a random start is noise to undo
@@ -178,6 +181,10 @@ def assemble(
         config, kind = for_posterior(config, inputs.data, model), VariationalFit
     elif inputs.data.objective == "density":
         raise UsageError("dataset.objective=density needs model=mixture or model=aim")
+    if plan and not config.parent.path:
+        for curves in (x for x in model.modules() if isinstance(x, Curves)):
+            # Sites each have their own noise, and must agree on the features.
+            curves.follow_noise(_SITES_NOISE if config.has_sites else mean_noise(plan))
     features = _features(config, model, device)
     trained = model.get_submodule("head") if features else model
     config = with_numbers(config, inputs.data, trained, features, plan)
