@@ -1,6 +1,5 @@
 """What the second released commit has paid for is never paid for again, though defaults differ."""
 
-import json
 import pickle
 import shutil
 import sys
@@ -9,6 +8,7 @@ import pytest
 import yaml
 
 import dpkfc
+from dpkfc.data.schema import Schema
 from dpkfc.privacy.ledger.place import ledger_root
 from dpkfc.privacy.ledger.store import Ledger
 from tests import released, user_programs
@@ -152,8 +152,7 @@ def test_its_export_its_roles_and_its_config_open(old, written, tmp_path):
     (folder,) = folders(command[0])
     assert len(dpkfc.load(written / "shipped").predict(written / "visits.csv")) == 3000
     again = train(tmp_path / "again", *command[1:], f"dataset.roles={folder / 'roles.yaml'}")
-    schemas = [json.loads((x / "schema.json").read_text())["encoder"] for x in (folder, again)]
-    assert schemas[0] == schemas[1]
+    assert Schema.load(folder).encoder == Schema.load(again).encoder
     assert "whose weights or roles this one uses" in (again / "privacy.md").read_text()
     assert result_of(again)["ledger"]["runs"] == 2
     moved = shutil.copy(folder / "roles.yaml", tmp_path)
