@@ -18,7 +18,7 @@ def effects_section(schema: Schema, weights: Path) -> str:
     """Draw each number's curve and name the strongest pairs, for two classes or a regression."""
     table, model = schema.encoder, additive(schema.data())
     model.load_state_dict(safetensors.torch.load_file(weights))
-    curves, line = model[0], model.get_parameter("1.weight")
+    curves, line = model[0], model.get_parameter("1.weight").detach()
     assert isinstance(table, Columns)
     assert isinstance(curves, Curves)
     if schema.target_range:

@@ -238,7 +238,7 @@ class _Finding:
             self.covered = 1.0
         else:
             # A power of two spans decades of dates, so a tail of noise would cost them more.
-            first, last = _bulk(noisy, 3.5 if self._kind == _DATE else 2.5)
+            first, last = _bulk(noisy, 4.5 if self._kind == _DATE else 2.5)
             low, high = edges[first], edges[last + 1] - (self._kind == _WHOLE and last > first)
             if self._kind == _FRACTION and 2.5 * noisy.deviation > noisy.counts.sum() / 20:
                 # The noise hides whole tails, so each end moves out by a bin and half the range.
@@ -461,7 +461,8 @@ def _quantiles(noisy: NoisyCounts, edges: Array, low: float, high: float) -> lis
     counts = noisy.counts.clip(0)
     counts = counts.clip(max=1.5 * np.sort(counts)[-3:][0]) + noisy.deviation + 1e-9
     ranks = np.append(0, counts.cumsum())
-    wanted = np.linspace(*np.interp([low, high], edges, ranks), PARTS + 1)[1:-1]
+    first, last = np.interp([low, high], edges, ranks)
+    wanted = np.linspace(first, last, PARTS + 1)[1:-1]
     places = 2 - math.floor(math.log10((high - low) / PARTS))
     return [round(float(x), places) for x in np.interp(wanted, ranks, edges)]
 
