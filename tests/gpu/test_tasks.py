@@ -45,6 +45,7 @@ EXACT = {
     **{x: f"{IMAGES} model=logreg privacy={x}" for x in ("plrv", "tree", "bisr", "shuffle")},
     "individual": f"{IMAGES} model=logreg privacy=individual batch_size=1454",
     "discovery": f"dataset=csv dataset.label=ill {SHORT} dataset.path=HOME/visits.csv",
+    "curves": f"dataset=csv dataset.label=ill {SHORT} dataset.path=HOME/visits.csv model=additive",
     "users": USERS,
     "sampled rows of users": f"{USERS} dataset.rows_per_user=2 privacy.sampling=examples",
     "local steps": f"{USERS} method=dp_fedavg_kfac model=mlp",

@@ -56,7 +56,7 @@ def rehearsed(run: Run, shows: bool) -> Inputs:
     """Encode a run's data by the roles that it is likely to find. They may not be shared."""
     likely, discovery = _likely_roles(run), run.inputs.source.discovery
     if shows and discovery and discovery.columns and run.roles is None:
-        _show(Roles(**likely or {}), discovery.columns, "likely to be found")
+        _show(Roles(**likely or {}), discovery.columns, "likely to be found (not private)")
     return run.inputs.with_roles(likely)
 
 
