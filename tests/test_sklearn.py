@@ -74,6 +74,7 @@ def test_the_coefficients_give_the_predictions(classes):
     roles = {"ranges": {"age": [0, 100], "dose": [-2, 3]}, "categories": {"sex": [*"fm"]}}
     terms = np.hstack([x, pd.get_dummies(rows.sex)])
     model = (PrivateClassifier if classes else PrivateRegressor)(**WEAK, roles=roles)
+    model.options = model.options | {"model": "logreg"}
     model.fit(
         rows, np.array([*"cab"])[(rows.age // 30).astype(int) % classes] if classes else x[:, 0]
     )

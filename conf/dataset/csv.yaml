@@ -2,7 +2,8 @@
 # your own table or texts: CSV, TSV, Excel, Parquet or JSON Lines
 dataset:
   name: csv
-default_model: logreg
+default_model: additive
+default_model_for_texts: logreg
 default_method: dp_sgd
 default_method_for_texts: dp_kfac_pink
 defaults_for_models:

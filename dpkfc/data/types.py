@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -104,6 +104,18 @@ class Cost(BaseModel):
     run_id: str
     releases: list[Releases]
     user: str | None = None  # the column that names its unit, unless that is a row
+
+
+class Weighing(NamedTuple):
+    """How users weigh against each other.
+
+    Attributes:
+        rows: a user with n rows weighs min(n, rows) / rows. At 1, all weigh alike.
+        mean: the users' mean weight, from noisy counts.
+    """
+
+    rows: int = 1
+    mean: float = 1.0
 
 
 class Questions(Protocol):
@@ -231,6 +243,12 @@ class Split:
             torch.from_numpy(order[np.unique(self.users[order], return_index=True)[1]])
         )
 
+    def shares(self, least: int = 1) -> NDArray[Any]:
+        """Divide 1 among each unit's rows, of which none gets more than 1 / `least`."""
+        if self.owners is None:
+            return np.ones(len(self))
+        return 1 / self.owners.bincount().clamp(min=least)[self.owners].numpy()
+
     def content_keys(self) -> Keys:
         """Hash each row."""
         if self.keys is None:
@@ -299,6 +317,7 @@ class Data:
     source: Source = field(default_factory=Source)
     target_range: tuple[float, float] | None = None  # of a regression, scaled to [-1, 1]
     discovery: "Discovery | None" = None  # for a table with columns that have no role
+    weighing: Weighing | None = None  # if users are to weigh by their rows; discovery fills it in
     objective: str = ""  # by default it follows from the targets, as above
     questions: "Questions | None" = None  # where the model is to answer from documents
     public: "Data | None" = None  # dpkfc puts the public rows here, if a run reads any

@@ -24,11 +24,13 @@ AUTOMATIC_STABILITY = 0.01
 class Clipping:
     """Scales each example's gradient g so that its norm is at most C, which is `norm`.
 
-    Flat clipping gives g min(1, C / |g|), and automatic clipping g C / (|g| + 0.01).
+    Flat clipping gives g min(1, C / |g|), and automatic clipping g C / (|g| + 0.01). A user's g is
+    the sum over their rows, divided by their number or by `weighed_rows`, whichever is larger.
     """
 
     norm: float
     style: str = "flat"
+    weighed_rows: int = 1
 
     def __post_init__(self) -> None:
         require_number("clip", self.norm)

@@ -94,7 +94,7 @@ class Engine(ABC, Generic[_Setup]):
         With `sizes`, so many adjacent rows are one user's, whose mean gradient is clipped once.
         """
         device = device_of(self.model)
-        by_user = None if sizes is None else ByUser(sizes, device)
+        by_user = None if sizes is None else ByUser(sizes, device, clipping.weighed_rows)
         totals: dict[str, Tensor] = {}
         norms = [torch.zeros(0, device=device)]
         for inputs, targets in batches:

@@ -13,7 +13,7 @@ from dpkfc.engine.terms import Dense, Term
 
 
 class Part(NamedTuple):
-    """Holds the gradients of some units, each as the sum over `size` rows."""
+    """Holds the gradients of some units, each as `size` times the gradient."""
 
     units: int
     terms: dict[str, Term]
@@ -39,10 +39,10 @@ class ByUser:
     cross terms. Only a user who spans physical batches has a gradient stored, until their last row.
     """
 
-    def __init__(self, sizes: Tensor, device: torch.device) -> None:
+    def __init__(self, sizes: Tensor, device: torch.device, least: int = 1) -> None:
         lengths, users = sizes.unique_consecutive(return_counts=True)
         self._runs = deque(zip(lengths.tolist(), (lengths * users).tolist(), strict=True))
-        self._open, self._device = dict[str, Tensor](), device
+        self._open, self._device, self._least = dict[str, Tensor](), device, least
 
     def __call__(self, parts: Iterable[tuple[int, dict[str, Term]]]) -> Iterator[Part]:
         for count, terms in parts:
@@ -59,7 +59,7 @@ class ByUser:
                     if taken < size:
                         merged = self._completed(merged, (left - taken) % size == 0)
                 if taken >= size or (left - taken) % size == 0:
-                    yield Part(max(1, taken // size), merged, size)
+                    yield Part(max(1, taken // size), merged, max(size, self._least))
 
     def _completed(self, piece: dict[str, Term], is_last: bool) -> dict[str, Term]:
         for name, term in piece.items():

@@ -40,10 +40,18 @@ class Estimate(NamedTuple):
 
 
 def noisy_scores(
-    objective: Objective, outputs: Tensor, targets: Tensor, noisy: NoisySum, expected: float
+    objective: Objective,
+    outputs: Tensor,
+    targets: Tensor,
+    noisy: NoisySum,
+    expected: float,
+    weights: Array | float = 1.0,
 ) -> dict[str, Estimate]:
-    """Release the scores of one row of each unit. `expected` is a public guess at their number."""
-    counts = histogram(objective, outputs, targets)  # [tasks, 2, bins], with one count a task
+    """Release the scores of rows whose `weights` add up to at most 1 for each unit.
+
+    `expected` is a public guess at the sum of all weights.
+    """
+    counts = histogram(objective, outputs, targets, weights)  # [tasks, 2, bins]
     sensitivity = math.sqrt(len(counts))
     # Each bin brings its own noise, so few rows get wider ones.
     signal = expected / (noisy.noise.deviation * sensitivity)
@@ -63,7 +71,9 @@ def in_words(scores: Mapping[str, Mapping[str, float]]) -> dict[str, str]:
     return words
 
 
-def histogram(objective: Objective, outputs: Tensor, targets: Tensor) -> Array:
+def histogram(
+    objective: Objective, outputs: Tensor, targets: Tensor, weights: Array | float = 1.0
+) -> Array:
     """Count the rows by what happened, and by the odds that the model gave it.
 
     Of many classes, what happens is that the likeliest is right. A regression counts its errors.
@@ -80,7 +90,11 @@ def histogram(objective: Objective, outputs: Tensor, targets: Tensor) -> Array:
         values, happened = chance.logit(1e-9), likeliest == targets[:, None]
     bins = (edges.searchsorted(values.numpy()) - 1).clip(0, len(edges) - 2)
     counts = np.zeros((values.shape[1], 2, len(edges) - 1))
-    np.add.at(counts, (np.arange(len(counts)), happened.long().numpy(), bins), 1)
+    np.add.at(
+        counts,
+        (np.arange(len(counts)), happened.long().numpy(), bins),
+        np.reshape(weights, (-1, 1)),
+    )
     return counts
 
 

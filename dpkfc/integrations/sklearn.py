@@ -25,6 +25,7 @@ from dpkfc.data.tables.frames import batches_of
 from dpkfc.experiment.assembly.finding import find
 from dpkfc.experiment.assembly.reading import read
 from dpkfc.experiment.config.compose import Composer
+from dpkfc.models.effects import Effects, effects_of
 from dpkfc.options import flatten
 from dpkfc.shipping.line import Line, line_of
 from dpkfc.shipping.model import finished_result, load
@@ -58,10 +59,21 @@ class _PrivateEstimator(BaseEstimator):  # type: ignore[misc]
         """The number or the category that each entry of `coef_` belongs to."""
         return self._line().terms
 
+    @property
+    def effects_(self) -> Effects:
+        """Each column's curve, and the strongest pairs."""
+        check_is_fitted(self, "model_")
+        if not (effects := effects_of(self.model_.module, self.model_.schema)):
+            raise AttributeError("only model=additive has curves")
+        return effects
+
     def _line(self) -> Line:
         check_is_fitted(self, "model_")
         if not (line := line_of(self.model_)):
-            raise AttributeError("only a model that is linear in its columns has coefficients")
+            raise AttributeError(
+                "only a line has coefficients. Fit one with options={'model': 'logreg'}, or read "
+                "this model's curves from effects_."
+            )
         return line
 
     def _frame(self, rows: Any, reset: bool) -> pd.DataFrame:
@@ -110,7 +122,7 @@ class _PrivateEstimator(BaseEstimator):  # type: ignore[misc]
 
 
 class PrivateClassifier(ClassifierMixin, _PrivateEstimator):  # type: ignore[misc]
-    """A differentially private logistic regression on a raw data frame.
+    """A differentially private classifier, of curves and pairs, on a raw data frame.
 
     Each `fit` spends `epsilon` again, and is charged to the data's account in the ledger.
 
@@ -125,8 +137,10 @@ class PrivateClassifier(ClassifierMixin, _PrivateEstimator):  # type: ignore[mis
 
     Attributes:
         model_: the trained `dpkfc.Model`.
-        coef_, intercept_: the log odds, or each class's logit, in the units of the columns. They
-            hold for complete rows within their ranges, and `terms_` names the entries of `coef_`.
+        effects_: what each column, and each of the strongest pairs, adds to the log odds.
+        coef_, intercept_: under `options={"model": "logreg"}`, the log odds, or each class's logit,
+            in the units of the columns. They hold for complete rows within their ranges, and
+            `terms_` names the entries of `coef_`.
         statement_: the privacy statement.
         epsilon_: what this fit has spent.
         epsilon_total_: what all fits and runs on these people have spent so far.
@@ -203,7 +217,7 @@ class PrivateClassifier(ClassifierMixin, _PrivateEstimator):  # type: ignore[mis
 
 
 class PrivateRegressor(RegressorMixin, _PrivateEstimator):  # type: ignore[misc]
-    """A differentially private linear regression on a raw data frame.
+    """A differentially private regression, of curves and pairs, on a raw data frame.
 
     The arguments and attributes are those of `PrivateClassifier`, and each `fit` spends again.
 

@@ -14,7 +14,8 @@ from dpkfc.data.tables.columns import PARTS, Columns, Range
 from dpkfc.errors import UsageError
 from dpkfc.registry import models
 
-_WAVES, _PAIRED_WAVES = 24, 4
+_MOST_WAVES, _PAIRED_WAVES = 24, 4
+_ALL_WAVES = 600  # of a wide table, whose finer ones the noise would drown
 _MOST_PAIRED = 16  # numbers, past which their pairs cost more than they give
 _HALF_TRUST = 1500  # N mu, at which the waves get half their weight
 
@@ -37,10 +38,11 @@ class Curves(nn.Module):
         columns = zip(table.starts, table.columns.values(), strict=False)
         numbers = {start: x.knots() for start, x in columns if isinstance(x, Range)}
         paired = len(numbers) * (len(numbers) <= _MOST_PAIRED)
+        waves = min(_MOST_WAVES, max(_PAIRED_WAVES, _ALL_WAVES // max(len(numbers), 1)))
         fixed = {
             "places": torch.tensor([*numbers], dtype=torch.int64),
             "knots": torch.from_numpy(np.array([*numbers.values()], "f4").reshape(-1, PARTS + 1)),
-            "orders": torch.arange(1.0, _WAVES + 1),
+            "orders": torch.arange(1.0, waves + 1),
             "pairs": torch.triu_indices(paired, paired, 1),
         }
         for name, value in fixed.items():
@@ -48,30 +50,37 @@ class Curves(nn.Module):
         self.register_buffer("trust", torch.tensor(1.0))
         # All pairs together stay about as long as all curves.
         self.pair_weight = min(0.5, math.sqrt(2 / max(paired, 1)))
-        self.pair_features = self.pairs.shape[1] * _PAIRED_WAVES**2
-        self.width = table.width + len(numbers) * _WAVES + self.pair_features
+        self.widths = [table.width, len(numbers) * waves, self.pairs.shape[1] * _PAIRED_WAVES**2]
 
     def follow_noise(self, mean_noise: float) -> None:
         """Weigh the waves by what a run can learn, from its noise in the mean gradient."""
         self.trust.fill_(round(1 / (1 + _HALF_TRUST * mean_noise), 2))
 
     def forward(self, rows: Tensor) -> Tensor:
-        values, missing = rows[:, self.places, None], rows[:, self.places + 1, None]
-        ranks = ((values - self.knots[:, :-1]) / self.knots.diff()).clamp(0, 1).mean(2, True)
-        waves = (math.pi * self.orders * ranks).cos() * (self._heights * (1 - missing))
+        waves = self.waves(rows[:, self.places]) * (1 - rows[:, self.places + 1, None])
         first, second = (waves[:, side, :_PAIRED_WAVES] for side in self.pairs)
         products = (self.pair_weight * first)[..., None] * second[..., None, :]
         return torch.cat([rows, waves.flatten(1), products.flatten(1)], 1)
 
-    def pair_strengths(self, weights: Tensor) -> Tensor:
-        """Measure each pair's surface under one output's weights, as a root mean square."""
-        heights = self._heights[:_PAIRED_WAVES]
-        blocks = weights[self.width - self.pair_features :].view(-1, _PAIRED_WAVES, _PAIRED_WAVES)
-        return (blocks * heights.outer(heights)).norm(dim=(1, 2)) * self.pair_weight / 2
+    def waves(self, values: Tensor) -> Tensor:
+        """Turn scaled values [rows, numbers] into their waves [rows, numbers, orders]."""
+        parts = (values[..., None] - self.knots[:, :-1]) / self.knots.diff()
+        ranks = parts.clamp(0, 1).mean(2, keepdim=True)
+        return (math.pi * self.orders * ranks).cos() * (self.trust / self.orders**0.75)
 
-    @property
-    def _heights(self) -> Tensor:
-        return self.trust / self.orders**0.75
+    def curves(self, values: Tensor, weights: Tensor) -> Tensor:
+        """Evaluate each number's curve at `values`, as [numbers, outputs, rows]."""
+        line, waved, _ = weights.split(self.widths, 1)
+        waved = waved.view(len(weights), len(self.places), len(self.orders))
+        straight = torch.einsum("rn,on->nor", values, line[:, self.places])
+        return straight + torch.einsum("rnk,onk->nor", self.waves(values), waved)
+
+    def surfaces(self, values: Tensor, weights: Tensor) -> Tensor:
+        """Evaluate each pair's surface on the grid of `values`, as [pairs, outputs, rows, rows]."""
+        first, second = (self.waves(values)[:, side, :_PAIRED_WAVES] for side in self.pairs)
+        shape = len(weights), self.pairs.shape[1], _PAIRED_WAVES, _PAIRED_WAVES
+        blocks = weights.split(self.widths, 1)[2].reshape(shape)
+        return self.pair_weight * torch.einsum("rpk,opkl,spl->pors", first, blocks, second)
 
 
 @models.register("additive")
@@ -80,4 +89,4 @@ def additive(data: Data) -> nn.Sequential:
     if not isinstance(data.encoder, Columns):
         raise UsageError("model=additive needs a table without a text column. Choose model=logreg.")
     curves = Curves(data.encoder)
-    return nn.Sequential(curves, nn.Linear(curves.width, data.classes))
+    return nn.Sequential(curves, nn.Linear(sum(curves.widths), data.classes))

@@ -45,7 +45,7 @@ _MOST_CAPPED_ROWS = 64
 _LATER = (
     *(("event", None), ("failure", 0), ("discovery", ())),
     *(("group", 1), ("unit", "example"), ("users", None), ("selection", None)),
-    *(("pure", False), ("counted", None), ("scores_held_out", False)),
+    *(("pure", False), ("counted", None), ("scores_held_out", False), ("weighed_rows", 1)),
 )
 
 
@@ -278,9 +278,10 @@ class PrivacyPlan:
                 f"Gaussian noise of {factor.noise_multiplier:g}{read}"
             ] = (factor,)
         if self.discovery:
+            sizes = ", or the users' weights" * bool(self.users)
             noises = " and then ".join(f"{part.noise_multiplier:g}" for part in self.discovery)
             releases[
-                "The labels and the columns' roles that were not stated, from counts of "
+                f"The labels and the columns' roles that were not stated{sizes}, from counts of "
                 f"sensitivity 1 with Gaussian noise of {noises}, and thresholds that take "
                 f"{self.discovery[0].failure:.2g} of delta{read}"
             ] = self.discovery

@@ -12,7 +12,7 @@ from dpkfc.escape import markdown
 from dpkfc.evaluation.noisy import in_words
 from dpkfc.privacy.rounding import format_epsilon
 from dpkfc.privacy.statement import attack_section
-from dpkfc.shipping.effects import effects_section
+from dpkfc.shipping.sketches import effects_section
 
 
 def model_card(schema: Schema, weights: Path, about: Mapping[str, Any]) -> str:
@@ -90,10 +90,10 @@ def _scores(about: Mapping[str, Any]) -> str:
     if not scores:
         return "This run held out too few rows for scores that stand out of the noise."
     rows = "".join(f"\n| {name} | {x} |" for name, x in in_words(scores).items())
-    whose = "one row of each held-out user" if about["unit"] == "user" else "held-out rows"
     return (
-        f"These scores are from {whose}, with noise, and may be published with the model. Each 95% "
-        f"interval allows for that noise and for the choice of rows.\n\n| | |\n|---|---|{rows}"
+        f"These scores are from held-out rows, with noise, and may be published with the model. "
+        "Each 95% interval allows for that noise and for the choice of rows."
+        f"\n\n| | |\n|---|---|{rows}"
     )
 
 

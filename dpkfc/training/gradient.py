@@ -85,17 +85,20 @@ class PlainGradient(Gradient):
         autocast: torch.dtype | None = None,
         owners: Tensor | None = None,
         rows_per_user: int = 1,
+        weighed_rows: int = 1,
     ) -> None:
         super().__init__(model, schedule, seed)
         if owners is not None:
             self.roster = WholeUsers(owners, rows_per_user, self.streams)
-        self._loss_fn, self._autocast = loss_fn, autocast
+        self._loss_fn, self._autocast, self._weighed_rows = loss_fn, autocast, weighed_rows
 
     def _gradients(
         self, batches: Batches, views: Sequence[View], fetch: Fetch | None, sizes: Tensor | None
     ) -> dict[str, Tensor]:
         device, done = device_of(self.model), 0
-        shares = None if sizes is None else (1 / sizes).repeat_interleave(sizes).to(device)
+        shares = None
+        if sizes is not None:
+            shares = (1 / sizes.clamp(min=self._weighed_rows)).repeat_interleave(sizes).to(device)
         for batch in batches:
             inputs, targets = (to_device(part, device) for part in batch)
             rows = slice(done, done := done + count_examples(inputs))

@@ -28,15 +28,18 @@ class Untuned:
     Attributes:
         probes: makes the source of probes, if they are needed.
         objective: None if it is unknown, and then the model's outputs stand for it.
-        inputs: "table" for encoded columns, and "words" for a bag of words.
+        inputs: "table" for encoded columns, "curves" if the model adds waves to them, and "words"
+            for a bag of words.
         longest: measures an output's gradient on the longest rows that a table can hold.
+        weight: the units' mean weight. Below 1 the loss is flatter, and the signal weaker.
     """
 
     model: nn.Module
     probes: Callable[[], ProbeSource]
     objective: Objective | None = None
-    inputs: Literal["table", "words", "other"] = "other"
+    inputs: Literal["table", "curves", "words", "other"] = "other"
     longest: Callable[[], float] | None = None
+    weight: float = 1.0
 
     @property
     def is_convex(self) -> bool:
@@ -67,7 +70,10 @@ class Untuned:
         """Choose the rate. `plan` is None without noise, and `sites` multiplies its variance."""
 
         def choose() -> float:
-            aim = self._aim
+            residual, noise, curvature = self._aim
+            aim = auto.Aim(residual, noise * self.weight, curvature * self.weight)
+            if plan and self.inputs == "curves":  # waves point many ways, so none is as steep
+                aim = aim._replace(curvature=0.6 * aim.curvature)
             if loss == "stretched":  # it weighs an unsure row double
                 aim = aim._replace(curvature=2 * aim.curvature)
             if plan is None:
@@ -110,7 +116,7 @@ class Untuned:
         if isinstance(objective, NextToken) or not self.is_convex:
             return True
         has_many_classes = isinstance(objective, Classification) and objective.classes > 2
-        return has_many_classes and self.inputs != "table"
+        return has_many_classes and self.inputs not in ("table", "curves")
 
     @property
     def _aim(self) -> auto.Aim:
@@ -119,8 +125,10 @@ class Untuned:
             return auto.Aim(1.0, 0.2, 1.0)
         aim = auto.Aim(objective.residual, 0.4, objective.curvature)
         if self._is_number:
-            return aim._replace(output_noise=0.1)
-        if self.inputs == "words":
+            aim = aim._replace(output_noise=0.1)
+        if self.inputs == "curves":  # the finer waves are small, so their fit lags
+            return aim._replace(output_noise=aim.output_noise * (2.5 if self._is_number else 2))
+        if self.inputs == "words" and not self._is_number:
             # Most words are rare, so the fit lags far behind. And texts share little but the bias,
             # which is half of a row's squared length.
             return aim._replace(output_noise=auto.RANKING, curvature=aim.curvature / 2)

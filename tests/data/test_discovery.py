@@ -173,10 +173,8 @@ def test_a_column_that_gives_the_label_away_is_named(tmp_path):
 
 
 def test_regression_finds_its_range_and_its_coefficient(tmp_path, table, capsys):
-    folder = train(
-        tmp_path, VISITS, table, "dataset.label=weight dataset.objective=regression epochs=auto"
-    )
-    result = result_of(folder)
+    options = "dataset.label=weight dataset.objective=regression epochs=auto model=logreg"
+    result = result_of(folder := train(tmp_path, VISITS, table, options))
     assert 2.8 < result["test_rmse"] < 4
     assert result["test_constant_rmse"] == pytest.approx(math.hypot(35 / 12**0.5, 3), rel=0.1)
     largest = json.loads((folder / "details.json").read_text())["coefficients"][0]
@@ -252,7 +250,7 @@ def test_equal_keys_have_equal_features():
     cells = Cells(texts, Source(decimal="comma"))
     for listed in (("1", "2"), ("1", "1000"), ("false", "true")):
         slots = (column := Categories(listed, other=True)).encode(cells)[0]
-        for keys in (content_of(None, cells), content_of(column, cells)):
+        for keys in (content_of("x", None, cells), content_of("x", column, cells)):
             assert len({*zip(keys, slots, strict=True)}) == len({*keys})
     assert Categories(("1", "1000"), other=True).encode(cells)[0][:6].tolist() == [0, 0, 0, 0, 1, 1]
 
@@ -294,7 +292,7 @@ def test_whatever_bin_the_noise_lifts_the_roles_can_be_used(
 
     def lifted(histograms, *arguments):
         found = noisy_counts(histograms, *arguments)
-        if len(histograms[0]) > 3 * discovery._BINS:
+        if len(histograms[0]) > 4 * discovery._BINS:
             found[0].counts[place] += 10
         elif len(histograms) == 2:
             found[0].counts[-1] += later
@@ -302,7 +300,7 @@ def test_whatever_bin_the_noise_lifts_the_roles_can_be_used(
 
     monkeypatch.setattr(discovery, "noisy_counts", lifted)
     kinds = set()
-    for place in range(3 * discovery._BINS):  # noqa: B007 (`lifted` reads it)
+    for place in range(4 * discovery._BINS):  # noqa: B007 (`lifted` reads it)
         roles = Roles(**data.discovery.run(data.train, 40, [noisy_sum(0.0, 0)] * 2, 1e-7))
         assert ("name" in roles.columns()) != ("name" in roles.ignore)
         kinds |= {key for key in ("ranges", "dates", "ignore") if "name" in getattr(roles, key)}

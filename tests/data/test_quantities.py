@@ -259,3 +259,16 @@ def test_doubts_about_many_columns_are_summed_up(tmp_path):
     with pytest.warns(UserWarning, match="column") as caught:
         data_of(config_of(RUN, [f"dataset.path={tmp_path / 't.csv'}"]))
     assert (len(caught), "35 more columns" in str(caught[-1].message)) == (6, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "codes"),
+    [("ward", ["007", "7", "012", "12"]), ("dx", ["250.1", "250.10", "038.9", "38.9"])],
+)
+def test_codes_that_differ_in_their_zeros_stay_apart(tmp_path, name, codes):
+    frame = patients().assign(age=50)
+    frame[name] = np.where(frame.y == "Y", codes[0], codes[1])
+    frame.loc[::5, name] = np.where(frame.y[::5] == "Y", codes[2], codes[3])
+    folder = trained(frame, tmp_path)
+    assert {*yaml.safe_load((folder / "roles.yaml").read_text())["categories"][name]} == {*codes}
+    assert roc_auc_score(frame.y == "Y", dpkfc.load(folder).predict_proba(frame)[:, 1]) == 1

@@ -73,7 +73,7 @@ def test_one_full_local_step_at_rate_one_is_user_level_dp_sgd(tmp_path, methods)
     options = (
         "lr=0.5 clip=0.3 batch_size=10 epochs=2 kfac.repeat=true fedavg.lr=1 fedavg.batch_size=null"
     )
-    options += " kfac.refresh_epochs=1"
+    options += " kfac.refresh_epochs=1 dataset.weigh=users"
     table = write_table(tmp_path / "a.csv", stays(30))
     plain, local = (train(tmp_path / x, SEEDED, table, options, f"method={x}") for x in methods)
     torch.testing.assert_close(weights_of(local), weights_of(plain))

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import dpkfc
 from dpkfc.data.tables.columns import Categories, Columns, Range
 from dpkfc.models.additive import Curves
-from tests.commands import run, train
+from tests.commands import config_of, run, train
 
 RUN = "dataset=csv dataset.label=y dataset.objective=regression privacy.accountant=rdp"
 
@@ -64,9 +64,16 @@ def test_a_curve_and_a_pair_are_learnt_shipped_and_drawn(tmp_path):
     assert float(drawn[5]) == pytest.approx(2, abs=0.5)
     strongest = re.search(r"effect, are b with c \((.*?)\)", card)
     assert float(strongest[1]) == pytest.approx(1 / 3, abs=0.1)
+    run(tmp_path, "task=report")
+    assert len([*(folder.parent / "report").glob("figures/*effects*.png")]) == 1
 
 
 def test_other_data_is_refused(tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         run(tmp_path, "model=additive")
     assert "needs a table" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("more", "model"), [("", "additive"), ("dataset.text=note", "logreg")])
+def test_it_is_the_default_for_a_table_without_texts(more, model):
+    assert config_of(RUN, "dataset.path=t.csv", more).model.name == model

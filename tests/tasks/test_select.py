@@ -219,7 +219,7 @@ def test_what_cannot_be_accounted_is_refused_before_any_charge(
 def test_a_winner_of_the_version_that_lost_its_users_on_a_gpu_is_not_exported(
     tmp_path, trained, capsys, device
 ):
-    command = STAYS, write_table(tmp_path / "a.csv", stays()), "task=select steps=4"
+    command = STAYS, write_table(tmp_path / "a.csv", stays()), "task=select steps=4 model=logreg"
     folder = train(tmp_path, *command)
     (folder / "result.json").write_text(json.dumps(result_of(folder) | {"dpkfc_version": "0.1.0"}))
     (folder / "run.log").write_text(f"training: a run, 4 steps on {device}")

@@ -74,7 +74,7 @@ def test_the_rate_leaves_the_intended_noise_in_an_output(tmp_path):
         ROLES,
         table,
         "dataset.buckets.id=3000 dataset.ignore=[] epsilon=0.3 release=false "
-        "privacy.accountant=rdp",
+        "privacy.accountant=rdp model=logreg",
     )
     assembly, data = assemble(config, read(config), CPU), data_of(config)
     rows = data.fetcher(data.train, CPU)

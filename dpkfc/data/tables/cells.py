@@ -49,10 +49,14 @@ class Cells:
         """Return one distinct text as the file has it."""
         return self.texts[int(place)].as_py()
 
+    def match(self, pattern: str) -> Array:
+        """Mark the distinct texts that match a regular expression."""
+        return _matches(self.texts, pattern)
+
     @cached_property
     def words(self) -> list[str]:
         """Each text as a label or a category."""
-        return self._words(np.arange(len(self)))
+        return self.words_at(np.arange(len(self)))
 
     @cached_property
     def numbers(self) -> Array:
@@ -94,16 +98,21 @@ class Cells:
 
         A year of two digits is the one nearest to the day `near`, or else at most next year.
         """
-        days, is_short = self._dates
+        days, is_short = self._dates, self.has_short_year
         if near is None:
             near = (datetime.date.today() - EPOCH).days + 366 - _CENTURY / 2
         return np.where(is_short, days + _CENTURY * ((near - days) / _CENTURY).round(), days)
 
     @cached_property
-    def _dates(self) -> tuple[Array, Array]:
+    def has_short_year(self) -> Array:
+        """Whether each text is a date or a month whose year has two digits."""
         is_short = np.zeros(len(self), bool)
         is_short[self._others] = _matches(self.texts.take(self._others), SHORT_YEAR)
-        return self._read(self.days.copy(), MONTH_LIKE, month), is_short
+        return is_short
+
+    @cached_property
+    def _dates(self) -> Array:
+        return self._read(self.days.copy(), MONTH_LIKE, month)
 
     @cached_property
     def missing(self) -> Array:
@@ -112,7 +121,7 @@ class Cells:
         codes = Cells(pa.array(blanks), self._source).numbers  # such as -999
         found = self._is_plain & np.isin(self.numbers, codes)
         lookup = frozenset(blanks)
-        found[self._others] = [name in lookup for name in self._words(self._others)]
+        found[self._others] = [name in lookup for name in self.words_at(self._others)]
         return found
 
     @cached_property
@@ -127,7 +136,7 @@ class Cells:
         values = np.where(is_date, self.days, self.numbers) + 0.0  # which makes -0 into 0
         keys = combined(values.view(np.uint64), is_date.astype(np.uint64) + np.uint64(1))
         rest = np.flatnonzero(np.isnan(values))
-        keys[rest] = hashes(self._words(rest))
+        keys[rest] = hashes(self.words_at(rest))
         return np.where(self.missing, np.uint64(0), keys)
 
     def number(self, text: str) -> float:
@@ -152,7 +161,8 @@ class Cells:
     def _others(self) -> Array:
         return np.flatnonzero(~self._is_plain)
 
-    def _words(self, places: Array) -> list[str]:
+    def words_at(self, places: Array) -> list[str]:
+        """Read some distinct texts as labels or categories."""
         texts = self.texts.take(places)
         found = compute.ascii_lower(texts).to_pylist()
         for place in np.flatnonzero(~_matches(texts, _SIMPLE_WORD)).tolist():

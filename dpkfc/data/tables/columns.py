@@ -18,6 +18,7 @@ from dpkfc.data.holdout import Keys, combined
 from dpkfc.data.spelling import bucket, date_of, listing, place_among, quote
 from dpkfc.data.storage import Array
 from dpkfc.data.tables.cells import Cells, hashes
+from dpkfc.data.tables.codes import code_keys
 from dpkfc.data.tables.rows import Chunk
 from dpkfc.data.texts.words import BagOfWords
 from dpkfc.errors import UsageError
@@ -73,6 +74,10 @@ class Range:
         """Map the range to [-1, 1], without clamping."""
         return 2 * (values - self.low) / (self.high - self.low) - 1
 
+    def unscaled(self, scaled: Array) -> Array:
+        """Map [-1, 1] to the range."""
+        return self.low + (scaled + 1) * (self.high - self.low) / 2
+
     def encode(self, cells: Cells) -> tuple[Array, Array]:
         """Give each distinct text its slot and its value."""
         scaled = self.scaled(self.values(cells)).clip(-1, 1)
@@ -109,7 +114,8 @@ class Categories:
         """Give each distinct text its slot and its value."""
         known = {name: slot for slot, name in enumerate(self.listed)}
         slots = np.array([place_among(name, known) for name in cells.words], int)
-        by_value = {x: known[name] for name in known if (x := _plain_number(name)) is not None}
+        plainest_last = sorted(known, key=len, reverse=True)  # 7.00 is 7 rather than 007
+        by_value = {x: known[n] for n in plainest_last if (x := _plain_number(n)) is not None}
         if self.other:  # as discovery counts them, by value: with decimal commas, 1.000 is not 1
             for value, slot in by_value.items():
                 slots[(slots == slot) & (np.abs(cells.numbers - value) > 0)] = -1
@@ -155,10 +161,11 @@ Column = Range | Categories | Buckets
 OnUnknown = Callable[[str, Cells, Array], None]
 
 
-def content_of(column: Column | None, cells: Cells) -> Keys:
+def content_of(name: str, column: Column | None, cells: Cells) -> Keys:
     """Hash what decides each distinct text's features. None is a column yet to be discovered."""
     if column is None or isinstance(column, Range):
-        return cells.meanings
+        keys = cells.meanings if column else code_keys(name, cells)
+        return keys + (cells.has_short_year & ~np.isnan(cells.days))  # its century may be another
     slots = column.encode(cells)[0]
     keys = combined(hashes(cells.words), slots.astype(np.uint64))
     return np.where(slots == column.slots, np.uint64(0), keys)

@@ -6,7 +6,6 @@ alone, and all that is returned follows from the noisy counts.
 """
 
 import math
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,6 +18,7 @@ from dpkfc.data.labels import too_few_labels
 from dpkfc.data.spelling import date_of, place_among, word
 from dpkfc.data.storage import Array
 from dpkfc.data.tables.cells import Cells, hashes
+from dpkfc.data.tables.codes import code_keys, names_codes, names_measure, padded, spelled_out
 from dpkfc.data.tables.columns import PARTS
 from dpkfc.data.tables.formats import DATES, NUMBER, formats_of, usual_format
 from dpkfc.data.tables.hints import mixed_units
@@ -33,13 +33,12 @@ from dpkfc.privacy.plan import Demand
 _POWERS = 2.0 ** np.arange(-24, 64)
 _EDGES = np.concatenate([-_POWERS[::-1], [0], _POWERS])  # bin n is [edge n, edge n + 1)
 _BINS = len(_EDGES) - 1
-_WHOLE, _FRACTION, _DATE = range(3)  # each kind of value has its own bins
+_SIZES = np.maximum(-_EDGES[:-1], _EDGES[1:])
+_WHOLE, _FRACTION, _DATE, _PADDED = _KINDS = range(4)  # each kind of value has its own bins
 _HOLDS_DATES = (_EDGES[:-1] >= -(2**18)) & (_EDGES[1:] <= 2**18)  # the years 1252 to 2687
 _STANDS_OUT = 4.0  # deviations
 _MOST_CODES = 20
-_PADDED = re.compile(r"0[0-9]+")  # a code such as 02139, whose zeros are part of its spelling
-_CODE_NAME = re.compile(r"(?:^|_)(?:id|code|type|diag|icd\d*|zip|postcode)(?:_?\d+)?$")
-_MEASURE_NAME = re.compile(r"(?:^|_)(?:age|days|months|years?|time|count|n|num|score|since)(?:_|$)")
+_TENS = _EDGES.searchsorted(10.0 ** np.arange(1, 19), "right") - 1  # 09 and 10 share such a bin
 # Numbers that often stand for a missing cell. Each has a bin of its own in the first round.
 _LONG_BLANKS = [
     x for n in range(3, 9) for x in (10**n - 1, 10**n - 2, 10**n - 3, int("8" * n), int("7" * n))
@@ -68,14 +67,16 @@ class _Column:
 
     def keys_of(self, cells: Cells) -> Keys:
         """0 for a cell that is no candidate for a category."""
-        keys = hashes(cells.words) if self.by_word else cells.meanings
+        keys = hashes(cells.words) if self.by_word else code_keys(self.name, cells)
         if self.as_spelled:
             texts = np.array([x.strip() for x in cells.texts.to_pylist()], object)
-            is_padded = np.array([bool(_PADDED.fullmatch(x)) for x in texts], bool)
-            places = np.flatnonzero(np.isnan(cells.numbers) | is_padded)
-            (keys := keys.copy())[places] = hashes(texts[places].tolist())
+            places = np.flatnonzero(self._is_word(cells))
+            keys[places] = hashes(texts[places].tolist())
         is_date = ~np.isnan(cells.dates()) & (not self.by_word)
         return np.where(cells.missing | is_date, np.uint64(0), keys)
+
+    def _is_word(self, cells: Cells) -> Array:
+        return np.isnan(cells.numbers) | spelled_out(self.name, cells) | self.by_word
 
     def values(self, kind: int) -> Array:
         found = self.each(
@@ -111,16 +112,15 @@ class _Column:
         """
         names: dict[int, str] = {}
         for cells in (chunk[self.name] for chunk in self.chunks):
-            own = self.keys_of(cells)
+            own, is_word = self.keys_of(cells), self._is_word(cells)
             for place in np.flatnonzero(np.isin(own, keys)).tolist():
-                value = math.nan if self.by_word else float(cells.numbers[place]) + 0.0
                 text = cells.text(place).strip() if self.as_spelled else word(cells.text(place))
-                is_word = math.isnan(value) or (self.as_spelled and _PADDED.fullmatch(text))
-                names[int(own[place])] = text if is_word else word(value)
+                value = float(cells.numbers[place]) + 0.0
+                names[int(own[place])] = text if is_word[place] else word(value)
         if not self.as_spelled:
             return in_order(names.values())
         texts = [names[key] for key in keys.tolist()]
-        spellings = {word(x.lstrip("0") or 0 if _PADDED.fullmatch(x) else x): x for x in texts}
+        spellings = {word(x): x for x in texts}
         return [spellings[name] for name in in_order(spellings)]
 
 
@@ -162,25 +162,31 @@ class _Finding:
         return self._edges is not None
 
     def first_counts(self) -> Array:
-        column, fixed, blanks = self.column, np.zeros((3, _BINS)), np.zeros(len(_BLANKS))
+        column, fixed, blanks = self.column, np.zeros((len(_KINDS), _BINS)), np.zeros(len(_BLANKS))
         if not column.by_word:
-            numbers = column.values(_FRACTION)
-            if not self.is_target:
-                suspects = numbers[is_suspect := np.isin(numbers, _BLANKS)]
-                numbers, blanks = numbers[~is_suspect], (suspects == _BLANKS[:, None]).sum(1)
-            is_whole = numbers == numbers.round()
-            for kind, values in enumerate(
-                (numbers[is_whole], numbers[~is_whole], column.values(_DATE))
-            ):
-                fixed[kind] = _histogram(values, _EDGES)
+            numbers = column.each(lambda x: np.where(x.missing, np.nan, x.exact_quantities))
+            is_suspect = np.isin(numbers, _BLANKS) & (not self.is_target)
+            blanks = (numbers[is_suspect] == _BLANKS[:, None]).sum(1)
+            kinds = np.where(column.each(padded), _PADDED, _WHOLE)
+            kinds[numbers != numbers.round()] = _FRACTION
+            for kind in (_WHOLE, _FRACTION, _PADDED):
+                is_counted = (kinds == kind) & ~(is_suspect | np.isnan(numbers))
+                fixed[kind] = _histogram(numbers[is_counted], _EDGES)
+            fixed[_DATE] = _histogram(column.values(_DATE), _EDGES)
         return np.concatenate([*fixed, blanks, self._word_counts(with_numbers=column.by_word)])
 
     def read_first(self, noisy: NoisyCounts) -> None:
-        fixed, level = noisy.counts[: 3 * _BINS].reshape(3, _BINS), noisy.level(_STANDS_OUT)
-        blanks, words = np.split(noisy.counts[3 * _BINS :], [len(_BLANKS)])
+        ends, level = len(_KINDS) * _BINS + np.array([0, len(_BLANKS)]), noisy.level(_STANDS_OUT)
+        fixed, blanks, words = np.split(noisy.counts, ends)
+        fixed = fixed.reshape(-1, _BINS)
+        has_twins = np.delete(fixed[[_WHOLE, _PADDED]].min(0) > level, _TENS).any()  # 007 and 7
+        fixed[_WHOLE] += fixed[_PADDED] * (fixed[_PADDED] > level)
         self._read_blanks(blanks * (blanks > level), fixed, level)
         numbers = fixed[_WHOLE] + fixed[_FRACTION]
         clear = (fixed[:_DATE].max(0) > level) | (numbers > level * math.sqrt(2))
+        # Among so many empty bins one may stand out by chance. Far beyond the rest, it needs more.
+        if (sure := numbers > 1.5 * level * math.sqrt(2)).any():
+            clear &= 16 * max(_SIZES[sure].max(), 1) >= _SIZES
         dates = (fixed[_DATE] > level) & _HOLDS_DATES
         in_words = self._read_words(replace(noisy, counts=words))
         in_numbers, in_dates = numbers[clear].sum(), fixed[_DATE, dates].sum()
@@ -189,7 +195,7 @@ class _Finding:
         # A number may have a few common words, such as "unknown". Codes have many.
         name, kinds = self.column.name, len(self.value or ())
         are_codes = in_words > in_numbers / (9 if kinds > 3 else 1) and kinds > 1
-        are_codes |= bool(_CODE_NAME.search(name) and not _MEASURE_NAME.search(name))
+        are_codes |= names_codes(name) or (has_twins and not names_measure(name))
         bins = np.clip(in_numbers / (5 * noisy.deviation + 1e-9), 6, 64)  # that can each stand out
         if in_dates > max(in_numbers, in_words) and not self.is_target:
             self._kind, self._edges = _DATE, _refined(dates, 64)
@@ -451,8 +457,15 @@ def _bulk(noisy: NoisyCounts, deviations: float) -> tuple[int, int]:
     least = np.maximum(
         noisy.level(deviations) * np.sqrt(np.arange(1, len(counts) + 1)), counts.sum() / 200
     )
-    first, from_end = ((x.cumsum() > least).argmax() for x in (counts, counts[::-1]))
-    ends = int(first), int(len(counts) - 1 - from_end)
+    alone = max(noisy.level(deviations - 0.5), counts.sum() / 200)
+
+    def cut(bins: Array) -> int:
+        place = int((bins.cumsum() > least).argmax())
+        while place and bins[place - 1] > alone:  # the noise of many empty bins can hide these
+            place -= 1
+        return place
+
+    ends = cut(counts), len(counts) - 1 - cut(counts[::-1])
     return min(ends), max(ends)
 
 

@@ -277,7 +277,7 @@ class TableReader:
         """A row's key covers the columns that may be used, and not what discovery makes of them."""
         contents = np.zeros(len(chunk.rows), np.uint64)
         for name in (*self._stated, *self._unknown):
-            own = content_of(self._stated.get(name), cells := chunk[name])
+            own = content_of(name, self._stated.get(name), cells := chunk[name])
             # An empty cell adds nothing, as one row of JSON Lines can bring in a column.
             contents += np.where(own == 0, own, combined(own, hashes([name])))[cells.codes]
         for cells in map(chunk.__getitem__, self._source.texts):

@@ -13,7 +13,7 @@ from dpkfc.data.storage import locate
 from dpkfc.data.tables.reader import TableReader
 from dpkfc.data.tables.roles import Roles
 from dpkfc.data.tables.rows import TableFile
-from dpkfc.data.types import Data, DataRequest
+from dpkfc.data.types import Data, DataRequest, Weighing
 from dpkfc.errors import UsageError
 from dpkfc.options import flatten
 from dpkfc.registry import datasets, option
@@ -63,6 +63,9 @@ def table(
     roles: Annotated[Path | None, option("a file of roles, such as a run's roles.yaml")] = None,
     text: Annotated[str | None, option("a column of text")] = None,
     user: Annotated[str | None, option("the column that says whose a row is")] = None,
+    weigh: Annotated[
+        Literal["rows", "users"], option("with a user, what predictions are calibrated for")
+    ] = "rows",
     site: Annotated[str | None, option("the column that says where a row is kept")] = None,
     unit: Unit = None,
     columns: Annotated[
@@ -131,6 +134,8 @@ def table(
     objection = reader.objection(is_by_row=unit == "row")
     if from_file.unprotected:
         objection = _UNPAID.format(roles)
+    if user is not None and weigh == "rows" and objective != "density":
+        data = replace(data, weighing=Weighing())
     return replace(data, cost=from_file.cost, objection=objection or data.objection)
 
 

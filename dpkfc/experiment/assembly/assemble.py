@@ -23,7 +23,7 @@ from dpkfc.experiment.assembly.auto import with_numbers
 from dpkfc.experiment.assembly.devices import CPU
 from dpkfc.experiment.assembly.inference import check_inference, for_posterior
 from dpkfc.experiment.assembly.objective import autocast_of, evaluator_of, objective_of
-from dpkfc.experiment.assembly.plan import FAST_STEPS, build_plan
+from dpkfc.experiment.assembly.plan import FAST_STEPS, build_plan, weighing_of
 from dpkfc.experiment.assembly.public_phase import public_rows, run_public_phase
 from dpkfc.experiment.assembly.reading import Inputs
 from dpkfc.experiment.assembly.steps import build_lr_schedule
@@ -182,9 +182,10 @@ def assemble(
     elif inputs.data.objective == "density":
         raise UsageError("dataset.objective=density needs model=mixture or model=aim")
     if plan and not config.parent.path:
+        weight = weighing_of(config, inputs.data).mean
         for curves in (x for x in model.modules() if isinstance(x, Curves)):
             # Sites each have their own noise, and must agree on the features.
-            curves.follow_noise(_SITES_NOISE if config.has_sites else mean_noise(plan))
+            curves.follow_noise(_SITES_NOISE if config.has_sites else mean_noise(plan) / weight)
     features = _features(config, model, device)
     trained = model.get_submodule("head") if features else model
     config = with_numbers(config, inputs.data, trained, features, plan)

@@ -15,9 +15,11 @@ from dpkfc.engine.batches import trainable_parameters
 from dpkfc.errors import UsageError
 from dpkfc.experiment.assembly.methods import build_preconditioner, build_source
 from dpkfc.experiment.assembly.objective import objective_of
+from dpkfc.experiment.assembly.plan import weighing_of
 from dpkfc.experiment.assembly.sites import noise_factor
 from dpkfc.experiment.assembly.steps import build_clipping, build_lr_schedule
 from dpkfc.experiment.config.schema import Config
+from dpkfc.models.additive import Curves
 from dpkfc.models.features import Features
 from dpkfc.precondition.probes import PublicData
 from dpkfc.privacy.plan import PrivacyPlan
@@ -46,7 +48,8 @@ def with_numbers(
     if "auto" in (config.lr, config.clip):
         config = _chosen(config, data, untuned, plan)
     if "physical_batch_size" not in config._stated and auto.is_linear(model) and not features:
-        limit = max(config.physical_batch_size, _BATCH_VALUES // math.prod(data.shape))
+        widest = max(x.shape[-1] for x in trainable_parameters(model).values())
+        limit = max(config.physical_batch_size, _BATCH_VALUES // max(widest, math.prod(data.shape)))
         config = config.model_copy(update={"physical_batch_size": limit})
     return config.model_copy(update={"lr": float(config.lr) * config.lr_factor, "lr_factor": 1.0})
 
@@ -71,11 +74,13 @@ def _untuned(config: Config, data: Data, model: nn.Module, features: Features | 
     """Tell the rule what is public of the data."""
     name = "pink" if data.probes or math.prod(data.shape) > 1 else "white"
     probes = partial(build_source, config, name, data, features)
-    untuned = Untuned(model, probes, objective_of(data))
+    untuned = Untuned(model, probes, objective_of(data), weight=weighing_of(config, data).mean)
     if isinstance(data.encoder, BagOfWords):
         return replace(untuned, inputs="words")
     if isinstance(data.encoder, Columns):
-        return replace(untuned, inputs="table", longest=partial(_longest, config, data, model))
+        untuned = replace(untuned, inputs="table", longest=partial(_longest, config, data, model))
+        has_curves = any(isinstance(x, Curves) for x in model.modules())
+        return replace(untuned, inputs="curves") if has_curves else untuned
     return replace(untuned, inputs="table") if table_of(data.encoder) else untuned
 
 

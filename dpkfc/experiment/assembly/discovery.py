@@ -13,6 +13,7 @@ from dpkfc.data.spelling import listing
 from dpkfc.data.tables import roles
 from dpkfc.data.tables.roles import Roles
 from dpkfc.data.types import Cost
+from dpkfc.data.weighing import without_weighing
 from dpkfc.errors import UsageError
 from dpkfc.experiment.assembly.charging import reserve
 from dpkfc.experiment.assembly.finding import Run
@@ -56,7 +57,9 @@ def rehearsed(run: Run, shows: bool) -> Inputs:
     """Encode a run's data by the roles that it is likely to find. They may not be shared."""
     likely, discovery = _likely_roles(run), run.inputs.source.discovery
     if shows and discovery and discovery.columns and run.roles is None:
-        _show(Roles(**likely or {}), discovery.columns, "likely to be found (not private)")
+        _show(
+            Roles(**without_weighing(likely)), discovery.columns, "likely to be found (not private)"
+        )
     return run.inputs.with_roles(likely)
 
 
@@ -73,7 +76,7 @@ def with_count(run: Run) -> Run:
 def as_trained(run: Run) -> Data:
     """Encode a stored run's data as it was, by the roles that it discovered if there were any."""
     run = run.knowing(Findings.load(run.folder))
-    if run.inputs.discovery and run.roles is None:
+    if replace(run.inputs, weighs=False).discovery and run.roles is None:
         raise run.folder.lost(findings.FILE)
     return run.inputs.with_roles(run.roles).data
 
@@ -149,7 +152,7 @@ def _discovered(run: Run, noises: Sequence[GaussianNoise], failure: float) -> di
 def _announce(run: Run) -> None:
     config, folder, source = run.config, run.folder, run.inputs.source
     assert source.discovery
-    found = Roles(**run.roles or {}, unprotected=not config.release)
+    found = Roles(**without_weighing(run.roles), unprotected=not config.release)
     if config.release and run.plan:
         user = user_of(config, run.inputs)
         own = Cost(run_id=folder.path.name, releases=[*run.plan.prelude], user=user)

@@ -59,12 +59,13 @@ class Run:
     @property
     def findings(self) -> Findings:
         """Its count and its roles, as far as it knows them."""
-        return Findings(counts=self.inputs.counts, roles=self.roles, pays=self.inputs.pays)
+        inputs = self.inputs
+        return Findings(counts=inputs.counts, roles=self.roles, pays=inputs.pays or inputs.weighs)
 
     def knowing(self, findings: Findings) -> "Run":
         """Let it go by these findings."""
-        pays = self.inputs.pays and findings.pays
-        inputs = replace(self.inputs, counts=findings.counts, pays=pays)
+        pays, weighs = (x and findings.pays for x in (self.inputs.pays, self.inputs.weighs))
+        inputs = replace(self.inputs, counts=findings.counts, pays=pays, weighs=weighs)
         return replace(self, inputs=inputs, roles=findings.roles)
 
     @cached_property

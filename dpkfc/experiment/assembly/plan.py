@@ -5,6 +5,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+from dpkfc.data.types import Data, Weighing
 from dpkfc.errors import UsageError
 from dpkfc.evaluation.noisy import SCORED
 from dpkfc.experiment.assembly import parent
@@ -70,6 +71,13 @@ def user_level(config: Config, has_users: bool) -> UserLevel | None:
             "dataset.rows_per_user and privacy.sampling need users. Name them with dataset.user."
         )
     return None
+
+
+def weighing_of(config: Config, data: Data) -> Weighing:
+    """Say how users weigh. A step cannot tell more rows apart than it reads."""
+    rows, mean = data.weighing or Weighing()
+    most = min(rows, config.dataset.rows_per_user or rows)
+    return Weighing(most, min(1.0, mean * rows / most))
 
 
 def build_plan(

@@ -18,6 +18,7 @@ from dpkfc.data.spelling import listing
 from dpkfc.data.texts.tokens import Tokenized
 from dpkfc.data.texts.words import BagOfWords, DocumentCounts
 from dpkfc.data.types import Discovery, TextEncoder, digest
+from dpkfc.data.weighing import WeighingDiscovery
 from dpkfc.engine.batches import IGNORED, tensors_of
 from dpkfc.errors import UsageError
 from dpkfc.experiment.config.identity import Fingerprints
@@ -47,6 +48,7 @@ class Inputs:
         named_public: the set that `public` names, if the run reads it.
         words: the bag of words, if it was fitted on that set.
         pays: whether its size, its labels and any roles from another run are paid for.
+        weighs: whether it finds out how far its users can weigh by their rows.
         counts: the noisy number of its units, at each site, once that is drawn.
     """
 
@@ -56,6 +58,7 @@ class Inputs:
     named_public: Data | None = None
     words: BagOfWords | None = None
     pays: bool = False
+    weighs: bool = False
     counts: tuple[int, ...] | None = None
 
     @classmethod
@@ -81,16 +84,16 @@ class Inputs:
 
     @property
     def discovery(self) -> Discovery | None:
-        """What has to find the roles or the labels that are not stated, if any are not."""
+        """What has to find the roles, the labels or the users' weights, if any are open."""
         is_unpaid = self.pays and self.source.labels_unprotected
-        return self.source.discovery or (LabelDiscovery(self.source) if is_unpaid else None)
+        others = self.source.discovery or (LabelDiscovery(self.source) if is_unpaid else None)
+        return WeighingDiscovery(self.source, others) if self.weighs else others
 
     def with_roles(self, found: dict[str, Any] | None) -> "Inputs":
         """Encode the data by the roles that discovery has found, if it had to find any."""
         if not (discovery := self.discovery):
             return self
-        assert found is not None
-        source = replace(discovery.resolve(found), cost=self.source.cost)
+        source = replace(discovery.resolve(found or {}), cost=self.source.cost)
         encoded = Inputs.of(source, self.cuts, self.named_public, self.words)
         return replace(self, source=source, data=encoded.data)
 
@@ -128,7 +131,7 @@ def read(
     words = text if config.text.reads_public and isinstance(text, BagOfWords) else None
     cut = _cut if frame is None else Inputs.of  # no cache outlives a caller's frame
     inputs = cut(source, cuts, named_public(config, public), words)
-    inputs = replace(inputs, pays=config.is_sensitive)
+    inputs = replace(inputs, pays=config.is_sensitive, weighs=_weighs(config, source))
     if config.edit_path:
         return replace(inputs, data=edited(inputs.data, Path(config.edit_path)))
     return inputs
@@ -181,6 +184,14 @@ def public_part(config: Config) -> Component:
         f"{reader} needs public data, and public={config.public or 'null'} {problem}. Set public "
         f"to another of {', '.join(names)}, or name other files with public_options.path."
     )
+
+
+def _weighs(config: Config, source: Data) -> bool:
+    """Only a plain descent on users' mean gradients can. A model of tokens clips them all."""
+    is_other = config.has_sites or config.method.fedavg or config.model.name == "posterior"
+    is_plain = config.privacy.sampling == "users" and not (is_other or config.text.tokenizer)
+    is_audited = config.edit_path or config.task.name == "audit"  # canaries take no part in that
+    return is_plain and source.weighing is not None and not is_audited
 
 
 def _held_out(data: Data, key: str, purpose: str, cuts: Cuts) -> tuple[Data, Split]:

@@ -15,7 +15,7 @@ from dpkfc.experiment.assembly import parent
 from dpkfc.experiment.assembly.inference import elbo_ascent
 from dpkfc.experiment.assembly.methods import build_preconditioner
 from dpkfc.experiment.assembly.objective import autocast_of, build_loss
-from dpkfc.experiment.assembly.plan import build_plan, size_of_run, user_level
+from dpkfc.experiment.assembly.plan import build_plan, size_of_run, user_level, weighing_of
 from dpkfc.experiment.assembly.reading import Inputs
 from dpkfc.experiment.assembly.sites import refuse_across_sites, rows_of_sites, site_streams
 from dpkfc.experiment.assembly.steps import build_clipping
@@ -54,6 +54,7 @@ def build_training(
     preconditioner, limit = build_preconditioner(config, data, features), config.physical_batch_size
     seed = streams or seeded_streams(config)
     loss_fn, autocast = loss_fn or build_loss(config, data, model), autocast_of(config)
+    weighed_rows = weighing_of(config, data).rows
     if config.has_sites:
         refuse_across_sites(config, inputs, preconditioner)
     if not config.method.private:
@@ -61,10 +62,12 @@ def build_training(
             raise UsageError("for local steps without noise, use method=dp_fedavg epsilon=inf")
         schedule = Schedule.for_epochs(*size_of_run(config, rows.units))
         level = user_level(config, rows.users is not None) or UserLevel(1, "users")
-        plain = PlainGradient(model, loss_fn, schedule, seed, autocast, rows.owners, level.rows)
+        users = rows.owners, level.rows, weighed_rows
+        plain = PlainGradient(model, loss_fn, schedule, seed, autocast, *users)
         optimizer = _optimizer(config, model, schedule, None)
         return Training(plain, optimizer, limit, _augment(config), config.averaging)
-    plan = replace(plan or build_plan(config, inputs), clipping=build_clipping(config))
+    clipping = replace(build_clipping(config), weighed_rows=weighed_rows)
+    plan = replace(plan or build_plan(config, inputs), clipping=clipping)
     optimizer = _optimizer(config, model, plan.schedule, plan)
     example = (features.view(data) if features else data).example(device_of(model))
     engine = checked_engine(config.engine, model, optimizer, loss_fn, example, autocast)

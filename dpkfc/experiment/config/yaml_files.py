@@ -70,6 +70,13 @@ class _Composition(NamedTuple):
     tree: DictConfig
     files: dict[str, ConfigFile]  # by group
 
+    def default(self, group: str, has_texts: bool) -> Any:
+        """Name a group's default. A data set may have another for texts, which a task overrules."""
+        key, own = f"default_{group}", self.files["dataset"].values
+        if has_texts and self.tree[key] == own.get(key, self.tree[key]):
+            return self.tree.get(f"{key}_for_texts", self.tree[key])
+        return self.tree[key]
+
 
 # Hydra is slow, so its results are kept for each set of folders that cannot change. Users' may.
 COMPOSITIONS: dict[tuple[Path, ...], dict[Choices, _Composition]] = {(): {}}
@@ -127,12 +134,11 @@ class ConfigFiles:
         stated = {**(self.primary.choices if self.primary else {}), **point}
         choices = tuple((key, stated[key]) for key in GROUPS if key in stated)
         chosen, later = self._compose(choices).tree.hydra.runtime.choices, dict[str, Any]()
-        for groups in (DEFAULTED[:1], DEFAULTED[1:]):  # Hydra lets no group choose a later one
-            composed = self._compose((*choices, *later.items())).tree
-            later |= {x: composed[f"default_{x}"] for x in groups if chosen[x] is None}
         own = (flatten(self.primary.values) if self.primary else {}) | {**point}
-        if "method" in later and own.get("dataset.text", composed.dataset.get("text")):
-            later["method"] = composed.get("default_method_for_texts", later["method"])
+        for groups in (DEFAULTED[:1], DEFAULTED[1:]):  # Hydra lets no group choose a later one
+            composed = self._compose((*choices, *later.items()))
+            has_texts = bool(own.get("dataset.text", composed.tree.dataset.get("text")))
+            later |= {x: composed.default(x, has_texts) for x in groups if chosen[x] is None}
         launcher = stated.get("hydra/launcher", chosen["hydra/launcher"])
         if launcher != "basic" and "launcher" not in stated:
             later |= translated("hydra/launcher", launcher)

@@ -26,8 +26,10 @@ from dpkfc.experiment.report.cells import (
 )
 from dpkfc.experiment.report.comparison import Comparison
 from dpkfc.experiment.report.differences import Pairing
+from dpkfc.experiment.report.effects import MOST_COLUMNS, effects_figure
 from dpkfc.experiment.report.settings import PROBLEM, Settings, frozen, only, without
 from dpkfc.experiment.report.style import STYLE, render
+from dpkfc.models.effects import Effects
 from dpkfc.privacy.rounding import format_epsilon
 
 MOST_LINES = 10
@@ -81,6 +83,8 @@ def _pictures(panel: Panel, comparison: Comparison) -> Iterator[Picture]:
             yield Picture(f"{metric.partition('_')[0]}-{kind}", caption + omitted, *files)
     if picture := _reliability_picture(panel.heading, shown.cells):
         yield picture
+    if picture := _effects_picture(panel.heading, shown.cells):
+        yield picture
     if (family := _shots_family(panel, comparison.panels))[1:] and panel is family[-1]:
         yield _shots_picture(family)
 
@@ -106,6 +110,20 @@ def _reliability_picture(title: str, cells: list[Cell]) -> Picture | None:
         "classes it is of the rarer one, and with more of the likeliest."
     )
     return Picture("test-reliability", caption, *_finish(figure, title))
+
+
+def _effects_picture(title: str, cells: list[Cell]) -> Picture | None:
+    """The additive model with the largest budget has the least noise."""
+    runs = (x.runs[min(x.runs)] for x in sorted(cells, key=lambda cell: -cell.epsilon))
+    if not (run := next((x for x in runs if x.details.get("effects")), None)):
+        return None
+    if not (effects := Effects(**run.details["effects"])).columns:
+        return None
+    caption = (
+        f"What {run.run_id} has learnt: how each column moves {effects.unit}, strongest first and "
+        f"at most {MOST_COLUMNS}, and what its strongest pairs add. Small wiggles are noise."
+    )
+    return Picture("effects", caption, *_finish(effects_figure(effects), title))
 
 
 def _shots_family(panel: Panel, all_panels: Sequence[Panel]) -> list[Panel]:

@@ -70,7 +70,7 @@ class Run:
     written_at: float = 0.0
     curve: dict[int, Evaluation] = field(default_factory=dict)  # by step
     curve_problem: str = ""
-    details: dict[str, Any] = field(default_factory=dict)  # its reliability and coefficients
+    details: dict[str, Any] = field(default_factory=dict)  # reliability, coefficients, effects
     command: str = ""
 
     @property

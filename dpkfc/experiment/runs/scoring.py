@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from dpkfc.data import Data, Split
 from dpkfc.data.schema import Schema
+from dpkfc.data.types import Weighing
 from dpkfc.engine.batches import Fetch, device_of
 from dpkfc.engine.ranks import Ranks
 from dpkfc.evaluation.answers import answer_scores, answers_of
@@ -19,6 +20,7 @@ from dpkfc.evaluation.noisy import noisy_scores
 from dpkfc.experiment.runs.options import SessionOptions
 from dpkfc.experiment.runs.recorder import Recorder
 from dpkfc.models.coefficients import coefficients
+from dpkfc.models.effects import effects_of
 from dpkfc.privacy.streams import Streams
 from dpkfc.privacy.users import WholeUsers
 from dpkfc.releases.base import Release
@@ -85,21 +87,28 @@ class Scorer:
     def _share_scores(self, release: Release, recorder: Recorder | None) -> None:
         """Release the noisy scores of the held-out units, once for all copies of a run."""
         assert release.plan
-        guarantee, split = release.plan.whole, self.data.test.one_row_each()
+        guarantee, split = release.plan.whole, self.data.test
         assert guarantee.held_out
         fetch = self._fetcher(release.model, split)
         outputs, targets = self.evaluator.outputs(release.model, fetch, torch.arange(len(split)))
         if recorder and recorder.may_release_scores():
-            noisy = guarantee.noisy_sum(guarantee.held_out, len(split), Streams.create(None))
-            objective, expected = self.evaluator.objective, release.plan.schedule.dataset_size / 4
-            recorder.add_scores(noisy_scores(objective, outputs, targets, noisy, expected))
+            noisy = guarantee.noisy_sum(guarantee.held_out, split.units, Streams.create(None))
+            least, mean = self.data.weighing or Weighing()
+            expected, weights = mean * release.plan.schedule.dataset_size / 4, split.shares(least)
+            objective = self.evaluator.objective
+            recorder.add_scores(noisy_scores(objective, outputs, targets, noisy, expected, weights))
 
     def _save_details(self, model: nn.Module, kept: list[Tensor], recorder: Recorder) -> None:
         objective = self.evaluator.objective
         if (objective.is_detailed or objective.target_range) and kept[0].isfinite().all():
-            named = coefficients(model, Schema.of(self.data))
+            schema = Schema.of(self.data)
+            effects = effects_of(model, schema)
             recorder.save_details(
-                {"reliability": objective.reliability(*kept), "coefficients": named}
+                {
+                    "reliability": objective.reliability(*kept),
+                    "coefficients": coefficients(model, schema),
+                    "effects": effects and effects.model_dump(),
+                }
             )
 
     def _writing_scores(self, model: nn.Module, recorder: Recorder | None) -> dict[str, float]:
