@@ -185,8 +185,9 @@ class _Finding:
         numbers = fixed[_WHOLE] + fixed[_FRACTION]
         clear = (fixed[:_DATE].max(0) > level) | (numbers > level * math.sqrt(2))
         # Among so many empty bins one may stand out by chance. Far beyond the rest, it needs more.
-        if (sure := numbers > 1.5 * level * math.sqrt(2)).any():
-            clear &= 16 * max(_SIZES[sure].max(), 1) >= _SIZES
+        is_sure = (numbers > 1.5 * level * math.sqrt(2)) & (_SIZES > 1)  # zero sets no scale
+        if is_sure.any():
+            clear &= np.less_equal(_SIZES, 64 * _SIZES[is_sure].max())
         dates = (fixed[_DATE] > level) & _HOLDS_DATES
         in_words = self._read_words(replace(noisy, counts=words))
         in_numbers, in_dates = numbers[clear].sum(), fixed[_DATE, dates].sum()
