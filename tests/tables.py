@@ -4,6 +4,9 @@ import datetime
 import math
 import random
 
+import numpy as np
+import pandas as pd
+
 ROLES = (
     "dataset=csv dataset.label=ill dataset.ranges.age=[0,100] dataset.ranges.dose=[0,1] "
     "dataset.categories.ward=[east,west] dataset.ignore=[id]"
@@ -61,3 +64,35 @@ def stays(count=200, seed=0):
     owners = [f"p{seed}x{number}" for number in range(count) for _ in range(draw.randint(1, 5))]
     draw.shuffle(owners)
     return [f"{owner},{next(rows).partition(',')[2]}" for owner in owners]
+
+
+DIAGNOSES = ["038.9", "250.10", "250.00", "428.0", "486", "410.71", "V45.81", "584.9"]
+
+
+def hospital(count=6000, seed=0):
+    """Stays as a hospital exports them, as a data frame of texts."""
+    draw = np.random.default_rng(seed)
+    sex, age = draw.choice([*"FM"], count), draw.normal(58, 19, count).clip(18, 99).astype(int)
+    stay = (1 + draw.geometric(0.2, count) - 1).clip(max=14)
+    admitted = pd.Timestamp("2021-01-01") + pd.to_timedelta(draw.integers(1095, size=count), "D")
+    discharged = admitted + pd.to_timedelta(stay, "D")
+    has_died = draw.random(count) < age / 400
+    died = discharged + pd.to_timedelta(draw.integers(60, size=count) * (stay % 2), "D")
+    is_pregnant = (sex == "F") & (age < 45) & (draw.random(count) < 0.5)
+    columns = {
+        "MRN": 400_000 + draw.choice(500_000, count, replace=False),
+        "Sex": sex,
+        "Age": age,
+        "Pregnant": np.where(is_pregnant, "Yes", "No"),
+        "Admitted": admitted.strftime("%Y-%m-%d"),
+        "Discharged": discharged.strftime("%Y-%m-%d"),
+        "Survived": np.where(has_died, "N", "Y"),
+        "Date of death": np.where(has_died, died.strftime("%Y-%m-%d"), ""),
+        "Dx": draw.choice(DIAGNOSES, count, p=[0.1, 0.15, 0.1, 0.25, 0.2, 0.1, 0.05, 0.05]),
+        "Reason": draw.choice(DIAGNOSES[:5], count),
+        "Ward": draw.choice(["007", "012", "110"], count),
+        "Dipstick": draw.choice(["-", "+", "++"], count, p=[0.6, 0.3, 0.1]),
+        "Region": draw.choice(["NA", "EU", "APAC"], count),
+        "Cost": [f"${x:,.2f}" for x in stay * draw.lognormal(6, 0.3, count)],
+    }
+    return pd.DataFrame(columns).astype(str)

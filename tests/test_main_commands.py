@@ -90,7 +90,7 @@ def test_images_and_arrays(tmp_path):
 
 
 def test_a_posterior(tmp_path, table, capsys):
-    folder = train(tmp_path, *table, SHORT, "task=posterior steps=150") / "posterior"
+    folder = train(tmp_path, *table, "task=posterior wandb.mode=disabled") / "posterior"
     assert pd.read_csv(folder / "coefficients.csv", index_col=0)["mean"]["age"] > 0
     has_extra = bool(find_spec("h5netcdf"))
     assert (folder / "draws.nc").exists() == has_extra
@@ -100,7 +100,8 @@ def test_a_posterior(tmp_path, table, capsys):
 @pytest.mark.parametrize(
     "options",
     [
-        "steps=20",
+        "",
+        "model=mixture steps=20",
         pytest.param(
             "model=aim model.rounds=1 model.bins=2 model.pool=100",
             marks=[needs("mbi"), pytest.mark.slow],

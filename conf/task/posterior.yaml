@@ -2,4 +2,4 @@
 # fit a regression, and give its coefficients with intervals
 task:
   name: posterior
-default_model: posterior
+default_model: glm

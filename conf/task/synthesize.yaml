@@ -2,4 +2,4 @@
 # write synthetic copies of a table
 task:
   name: synthesize
-default_model: mixture
+default_model: marginals

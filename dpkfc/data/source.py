@@ -16,7 +16,8 @@ class Written:
     Attributes:
         categories: their spellings, in the order of the column's role.
         format: of a number, such as 0.00, or of a date, such as %d/%m/%Y.
-        is_id: it names the users.
+        is_id: it names the users, or numbers the records.
+        blank: what its empty cells hold, if that is not the table's.
     """
 
     name: str
@@ -24,6 +25,7 @@ class Written:
     categories: tuple[str, ...] = ()
     format: str = ""
     is_id: bool = False
+    blank: str | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Source:
         missing: the words that count as empty cells.
         other_class: the last class stands for every label that is not one of the others.
         signs: the + or - that ends a heading, by its column's name.
+        rules: what every synthetic row obeys.
         white: the value of white in images of over 8 bits.
         written: every column in order, if the table is read for synthesis. `blank` is then what an
             empty cell holds, and `outcome` the column that gets a model of its own.
@@ -56,3 +59,4 @@ class Source:
     blank: str = ""
     outcome: str | None = None
     signs: tuple[tuple[str, str], ...] = ()
+    rules: tuple[str, ...] = ()

@@ -150,6 +150,7 @@ class DataRequest:
     text: TextEncoder = field(default=BagOfWords(10_000))  # the form in which the model reads texts
     by_position: bool = False  # only to recognise a run whose rows were held out by position
     frame: Any = None  # Arrow's batches of a table that is in memory, in place of its file
+    reach: float = 1.0  # halves of a range from its middle, at which a table's numbers are clamped
 
 
 @dataclass(frozen=True)

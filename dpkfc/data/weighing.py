@@ -18,7 +18,8 @@ KEY = "weighing"  # among what a run has found
 _EDGES = np.unique([1, *(x << n for n in range(10) for x in (2, 3))])  # of a user's rows
 _SIZES = np.sqrt(_EDGES[:-1] * (_EDGES[1:] - 1))  # that stand for the bins
 _SHARE = 0.05  # of what discovery costs
-_PRICE = 30  # of the noise in a share of the users, against a share of rows that is misweighed
+_CLOSE = 0.06  # a share of rows that may be misweighed
+_PRICE = 5  # of the noise in a share of the users, against a share of rows that is misweighed
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,5 +69,5 @@ def _best(noisy: NoisyCounts) -> Weighing:
     weights = users * np.minimum(_SIZES / limits, 1)  # [limits, bins]
     kept, rows = weights.sum(1), users * _SIZES
     misweighed = abs(weights / kept[:, None] - rows / rows.sum()).sum(1) / 2
-    best = (misweighed.round(6) + _PRICE * noisy.deviation / kept).argmin()
+    best = (misweighed.clip(_CLOSE) + _PRICE * noisy.deviation / kept).argmin()
     return Weighing(int(limits[best, 0]), float(f"{kept[best] / users.sum():.2g}"))

@@ -65,6 +65,9 @@ class _PrivateEstimator(BaseEstimator):  # type: ignore[misc]
         check_is_fitted(self, "model_")
         if not (effects := effects_of(self.model_.module, self.model_.schema)):
             raise AttributeError("only model=additive has curves")
+        for pair in effects.pairs:
+            pair.output = pair.output.replace(_LABEL, "y")
+        effects.outputs = [name.replace(_LABEL, "y") for name in effects.outputs]
         return effects
 
     def _line(self) -> Line:

@@ -7,9 +7,28 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from dpkfc.data import Data
 from dpkfc.data.tables.columns import Columns, Range
+from dpkfc.errors import UsageError
 
 Family: TypeAlias = Literal["linear", "logistic", "poisson"]
+
+
+def family_of(data: Data, stated: Family | None) -> Family:
+    """Choose the family that suits a label, or check the stated one."""
+    family = stated or ("logistic" if data.objective == "classification" else "linear")
+    if data.objective != (needed := "classification" if family == "logistic" else "regression"):
+        raise UsageError(f"a {family} regression needs dataset.objective={needed}.")
+    return family
+
+
+def meaning_of(data: Data, family: Family) -> str:
+    """Say what a coefficient is."""
+    if family != "logistic":
+        return "change in the outcome" if family == "linear" else "log rate ratio"
+    order = -1 if data.source.other_class and data.classes == 2 else 1
+    first, second, *more = [*(data.class_names or range(data.classes))][::order]
+    return f"log odds ratio {'' if more else f'of {second} '}against {first}"
 
 
 @dataclass(frozen=True, eq=False)

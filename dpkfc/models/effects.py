@@ -15,6 +15,7 @@ from dpkfc.models.coefficients import named_outputs
 
 _POINTS, _GRID = 96, 16  # of a curve, and along a side of a surface
 _MOST_COLUMNS, _MOST_PAIRS, _MOST_OUTPUTS = 48, 4, 10
+_STANDS_OUT = 1.7
 
 
 class Effect(BaseModel):
@@ -92,6 +93,9 @@ def effects_of(model: nn.Module, schema: Schema) -> Effects | None:
                 strength=float(strength),
             )
         )
+    if pairs[2:]:  # most pairs are noise alone, and show how strong that is
+        noise = np.median([x.strength for x in pairs])
+        pairs = [x for x in pairs if x.strength > _STANDS_OUT * noise]
     return Effects(
         unit="the prediction" if schema.target_range else "the log odds",
         outputs=outputs,

@@ -22,6 +22,16 @@ class Concentrated(Mechanism):
 
 
 @dataclass(frozen=True)
+class InShares(Mechanism):
+    """Pays for Gaussian releases that each depend on those before, and whose mu^2 add up."""
+
+    what: str
+
+    def describe_release(self, noise_multiplier: float) -> str:
+        return f"{self.what}, with Gaussian noise of mu = {1 / noise_multiplier:.5g} in all"
+
+
+@dataclass(frozen=True)
 class Functional(Mechanism):
     """Pays for a function under Gaussian-process noise, with mu-GDP for replacing one row."""
 

@@ -43,7 +43,7 @@ def model_card(schema: Schema, weights: Path, about: Mapping[str, Any]) -> str:
     if schema.objective == "density":
         return f"""# A generator of {markdown(about["data"])}
 
-This is a `{markdown(about["model"]["name"])}` model of dpkfc's that writes synthetic rows.
+This is dpkfc's `{markdown(about["model"]["name"])}` model, which writes synthetic rows.
 {promise} [The privacy statement](privacy.md) says what that covers. Any number of sets is free:
 
 ```
@@ -57,7 +57,7 @@ patterns that the model has learnt, so do not take a test's p-value on them at f
     effects = effects_section(schema, weights) if about["model"]["name"] == "additive" else ""
     return f"""# A model of {markdown(about["data"])}
 
-This is a `{markdown(about["model"]["name"])}` model that predicts {markdown(output)}.
+This is dpkfc's `{markdown(about["model"]["name"])}` model, which predicts {markdown(output)}.
 It was trained with dpkfc. {promise} [The privacy statement](privacy.md) says what that covers.
 
 ## What it reads

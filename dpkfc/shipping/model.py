@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,7 +16,7 @@ from dpkfc import registry
 from dpkfc.data import schema as schemas
 from dpkfc.data.schema import Schema
 from dpkfc.data.spelling import listing
-from dpkfc.engine.batches import fetched, forward, logits_of
+from dpkfc.engine.batches import device_of, fetched, forward, logits_of
 from dpkfc.errors import UsageError
 from dpkfc.experiment.runs.checkpoint import WEIGHTS
 from dpkfc.experiment.runs.folder import FINISHED, RunFolder
@@ -27,6 +28,7 @@ from dpkfc.shipping.inputs import NewRows, Reader
 from dpkfc.training.objectives import OBJECTIVES
 
 _BATCH = 256
+_ZEROS = re.compile(r"^0\d|[.,]\d+0$")  # that a code would lose as a number
 
 
 class Model:
@@ -83,16 +85,20 @@ class Model:
         import pandas as pd
 
         source = self.schema.source
+        blanks = {
+            x.heading: ["", source.blank if x.blank is None else x.blank] for x in source.written
+        }
         text = io.StringIO(as_csv(synthetic_set(self.generator, rows, seed, draw), ","))
-        decimal = "," if any(x.format.startswith("0,") for x in source.written) else "."
+        decimal = "," if self.generator.writer.reading.decimal == "comma" else "."
+        codes = {x.heading: str for x in source.written if any(map(_ZEROS.search, x.categories))}
         return pd.read_csv(
-            text, decimal=decimal, na_values=["", source.blank], keep_default_na=False
+            text, decimal=decimal, dtype=codes, na_values=blanks, keep_default_na=False
         )
 
     @property
     def generator(self) -> RowGenerator:
         """The module, if it is one that writes synthetic rows."""
-        if not all(hasattr(self.module, name) for name in ("coding", "units", "sample")):
+        if not all(hasattr(self.module, name) for name in ("writer", "units", "values")):
             raise UsageError("this model predicts, and writes no rows. Use one of task=synthesize.")
         return cast(RowGenerator, self.module)
 
@@ -117,10 +123,7 @@ class Model:
     def _outputs(self, rows: NewRows) -> Tensor:
         if self.schema.objective == "density":
             raise UsageError("this model writes rows, and predicts nothing. Use task=sample.")
-        data, device = (
-            self.schema.data(torch.from_numpy(rows.stored)),
-            next(self.module.parameters()).device,
-        )
+        data, device = self.schema.data(torch.from_numpy(rows.stored)), device_of(self.module)
         batches = fetched(data.fetcher(data.train, device), torch.arange(len(rows.stored)), _BATCH)
         outputs = [logits_of(forward(self.module, inputs)).cpu() for inputs, _ in batches]
         return torch.cat([torch.zeros(0, self.schema.classes), *outputs])

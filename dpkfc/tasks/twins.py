@@ -28,9 +28,9 @@ from dpkfc.files import expanded, private_files, write_text, writing
 from dpkfc.models.design import Design, Family
 from dpkfc.privacy.streams import Streams
 from dpkfc.registry import option, tasks
-from dpkfc.releases.synthesis.cells import in_file
 from dpkfc.releases.synthesis.generator import as_csv, synthetic_set
 from dpkfc.releases.synthesis.twins import Rows, combine, fit, log_likelihood
+from dpkfc.releases.synthesis.writing import Writer, in_file
 from dpkfc.shipping.inputs import Reader
 from dpkfc.terminal import print_table
 
@@ -162,13 +162,7 @@ def _agreeing(folders: Sequence[Path]) -> list[Schema]:
 
 
 def _as_written(schema: Schema) -> Source:
-    formats = [x.format for x in schema.source.written]
-    return Source(
-        labels=(),
-        missing=(word(blank := schema.source.blank), word(in_file(blank))),
-        decimal="comma" if any(x.startswith("0,") for x in formats) else "point",
-        day_first=any(x.startswith("%d") for x in formats),
-    )
+    return Writer(Columns({}), schema.source).reading
 
 
 @tasks.register("twins")

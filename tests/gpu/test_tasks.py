@@ -51,8 +51,10 @@ EXACT = {
     "local steps": f"{USERS} method=dp_fedavg_kfac model=mlp",
     "simulated sites": f"{STUDY} dataset.path=HOME/stays.csv sites.count=2",
     "frozen backbone": TEXTS,
-    "posterior": f"{TABLE} task=posterior steps=30",
-    "synthesize": f"{TABLE} task=synthesize steps=30",
+    "glm": f"{TABLE.replace('steps=4', '')} task=posterior",
+    "posterior": f"{TABLE} task=posterior model=posterior steps=30",
+    "marginals": f"{TABLE.replace('steps=4', '')} task=synthesize",
+    "synthesize": f"{TABLE} task=synthesize model=mixture steps=30",
     "curve": "task=curve dataset=csv dataset.path=HOME/patients.csv dataset.label=dose "
     "dataset.ranges.age=[0,100] dataset.ranges.dose=[0,1] model.steps=10 wandb.mode=disabled",
     "select": f"{TABLE} task=select",

@@ -1,3 +1,5 @@
+import re
+
 import arviz
 import numpy as np
 import pandas as pd
@@ -175,7 +177,7 @@ def test_the_noise_of_the_average_comes_from_block_means():
 def test_coefficients_are_in_the_columns_own_units(tmp_path, capsys, family):
     command = (
         *table(tmp_path / "a.csv", family),
-        "task=posterior release=false steps=600 lr=0.04 batch_size=600",
+        "task=posterior model=posterior release=false steps=600 lr=0.04 batch_size=600",
     )
     folder = train(tmp_path, *command) / "posterior"
     rows = pd.read_csv(folder / "coefficients.csv", index_col=0)
@@ -197,7 +199,7 @@ def test_a_raw_file_needs_only_its_label_and_a_sweep_is_reported(tmp_path, capsy
         "dataset=csv dataset.label=ill",
         write_table(tmp_path / "a.csv", visits(), VISIT_COLUMNS),
     )
-    run(tmp_path, *reader, QUICK, "-m task=posterior steps=150 lr=0.05 epsilon=3,8")
+    run(tmp_path, *reader, QUICK, "-m task=posterior model=posterior steps=150 lr=0.05 epsilon=3,8")
     assert [result_of(x)["test_auc"] > 0.7 for x in folders(tmp_path)] == [True] * 2
     assert all(
         "'=1+1" not in (x / "posterior" / "coefficients.csv").read_text() for x in folders(tmp_path)
@@ -236,29 +238,38 @@ def test_the_file_audit_does_not_refute_it(tmp_path):
         ("logistic", "model.family=poisson", "needs dataset.objective=regression"),
         ("linear", "model.family=poisson", "needs counts"),
         ("linear", "", "For a quantity, set dataset.objective=regression"),
-        ("logistic", "method=dp_kfac_pink", "does not work with model=posterior"),
-        ("logistic", "model=mlp", "needs model=posterior"),
+        ("logistic", "method=dp_kfac_pink", "does not work with model=(glm|posterior)"),
+        ("logistic", "model=mlp", "needs model=glm or posterior"),
         (
             "logistic",
             f"dataset.categories.g=[a,b,{','.join(map(str, range(2000)))}]",
-            "2,002 categories",
+            "2,006 coefficients|2,002 categories",
         ),
     ],
     ids=range(7),
 )
-def test_bad_input_is_refused_before_anything_is_spent(tmp_path, capsys, family, options, message):
+@pytest.mark.parametrize("model", ["glm", "posterior"])
+def test_bad_input_is_refused_before_anything_is_spent(
+    tmp_path, capsys, model, family, options, message
+):
     command = table(tmp_path / "a.csv", family, 300)
     command = command if options else ("dataset=csv dataset.label=y", *command[2:])
     with pytest.raises(SystemExit):
-        run(tmp_path, *command, "task=posterior", options)
-    assert message in capsys.readouterr().err
+        run(
+            tmp_path,
+            *command,
+            "task=posterior",
+            options,
+            f"model={model}" * ("model=" not in options),
+        )
+    assert re.search(message, capsys.readouterr().err)
     assert not folders(tmp_path)
 
 
 def test_a_category_without_rows_keeps_its_prior_and_a_common_one_is_not_widened(tmp_path):
     command = (
         *table(tmp_path / "a.csv", "logistic"),
-        "dataset.categories.g=[a,b,never] task=posterior",
+        "dataset.categories.g=[a,b,never] task=posterior model=posterior",
     )
     folder = train(tmp_path, *command, "release=false steps=400 lr=0.04 batch_size=600")
     spreads = pd.read_csv(folder / "posterior" / "coefficients.csv", index_col=0)["sd"]
@@ -269,7 +280,7 @@ def test_a_category_without_rows_keeps_its_prior_and_a_common_one_is_not_widened
 def test_a_number_far_from_the_middle_of_its_range_gets_its_exact_deviation(tmp_path):
     command = *table(tmp_path / "a.csv", "logistic"), "dataset.ranges.x=[10,60] task=posterior"
     options = "method=nonprivate release=false dataset.test_share=0 steps=500 model.prior=20"
-    folder = train(tmp_path, *command, options)
+    folder = train(tmp_path, *command, "model=posterior", options)
     found = pd.read_csv(folder / "posterior" / "coefficients.csv", index_col=0)
     rows = pd.read_csv(tmp_path / "a.csv")
     x = np.stack([np.ones(len(rows)), rows.x, rows.g == "b"], 1)
@@ -279,11 +290,12 @@ def test_a_number_far_from_the_middle_of_its_range_gets_its_exact_deviation(tmp_
 
 
 @pytest.mark.parametrize(("classes", "name"), [("[b]", "x"), ("[a,b]", "b: x")])
-def test_a_coefficient_keeps_its_sign_beside_a_class_for_the_rest(tmp_path, classes, name):
+@pytest.mark.parametrize("model", ["glm", "posterior steps=150"])
+def test_a_coefficient_keeps_its_sign_beside_a_class_for_the_rest(tmp_path, model, classes, name):
     draw = np.random.default_rng(0)
     x = draw.uniform(10, 30, 2000)
     y = np.where(draw.random(2000) < (x - 10) / 25, "b", draw.choice(["a", "c"], 2000))
     pd.DataFrame({"x": x, "g": "a", "y": y}).to_csv(path := tmp_path / "a.csv", index=False)
-    options = f"task=posterior steps=150 dataset.classes={classes} dataset.other=[y]"
+    options = f"task=posterior model={model} dataset.classes={classes} dataset.other=[y]"
     folder = train(tmp_path, ROLES, QUICK, options, "epsilon=8", [f"dataset.path={path}"])
     assert pd.read_csv(folder / "posterior" / "coefficients.csv", index_col=0)["mean"][name] > 0.1

@@ -14,6 +14,7 @@ from dpkfc.experiment.assembly import discovery
 from dpkfc.experiment.assembly.assemble import assemble
 from dpkfc.experiment.assembly.reading import read
 from dpkfc.releases.synthesis.cells import Coding
+from dpkfc.releases.synthesis.writing import Writer
 from tests.audit.audits import audit
 from tests.commands import config_of, folders, result_of, run, train
 from tests.tables import patients, stays, write_table
@@ -47,10 +48,11 @@ def raw_file(path, count=4000):
 
 
 @pytest.mark.slow
-def test_a_raw_file_gives_sets_that_are_written_like_it(tmp_path, capsys):
+@pytest.mark.parametrize("model", ["marginals", "mixture steps=300 batch_size=1000"])
+def test_a_raw_file_gives_sets_that_are_written_like_it(tmp_path, capsys, model):
     output = tmp_path / "twins"
     command = (
-        "task=synthesize dataset=csv task.sets=2 steps=300 batch_size=1000 epsilon=30",
+        f"task=synthesize dataset=csv task.sets=2 epsilon=30 dataset.test_share=0 model={model}",
         QUICK,
         raw_file(tmp_path / "a.csv"),
     )
@@ -62,7 +64,8 @@ def test_a_raw_file_gives_sets_that_are_written_like_it(tmp_path, capsys):
         "set2.csv",
     ]
     header, *lines = (output / "set1.csv").read_text().splitlines()
-    assert (header, len(lines)) == ("Name;Age (years);Ward;Dose;Seen;Site;Zip", 4000)
+    assert header == "Name;Age (years);Ward;Dose;Seen;Site;Zip"
+    assert len(lines) == result_of(folder)["subject"]["noisy_rows"] == pytest.approx(4000, abs=30)
     row = r";\d\d;(East Wing|WEST|'=1\+1);(\d,\d\d|n/a);\d\d\.\d\d\.202\d;Bonn;(02139|10001)"
     assert sum(not re.fullmatch(row, line) for line in lines) == 0
     made = pd.read_csv(output / "set2.csv", sep=";", decimal=",")
@@ -79,7 +82,7 @@ def test_a_raw_file_gives_sets_that_are_written_like_it(tmp_path, capsys):
         [f"task.model={tmp_path / 'generator'}", f"task.output={tmp_path / 'more'}"],
     )
     further = (tmp_path / "more" / "set1.csv").read_text().splitlines()[1:]
-    assert (len(further), further != lines) == (4000, True)
+    assert (len(further), further != lines) == (len(lines), True)
     frame = dpkfc.load(tmp_path / "generator").sample(200)
     assert (frame["Age (years)"].dtype, frame.Dose.dtype) == (np.int64, np.float64)
     assert {*frame.Ward} == {"East Wing", "WEST", "=1+1"}
@@ -109,7 +112,7 @@ def test_what_would_be_published_wrongly_is_refused(tmp_path, capsys, first, opt
 
 def test_one_rows_spelling_is_never_copied(tmp_path):
     rows = ["0,50.123456,0.5,EAST,YES", *patients(3000)]
-    command = "task=synthesize dataset=csv steps=20 dataset.ignore=[id]", QUICK
+    command = "task=synthesize dataset=csv dataset.ignore=[id]", QUICK
     folder = train(tmp_path, *command, write_table(tmp_path / "a.csv", rows))
     shared = "".join(path.read_text() for path in (folder / "sets").iterdir())
     assert "east" in shared
@@ -125,9 +128,12 @@ def test_one_rows_spelling_is_never_copied(tmp_path):
 )
 def test_a_written_number_has_the_code_that_it_was_drawn_from(low, span, form, bins):
     role = Range(low, low + span)
-    coding = Coding(Columns({"x": role}), Source(written=(Written("x", "x", format=form),)), bins)
+    writer = Writer(Columns({"x": role}), Source(written=(Written("x", "x", format=form),)))
+    coding = Coding(writer, bins)
     codes = torch.arange(coding.sizes[0] - 1).repeat(5)[:, None]
-    values = np.array(coding.cells(codes, torch.Generator().manual_seed(0))["x"], float)
+    values = np.array(
+        writer.cells(coding.values(codes, torch.Generator().manual_seed(0)))["x"], float
+    )
     features = torch.tensor(np.stack([role.scaled(values), 0 * values], 1)).float()
     assert low <= values.min() <= values.max() <= low + span
     assert set((coding.codes(features) - codes).flatten().tolist()) <= {0, 1}  # 1 by rounding up
@@ -163,13 +169,14 @@ def test_the_mixture_is_a_distribution_whose_gradients_are_never_cut(tmp_path, o
 
 
 @pytest.mark.slow
-def test_columns_that_copy_each_other_stay_tied(tmp_path):
+@pytest.mark.parametrize("model", ["marginals", "mixture steps=400 batch_size=1000"])
+def test_columns_that_copy_each_other_stay_tied(tmp_path, model):
     draw = np.random.default_rng(0)
     columns = {f"rare{n}": np.where(draw.random(6000) < 0.9, "a", "b") for n in range(8)}
     kind = draw.choice([*"abcd"], 6000)
     pd.DataFrame(columns | dict.fromkeys("xyz", kind)).to_csv(tmp_path / "a.csv", index=False)
     roles = [f"dataset.categories.{name}=[a,b,c,d]" for name in (*columns, *"xyz")]
-    options = "task=synthesize dataset=csv release=false steps=400 batch_size=1000"
+    options = f"task=synthesize dataset=csv release=false model={model}"
     folder = train(tmp_path, options, QUICK, roles, [f"dataset.path={tmp_path / 'a.csv'}"])
     made = pd.read_csv(folder / "sets" / "set1.csv")
     assert (made.x == made.y).mean() > 0.8
@@ -177,7 +184,7 @@ def test_columns_that_copy_each_other_stay_tied(tmp_path):
 
 def test_users_are_protected_and_their_rows_not_counted(tmp_path):
     table = write_table(tmp_path / "a.csv", stays(300))
-    folder = train(tmp_path, STATED, QUICK, table, "task=synthesize dataset.user=id steps=20")
+    folder = train(tmp_path, STATED, QUICK, table, "task=synthesize dataset.user=id")
     made = pd.read_csv(folder / "sets" / "set1.csv")
     users = result_of(folder)["subject"]["noisy_users"]
     assert made.id.tolist() == [*range(1, users + 1)]
@@ -195,6 +202,7 @@ def test_aim_is_charged_to_the_same_ledger(tmp_path, monkeypatch):
     assert ((made.age > 50) == (made.ill == "yes")).mean() > 0.9
     unrelated = made[["age", "dose"]].assign(ward=made.ward == "east").corr().to_numpy()
     assert abs(unrelated - np.eye(3)).max() < 0.15
+    assert not made[["age", "dose", "ward", "ill"]].isna().any(axis=None)
     statement, result = (folder / "privacy.md").read_text(), result_of(folder)
     rho = float(re.search(r"rho = ([\d.]+)", statement)[1])
     orders = np.arange(2, 99)
@@ -205,13 +213,14 @@ def test_aim_is_charged_to_the_same_ledger(tmp_path, monkeypatch):
     assert spent == pytest.approx(4, rel=1e-3)
 
 
-def test_the_file_audit_does_not_refute_it(tmp_path):
+@pytest.mark.parametrize("model", ["marginals", "mixture steps=10"])
+def test_the_file_audit_does_not_refute_it(tmp_path, model):
     table = write_table(tmp_path / "a.csv", patients(300))
     record = audit(
         tmp_path,
         STATED,
         QUICK,
         table,
-        "model=mixture release=false steps=10 audit=file audit.models=5",
+        f"model={model} release=false audit=file audit.models=5",
     )
     assert not record["refuted"]

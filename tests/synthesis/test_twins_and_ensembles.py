@@ -56,7 +56,7 @@ def party(path, count, seed):
 
 
 def test_one_command_joins_own_rows_and_others_twins(tmp_path, capsys):
-    publish = ROLES, "task=synthesize task.sets=3 steps=250 epsilon=8"
+    publish = ROLES, "task=synthesize model=mixture task.sets=3 steps=250 epsilon=8"
     means = {}
     for name in ("a", "b", "odd"):
         table, roles = (

@@ -14,7 +14,8 @@ from dpkfc.privacy.ledger.store import Ledger
 from tests.commands import folders, result_of, run, train
 from tests.tables import ROLES, VISIT_COLUMNS, VISITS, patients, visits, write_table
 
-QUICK = "steps=3 privacy.accountant=rdp wandb.mode=disabled method=dp_sgd"
+ONE_RELEASE = "privacy.accountant=rdp wandb.mode=disabled method=dp_sgd"
+QUICK = f"steps=3 {ONE_RELEASE}"
 TABLE = f"{QUICK} dataset=csv dataset.label=ill"
 
 
@@ -144,7 +145,7 @@ def test_a_key_that_one_record_has_is_never_shown(tmp_path, capsys):
     records = [{"age": n % 70, "ill": "ny"[n % 2]} for n in range(900)]
     records[450] |= {"hiv_referral": "yes"}
     (path := tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, records)))
-    command = QUICK, "dataset=csv", [f"dataset.path={path}"]
+    command = ONE_RELEASE, "dataset=csv", [f"dataset.path={path}"]
     for task in (
         "dataset.label=ill",
         "task=synthesize",
@@ -163,7 +164,7 @@ def test_a_column_that_one_parquet_file_has_is_never_shown(tmp_path, capsys):
     frame = pd.DataFrame({"age": np.arange(900) % 70, "ill": np.arange(900) % 2})
     frame[:1].assign(hiv_referral=1).to_parquet(folder / "a.parquet")
     frame[1:].to_parquet(folder / "b.parquet")
-    command = QUICK, "dataset=csv task=synthesize", [f"dataset.path={folder}"]
+    command = ONE_RELEASE, "dataset=csv task=synthesize", [f"dataset.path={folder}"]
     assert "'dataset.columns=[age,ill]'" in refusal(capsys, tmp_path, *command)
     assert b"hiv" not in exported(train(tmp_path / "out", *command, "dataset.columns=[age,ill]"))
 

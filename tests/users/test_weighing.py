@@ -47,7 +47,13 @@ def test_no_users_shares_add_up_to_more_than_one():
 
 @pytest.mark.parametrize(
     ("by_size", "deviation", "rows"),
-    [({1: 9000}, 5, 1), ({1: 9000, 3: 2000}, 5, 3), ({1: 9000, 3: 2000}, 300, 1), ({}, 5, 1)],
+    [
+        ({1: 9000}, 5, 1),
+        ({1: 9000, 3: 2000}, 5, 3),
+        ({1: 9000, 3: 2000}, 600, 1),
+        ({}, 5, 1),
+        ({1: 2000, 2: 2000, 8: 360, 12: 360}, 20, 12),
+    ],
 )
 def test_users_weigh_by_their_rows_as_far_as_the_noise_allows(by_size, deviation, rows):
     counts = np.array([by_size.get(size, 0.0) for size in _EDGES[:-1]])

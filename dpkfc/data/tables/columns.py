@@ -35,7 +35,8 @@ class Range:
     """A number or a date, clamped and scaled to [-1, 1].
 
     With `other`, any other cell is missing. So are the numbers in `blanks`, such as -999.
-    `quantiles` cut the range into parts with about as many rows each.
+    `quantiles` cut the range into parts with about as many rows each. With a `reach` above 1, the
+    range is only a scale, and values are clamped so far from its middle.
     """
 
     low: float
@@ -44,6 +45,8 @@ class Range:
     kind: Literal["range", "dates"] = "range"
     blanks: tuple[float, ...] = field(default=(), repr=False)
     quantiles: tuple[float, ...] = field(default=(), repr=False)
+    reach: float = field(default=1.0, repr=False)
+    is_filled: bool = field(default=False, repr=False)  # hardly any cell was missing in training
     slots: ClassVar[int] = 1
 
     @property
@@ -80,7 +83,7 @@ class Range:
 
     def encode(self, cells: Cells) -> tuple[Array, Array]:
         """Give each distinct text its slot and its value."""
-        scaled = self.scaled(self.values(cells)).clip(-1, 1)
+        scaled = self.scaled(self.values(cells)).clip(-self.reach, self.reach)
         slots = np.where(np.isnan(scaled), np.where(self._is_blank(cells), 1, UNKNOWN), 0)
         return slots, np.nan_to_num(scaled, nan=1)
 
@@ -104,6 +107,7 @@ class Categories:
     listed: tuple[str, ...]
     other: bool = False
     kind: Literal["categories"] = "categories"
+    is_filled: bool = field(default=False, repr=False)
 
     @property
     def slots(self) -> int:

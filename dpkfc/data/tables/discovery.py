@@ -20,8 +20,8 @@ from dpkfc.data.storage import Array
 from dpkfc.data.tables.cells import Cells, hashes
 from dpkfc.data.tables.codes import code_keys, names_codes, names_measure, padded, spelled_out
 from dpkfc.data.tables.columns import PARTS
-from dpkfc.data.tables.formats import DATES, NUMBER, formats_of, usual_format
 from dpkfc.data.tables.hints import mixed_units
+from dpkfc.data.tables.looks import Looks
 from dpkfc.data.tables.people import may_name_people
 from dpkfc.data.tables.roles import Roles
 from dpkfc.data.tables.rows import Chunk
@@ -46,7 +46,8 @@ _LONG_BLANKS = [
 _BLANKS = np.array(
     [-1, -2, -7, -8, -9, -88, -98, -99, 99, 99.9, 999.9, -99.9, -999.9, *_LONG_BLANKS, -999, -9999]
 )
-_FORMAT_DEMAND, _FORMAT_WEIGHT = 0.02, 0.4  # most of a column's cells share one, so it stands out
+_FORMAT_DEMAND = 0.02
+_SYNTHETIC_DEMAND = 4  # a synthetic table needs categories that are half as common
 _ROUNDS = (0.65, 0.35)  # their shares of the budget
 _ALL_BUT_CONSTANT = 0.98  # the share of the rows in a column's only category
 
@@ -73,10 +74,21 @@ class _Column:
             places = np.flatnonzero(self._is_word(cells))
             keys[places] = hashes(texts[places].tolist())
         is_date = ~np.isnan(cells.dates()) & (not self.by_word)
-        return np.where(cells.missing | is_date, np.uint64(0), keys)
+        # To a synthetic table, NA may be a region, and - a dipstick's result.
+        is_empty = cells.match(r"^\s*$") if self.as_spelled else cells.missing
+        return np.where(is_empty | is_date, np.uint64(0), keys)
+
+    def is_empty(self, cells: Cells) -> Array:
+        return cells.missing & (self.keys_of(cells) == 0)
 
     def _is_word(self, cells: Cells) -> Array:
-        return np.isnan(cells.numbers) | spelled_out(self.name, cells) | self.by_word
+        is_code = self.by_word or (self.as_spelled and names_codes(self.name))
+        return np.isnan(cells.numbers) | spelled_out(self.name, cells) | is_code
+
+    def are_missing(self, keys: Keys) -> Array:
+        """Mark the keys of words that count as empty cells, such as NA."""
+        parts = (chunk[self.name] for chunk in self.chunks if self.as_spelled)
+        return np.isin(keys, [key for x in parts for key in self.keys_of(x)[x.missing]])
 
     def values(self, kind: int) -> Array:
         found = self.each(
@@ -125,22 +137,6 @@ class _Column:
 
 
 @dataclass
-class _Tally:
-    """Counts one text for each row, such as its format, and keeps those that stand out."""
-
-    texts: Array
-    common: list[str] = field(default_factory=list)  # the commonest first
-
-    def second_counts(self) -> Array:
-        self._names, counts = np.unique(self.texts[self.texts != ""], return_counts=True)
-        return counts.astype(float)
-
-    def read_second(self, noisy: NoisyCounts) -> None:
-        order = (-noisy.counts).argsort()
-        self.common = self._names[order][noisy.counts[order] > noisy.threshold].tolist()
-
-
-@dataclass
 class _Finding:
     """What the counts so far say of one column. `role` and `value` are keys of a roles file."""
 
@@ -153,6 +149,10 @@ class _Finding:
     is_varied: bool = False  # it clearly has many words
     blanks: list[float] = field(default_factory=list)
     quantiles: list[float] = field(default_factory=list)
+    commonest: str | None = None  # of its words
+    _kinds: int = 0  # the common words that do not count as empty cells
+    _has_gaps: bool = False
+    _has_words: bool = False
     _kind: int = _FRACTION
     _edges: Array | None = None  # of the second round's bins
     _keys: Keys | None = None  # of the words that are being counted
@@ -160,6 +160,12 @@ class _Finding:
     @property
     def is_numeric(self) -> bool:
         return self._edges is not None
+
+    @property
+    def is_filled(self) -> bool:
+        """Whether no kind of missing cell has stood out."""
+        is_number = self.role != "categories"
+        return not (self._has_gaps or (is_number and (self._has_words or self.blanks)))
 
     def first_counts(self) -> Array:
         column, fixed, blanks = self.column, np.zeros((len(_KINDS), _BINS)), np.zeros(len(_BLANKS))
@@ -173,11 +179,16 @@ class _Finding:
                 is_counted = (kinds == kind) & ~(is_suspect | np.isnan(numbers))
                 fixed[kind] = _histogram(numbers[is_counted], _EDGES)
             fixed[_DATE] = _histogram(column.values(_DATE), _EDGES)
-        return np.concatenate([*fixed, blanks, self._word_counts(with_numbers=column.by_word)])
+        empty, words = column.each(column.is_empty).sum(), self._word_counts(column.by_word)
+        return np.concatenate([*fixed, blanks, [empty], words])
 
     def read_first(self, noisy: NoisyCounts) -> None:
-        ends, level = len(_KINDS) * _BINS + np.array([0, len(_BLANKS)]), noisy.level(_STANDS_OUT)
-        fixed, blanks, words = np.split(noisy.counts, ends)
+        ends, level = (
+            len(_KINDS) * _BINS + np.cumsum([0, len(_BLANKS), 1]),
+            noisy.level(_STANDS_OUT),
+        )
+        fixed, blanks, (empty,), words = np.split(noisy.counts, ends)
+        self._has_gaps = empty > noisy.level(2.5)
         fixed = fixed.reshape(-1, _BINS)
         has_twins = np.delete(fixed[[_WHOLE, _PADDED]].min(0) > level, _TENS).any()  # 007 and 7
         fixed[_WHOLE] += fixed[_PADDED] * (fixed[_PADDED] > level)
@@ -190,11 +201,14 @@ class _Finding:
             clear &= np.less_equal(_SIZES, 64 * _SIZES[is_sure].max())
         dates = (fixed[_DATE] > level) & _HOLDS_DATES
         in_words = self._read_words(replace(noisy, counts=words))
+        self._has_words = in_words > 0
+        if in_words > 3 * numbers[clear].sum() and numbers.max() < 1.5 * level * math.sqrt(2):
+            clear[:] = False
         in_numbers, in_dates = numbers[clear].sum(), fixed[_DATE, dates].sum()
         if self.column.by_word:
             return
         # A number may have a few common words, such as "unknown". Codes have many.
-        name, kinds = self.column.name, len(self.value or ())
+        name, kinds = self.column.name, self._kinds
         are_codes = in_words > in_numbers / (9 if kinds > 3 else 1) and kinds > 1
         are_codes |= names_codes(name) or (has_twins and not names_measure(name))
         bins = np.clip(in_numbers / (5 * noisy.deviation + 1e-9), 6, 64)  # that can each stand out
@@ -268,11 +282,18 @@ class _Finding:
     def _read_words(self, noisy: NoisyCounts) -> float:
         assert self._keys is not None
         counts, distinct, threshold = noisy.counts[:-1], noisy.counts[-1], noisy.threshold
-        common = float(counts[counts > threshold].sum())
-        self.covered, self.is_varied = common / self.units, bool(distinct > noisy.level(3))
-        keys, self._keys = self._keys[counts.argsort()][np.sort(counts) > threshold], None
+        order = counts.argsort()[np.sort(counts) > threshold]
+        keys, self._keys = self._keys[order], None
+        is_word = ~self.column.are_missing(keys)
+        common, self._kinds = float(counts[order][is_word].sum()), int(is_word.sum())
+        self.covered, self.is_varied = (
+            counts[order].sum() / self.units,
+            bool(distinct > noisy.level(3)),
+        )
+        self.commonest = next(iter(self.column.spelled(keys[-1:])), None) if len(keys) else None
         is_constant = len(keys) == 1 and counts.max() > _ALL_BUT_CONSTANT * self.units
         is_constant &= not self.column.as_spelled  # a synthetic table keeps such a column
+        is_constant |= not self._kinds and self.covered < 0.5
         if len(keys) and not self.is_target and (self.column.by_word or not is_constant):
             self.role, self.value = "categories", self.column.spelled(keys)
         return common
@@ -305,7 +326,10 @@ class TableDiscovery(Discovery):
 
     @property
     def demand(self) -> Demand:
-        return Demand(len(self.columns) + _FORMAT_DEMAND * len(self.formless or ()), _ROUNDS)
+        if self.formless is None:
+            return Demand(len(self.columns), _ROUNDS)
+        columns = _SYNTHETIC_DEMAND * len(self.columns) + _FORMAT_DEMAND * len(self.formless)
+        return Demand(columns, _ROUNDS)
 
     def shortfall(self, found: dict[str, Any], rows: Split | None = None) -> str | None:
         roles = Roles(**found)
@@ -352,33 +376,28 @@ class TableDiscovery(Discovery):
             stages[0],
             failure,
         )
-        tallies = self._tallies(findings, numbers) if spelled else {}
         parts: list[tuple[Any, float]] = [(x, weights[name]) for name, x in findings.items()]
-        parts += [(tally, _FORMAT_WEIGHT) for tally in tallies.values()]
+        looks = self._looks(findings, numbers)
+        parts += [(tally, tally.weight) for tally in looks.tallies()] if looks else []
         _release([(x.second_counts(), x.read_second, w) for x, w in parts], stages[1], failure)
         # A value that stands out among users is many people's, but among rows it may be one's.
         for name, x in findings.items() if rows.users is None else ():
             is_feature = x.role == "categories" and name != self.label
             if is_feature and may_name_people(name, x.value, x.covered, x.is_varied):
                 x.role = "ignore"
-        return _with_formats(self._roles(findings), tallies).model_dump(exclude_defaults=True)
+        roles = self._roles(findings)
+        return (looks.applied(roles) if looks else roles).model_dump(exclude_defaults=True)
 
-    def _tallies(self, findings: dict[str, _Finding], rows: Array) -> dict[str, _Tally]:
-        """Each numeric column's formats, and under "" what a row's first empty cell holds."""
+    def _looks(self, findings: dict[str, _Finding], rows: Array) -> Looks | None:
+        if self.formless is None:
+            return None
 
         def each(name: str, of: Callable[[Cells], Any]) -> Array:
             return _Column(self.chunks, name, rows, False).each(lambda x: np.array(of(x), object))
 
-        def blanks(cells: Cells) -> Array:
-            texts = [f"={text.strip()}" for text in cells.texts.to_pylist()]
-            return np.where(cells.missing, np.array(texts, object), "")
-
-        numeric = [name for name, found in findings.items() if found.is_numeric]
-        tallies = {x: _Tally(each(x, formats_of)) for x in (*numeric, *(self.formless or ()))}
-        first = np.full(len(rows), "", object)
-        for name in (*findings, *self.stated.features):
-            first = np.where(first == "", each(name, blanks), first)
-        return tallies | {"": _Tally(first)}
+        numeric = {name: x.commonest for name, x in findings.items() if x.is_numeric}
+        varied = [name for name, x in findings.items() if x.is_varied]
+        return Looks(each, numeric, self.formless, self.stated.features, varied)
 
     def resolve(self, found: dict[str, Any]) -> Data:
         return self.encode(Roles(**found))
@@ -391,6 +410,7 @@ class TableDiscovery(Discovery):
             "blanks": {},
             "quantiles": {},
             "other": [],
+            "filled": [],
             "ignore": [],
         }
         for name, found in findings.items():
@@ -400,8 +420,9 @@ class TableDiscovery(Discovery):
             elif found.role != "ignore":
                 roles[found.role][name] = found.value
                 roles["other"] += [name] * (name != self.label)
-                if found.quantiles and name != self.label and self.formless is None:
-                    roles["quantiles"][name] = found.quantiles
+                if name != self.label and self.formless is None:
+                    roles["filled"] += [name] * found.is_filled
+                    roles["quantiles"] |= {name: found.quantiles} if found.quantiles else {}
                 if found.role == "ranges" and found.blanks:
                     roles["blanks"][name] = found.blanks
             elif name != self.label:
@@ -421,19 +442,6 @@ def _release(
             readers, noisy_counts(exact, weights, stage, failure / 2), strict=True
         ):
             read(noisy)
-
-
-def _with_formats(roles: Roles, tallies: dict[str, _Tally]) -> Roles:
-    """A number gets the most decimals that are common, and a date its commonest format."""
-    formats = {}
-    for name, tally in tallies.items():
-        numbers = [x for x in tally.common if NUMBER.fullmatch(x)]
-        if name in roles.ranges:
-            formats[name] = max(numbers, key=len, default=usual_format(*roles.ranges[name]))
-        elif name in roles.dates:
-            formats[name] = next((x for x in tally.common if x not in numbers), DATES[0])
-    blank = next((x[1:] for x in tallies[""].common), None) if tallies else None
-    return roles.over(Roles(formats=formats, blank=blank))
 
 
 def _histogram(values: Array, edges: Array) -> Array:

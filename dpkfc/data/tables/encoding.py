@@ -27,7 +27,7 @@ from dpkfc.data.tables.rows import Chunk
 _MOST_FAULTS = 20  # of one column in one chunk
 _LEAST_ROWS = 30  # from which a column that fits badly is worth a warning
 _MOST_CLAMPED = 0.15
-_FAR = 5  # in halves of a range, from its middle
+_FAR = -1.5, 5  # in halves of a range, from its middle. Most long tails are upper ones.
 
 
 def table_of(encoder: Any) -> Columns | None:
@@ -90,8 +90,8 @@ class InputEncoding:
         if self.unseen:
             names = listing([*dict.fromkeys(x for row in self.unseen.values() for x in row)])
             report(
-                f"{source}: in {len(self.unseen):,} of {self._rows:,} rows, the model has seen no "
-                f"such value of {names}. task=predict marks them in its column unseen."
+                f"{source}: in {len(self.unseen):,} of {self._rows:,} rows, the model has no "
+                f"place for the value of {names}. task=predict marks them in its column unseen."
             )
 
     def _doubt(self, name: str, column: Column) -> str | None:
@@ -107,11 +107,11 @@ class InputEncoding:
             return f"column {name} has no value in any row."
         if isinstance(column, Categories) and filled >= _LEAST_ROWS and not inside:
             return f"no cell of {name} is among its categories, {listing(column.listed)}."
-        if isinstance(column, Range) and column.other and inside < (1 - _MOST_CLAMPED) * filled:
+        is_clamped = isinstance(column, Range) and column.other and column.reach == 1
+        if is_clamped and inside < (1 - _MOST_CLAMPED) * filled:
             return (
                 f"{1 - inside / filled:.0%} of the values of {name} lie outside its range, "
-                "and count "
-                "as its ends. Discovery finds narrow ranges in small tables, so state the range."
+                "and count as its ends. Discovery can miss the tails, so state the range."
             )
         return None
 
@@ -148,7 +148,8 @@ class InputEncoding:
     def _mark(self, name: str, column: Column, cells: Cells) -> None:
         """Note the rows with a value that the model has not seen, such as a row of totals."""
         if isinstance(column, Range):
-            is_odd = abs(column.scaled(column.values(cells))) > _FAR
+            scaled = column.scaled(column.values(cells))
+            is_odd = (scaled < _FAR[0]) | (scaled > _FAR[1])
             is_odd |= column.encode(cells)[0] == UNKNOWN
             if units := {place: x.unit for place, x in cells.dressed.items() if x.unit}:
                 seen = self._units.setdefault(name, Counter())
@@ -159,6 +160,8 @@ class InputEncoding:
             is_odd = ~np.isin(column.encode(cells)[0], [*range(len(column.listed)), column.slots])
         else:
             return
+        if column.is_filled:
+            is_odd |= column.encode(cells)[0] == column.slots
         for row in np.flatnonzero(is_odd[cells.codes]).tolist():
             self.unseen.setdefault(self._rows + row, []).append(name)
 

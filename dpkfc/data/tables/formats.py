@@ -11,10 +11,15 @@ from dpkfc.data.spelling import EPOCH
 from dpkfc.data.storage import Array
 from dpkfc.data.tables.cells import Cells
 
-NUMBER = re.compile(r"0([.,]0{1,12})?")
+_UNIT = r" ?[^\s\d.,=+\-@(][^\s]{0,9}"
+_TIME = "00:00"
+# As a spreadsheet has them: 0, 0.00, $#,##0.00 or 0.0 kg.
+NUMBER = re.compile(rf"([$€£]?)(#,##)?0([.,]0{{1,12}})?({_UNIT})?|{_TIME}")
+_DRESSED = re.compile(rf"\s*-?([$€£]?)-?\d+(,\d{{3}}(?=[.,]\d))*([.,]\d{{1,12}})?({_UNIT})?\s*")
 DATES = (
     *("%Y-%m-%d", "%Y/%m/%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d-%m-%Y", "%m-%d-%Y"),
     *("%d/%m/%y", "%m/%d/%y", "%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%d %B %Y"),
+    *("%Y-%m", "%m/%Y", "%b-%y", "%b %Y", "%B %Y"),
 )
 
 
@@ -24,16 +29,28 @@ def formats_of(cells: Cells) -> list[str]:
     shapes = compute.replace_substring_regex(shapes, r"\d", "0").to_pylist()
     is_number = ~np.isnan(cells.numbers) & ~cells.missing
     found = [
-        f"0{x[:13]}" if is_it and NUMBER.fullmatch(f"0{x[:13]}") else ""
+        f"0{x[:13]}" if is_it and re.fullmatch(r"([.,]0+)?", x) else ""
         for x, is_it in zip(shapes, is_number, strict=True)
     ]
     for place, dressed in cells.dressed.items():
-        found[place] = f"{0:.{next((n for n in range(2) if dressed.value * 10**n % 1 == 0), 2)}f}"
+        found[place] = _dressed_format(cells.text(place), dressed.value, bool(dressed.unit))
     days = cells.dates()
     for place in np.flatnonzero(~np.isnan(days)).tolist():
         date, text = _date(days[place]), _unpadded(cells.text(place))
         found[place] = next((x for x in DATES if text.startswith(_unpadded(f"{date:{x}}"))), "")
     return found
+
+
+def _dressed_format(text: str, value: float, has_unit: bool) -> str:
+    if re.fullmatch(r"\s*\d\d?:\d\d\s*", text):
+        return _TIME
+    places = next((n for n in range(2) if value * 10**n % 1 == 0), 2)
+    if not (has_unit and (found := _DRESSED.fullmatch(text))):
+        return f"{0:.{places}f}"
+    money, groups, decimals, unit = found.groups("")
+    if money and not places and re.fullmatch(r",\d{3}", decimals):  # $1,956
+        groups, decimals = decimals, ""
+    return f"{money}{'#,##' * bool(groups)}0{re.sub('[1-9]', '0', decimals)}{unit}"
 
 
 def usual_format(low: float, high: float) -> str:
@@ -42,13 +59,27 @@ def usual_format(low: float, high: float) -> str:
     return f"{0:.{places}f}"
 
 
+def has_decimal_comma(form: str) -> bool:
+    """Whether a format writes a half as 0,5."""
+    return "0,0" in form
+
+
+def steps_in_one(form: str) -> int:
+    """Count the steps that a format can show from one whole number, or one day, to the next."""
+    found = NUMBER.fullmatch(form)
+    return 60 if form == _TIME else int(10 ** len((found[3] or "")[1:])) if found else 1
+
+
 def written(values: Array, form: str) -> list[str]:
     """Write numbers, or days since 1970, in a format."""
-    if not NUMBER.fullmatch(form):
+    if not (found := NUMBER.fullmatch(form)):
         return [f"{_date(day):{form}}" for day in values]
-    places = len(form[2:])
-    texts = (f"{x:.{places}f}" for x in values.round(places) + 0.0)
-    return [text.replace(".", form[1:2]) for text in texts]
+    if form == _TIME:
+        return ["{:02}:{:02}".format(*divmod(min(round(60 * x), 1439), 60)) for x in values]
+    money, groups, decimals, unit = found.groups("")
+    places, grouping = len(decimals[1:]), "," * bool(groups)
+    texts = (f"{x:{grouping}.{places}f}" for x in values.round(places) + 0.0)
+    return [money + text.replace(".", decimals[:1]) + unit for text in texts]
 
 
 def _date(day: float) -> datetime.date:

@@ -35,6 +35,7 @@ from dpkfc.data.tables.marks import TableMarks
 from dpkfc.data.tables.people import has_repeated_ids, objection_to_ids
 from dpkfc.data.tables.roles import Roles
 from dpkfc.data.tables.rows import ROW_NUMBERS, Chunk, TableFile
+from dpkfc.data.tables.rules import Rule, require_plausible
 from dpkfc.data.texts.words import BagOfWords
 from dpkfc.data.types import Data, DataRequest
 from dpkfc.engine.batches import IGNORED
@@ -108,6 +109,8 @@ class TableReader:
         self._known = {*roles.features, *roles.ignore, *labels, *texts}
         if objective == "density" and not (head.source.header or files[0].needed or roles.features):
             require_header(files[0], head)
+        for rule in self._source.rules:
+            require_plausible(Rule(rule), head)
         if not discovers:
             self._known |= head.columns.keys()
         self._unknown = self._without_role(head)
@@ -220,7 +223,8 @@ class TableReader:
                 heading,
                 tuple(map(str, roles.categories.get(name, ()))),
                 roles.formats.get(name, ""),
-                name == self._ids.get("users"),
+                name == self._ids.get("users") or name in roles.serial,
+                roles.empties.get(name),
             )
             for name, heading in file.headings.items()
             if not _UNNAMED.fullmatch(name)
@@ -229,7 +233,8 @@ class TableReader:
         return replace(self._source, written=(*written,), separator=file.separator, blank=blank)
 
     def _encoder(self, roles: Roles) -> Any:
-        table = Columns({k: x for k, x in roles.columns().items() if k not in self._source.labels})
+        columns = roles.columns(self._request.reach)
+        table = Columns({k: x for k, x in columns.items() if k not in self._source.labels})
         _require_width(table)
         if not self._source.texts:
             return table

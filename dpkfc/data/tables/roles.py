@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,10 @@ class Roles(BaseModel):
         blanks: numbers that stand for a missing cell in a column with a range.
         quantiles: cut a range into parts with about as many rows each. Dates are days since 1970.
         other: columns in which a value that their role does not cover is no error.
+        filled: columns in which hardly any cell is missing, so that a prediction marks one that is.
         formats: how a synthetic table writes numbers and dates. `blank` is its empty cell.
+        empties: what a column's empty cells hold, if that is not `blank`.
+        serial: ignored columns that number the records, as a synthetic table then does too.
         unprotected: they were found without secret noise, and nobody was charged for them.
         cost: what finding them has cost, which each run that uses them carries.
     """
@@ -61,7 +65,10 @@ class Roles(BaseModel):
     quantiles: dict[str, list[float]] = {}
     formats: dict[str, str] = {}
     blank: str | None = None
+    empties: dict[str, str] = {}
+    serial: list[Word] = []
     other: list[Word] = []
+    filled: list[Word] = []
     ignore: list[Word] = []
     unprotected: bool = False
     cost: list[Cost] = []
@@ -125,11 +132,14 @@ class Roles(BaseModel):
         changes["formats"] = earlier.formats | self.formats
         changes["blank"] = earlier.blank if self.blank is None else self.blank
         changes["ignore"] = [x for x in earlier.ignore if x not in taken] + self.ignore
+        changes["empties"] = earlier.empties | self.empties
+        for key in ("filled", "serial"):
+            changes[key] = [x for x in getattr(earlier, key) if x not in taken] + getattr(self, key)
         return self.model_copy(
             update=changes | {"other": [*dict.fromkeys(earlier.other + self.other)]}
         )
 
-    def columns(self) -> dict[str, Column]:
+    def columns(self, reach: float = 1.0) -> dict[str, Column]:
         """Check the roles, and sort them, so that their order changes no model."""
         for name, form in self.formats.items():
             if not (form in DATES if name in self.dates else NUMBER.fullmatch(form)):
@@ -140,8 +150,8 @@ class Roles(BaseModel):
         found: dict[str, Column] = {name: Buckets(count) for name, count in self.buckets.items()}
         for name, ends in self.ranges.items():
             low, high = checked_ends(ends, f"ranges.{name}")
-            more = ((*x.get(name, ()),) for x in (self.blanks, self.quantiles))
-            found[name] = Range(low, high, name in self.other, "range", *more)
+            blanks, quantiles = ((*x.get(name, ()),) for x in (self.blanks, self.quantiles))
+            found[name] = Range(low, high, name in self.other, "range", blanks, quantiles, reach)
         for name, dates in self.dates.items():
             try:
                 days = [day(date, None) for date in dates]
@@ -149,13 +159,16 @@ class Roles(BaseModel):
                 raise UsageError(f"dataset.dates.{name} needs dates such as 2020-12-31.") from None
             quantiles = (*self.quantiles.get(name, ()),)
             first, last = checked_ends(days, f"dates.{name}")
-            found[name] = Range(first, last, name in self.other, "dates", quantiles=quantiles)
+            found[name] = Range(first, last, name in self.other, "dates", (), quantiles, reach)
         for name, stated in self.categories.items():
             if not stated or len({*map(word, stated)}) < len(stated):
                 raise UsageError(
                     f"dataset.categories.{name} must list each category once, in any case."
                 )
             found[name] = Categories(tuple(map(word, stated)), name in self.other)
+        for name, column in found.items():
+            if name in self.filled and not isinstance(column, Buckets):
+                found[name] = replace(column, is_filled=True)
         return dict(sorted(found.items()))
 
 

@@ -57,6 +57,7 @@ def table(
     formats: Annotated[
         dict[str, Word], option("for synthesis, as formats.age=0"), _BY_HEADING
     ] = {},  # noqa: B006
+    rules: Annotated[list[str], option('for synthesis, as ["discharged >= admitted"]')] = [],  # noqa: B006
     discover: Annotated[bool, option("false leaves out the columns without a role")] = True,
     other: Annotated[list[Word], option("columns that may hold unlisted values")] = [],  # noqa: B006
     ignore: Annotated[list[Word], option("columns to leave out")] = [],  # noqa: B006
@@ -101,6 +102,8 @@ def table(
         outcome, labels = next(iter(labels), None), ()
         if outcome and classes:
             features["categories"], classes = categories | {outcome: classes}, None
+    elif rules:
+        raise UsageError("dataset.rules is for task=synthesize. Leave it out.")
     features |= {"buckets": buckets, "blanks": blanks}
     stated = Roles(classes=classes, other=other, ignore=ignore, **features)
     from_file = Roles.read(roles) if roles else Roles()
@@ -112,6 +115,7 @@ def table(
         decimal=decimal,
         day_first=day_first,
         outcome=outcome,
+        rules=(*rules,),
     )
     needed = [*source.labels, *source.texts, *stated.features, *ids.values()]
     needed += filter(None, [outcome])

@@ -168,7 +168,7 @@ def assemble(
     _check_options(config, inputs.data, model)
     plan = plan or (build_plan(config, inputs) if config.method.private else None)
     if isinstance(model, FilledOnce):
-        check_inference(config, inputs.data)
+        check_inference(config, inputs.data, model)
         if plan is None:
             raise UsageError(
                 f"method={config.method.name} does not work with model={config.model.name}. For "
@@ -180,7 +180,7 @@ def assemble(
     if isinstance(model, Variational):
         config, kind = for_posterior(config, inputs.data, model), VariationalFit
     elif inputs.data.objective == "density":
-        raise UsageError("dataset.objective=density needs model=mixture or model=aim")
+        raise UsageError("dataset.objective=density needs model=marginals, mixture or aim")
     if plan and not config.parent.path:
         weight = weighing_of(config, inputs.data).mean
         for curves in (x for x in model.modules() if isinstance(x, Curves)):

@@ -8,24 +8,29 @@ from torch import nn
 
 from dpkfc import registry
 from dpkfc.data import Data
+from dpkfc.data.spelling import listing
 from dpkfc.data.tables.columns import Range
 from dpkfc.data.tables.discovery import TableDiscovery
 from dpkfc.data.tables.encoding import table_of
-from dpkfc.engine.batches import IGNORED
+from dpkfc.engine.batches import IGNORED, fetched
 from dpkfc.errors import UsageError
+from dpkfc.experiment.assembly.devices import CPU
 from dpkfc.experiment.assembly.plan import delta_of
 from dpkfc.experiment.config.schema import Config
+from dpkfc.models.design import Family
 from dpkfc.privacy.accounting import calibrate
 from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.schedule import Schedule
+from dpkfc.releases.posterior.glm import Glm
 from dpkfc.releases.posterior.regression import Regression
 from dpkfc.releases.posterior.variational import ElboAscent, Variational
 
 _MOST_CATEGORIES, _MOST_CLASSES = 1000, 20
 _LEAST_SIGNAL = 8  # mu x rows over the root of the columns; below it the noise drowns a mean
+_LEAST_CURVATURE = 6  # mu x rows over columns^1.5; below it the noise drowns a Hessian
 
 
-def check_inference(config: Config, data: Data) -> None:
+def check_inference(config: Config, data: Data, model: nn.Module) -> None:
     """Raise for what such a model cannot do, whatever a discovery has happened to find."""
     refused = {
         f"method={config.method.name}": config.method.preconditioner or config.method.fedavg,
@@ -48,14 +53,18 @@ def check_inference(config: Config, data: Data) -> None:
             f"column {name} has {stated[name].slots:,} categories, and the limit here is "
             f"{_MOST_CATEGORIES:,}. Group them, or list the column in dataset.ignore."
         )
-    _require_rows(config, data, len(stated) + len(pending.features if pending else ()) or 1)
+    columns = len(stated) + len(pending.features if pending else ()) or 1
+    if isinstance(model, Regression | Glm):
+        _require_outcome(model.family, data)
+    if isinstance(model, Glm):
+        _require_complete_rows(config, data, model, columns)
+    else:
+        _require_rows(config, data, columns, _LEAST_SIGNAL * math.sqrt(columns))
 
 
 def for_posterior(config: Config, data: Data, model: Variational) -> Config:
     """Check a posterior's run, and give it a clip norm that cuts few gradients."""
-    check_inference(config, data)
-    if isinstance(model, Regression):
-        _require_outcome(model, data)
+    check_inference(config, data, model)
     if config.lr == "auto":
         raise UsageError("lr=auto is not for posteriors. Give a number.")
     if config.clip != "auto":
@@ -63,21 +72,44 @@ def for_posterior(config: Config, data: Data, model: Variational) -> Config:
     return config.model_copy(update={"clip": float(f"{model.usual_clip * 1.005:.3g}")})
 
 
-def _require_rows(config: Config, data: Data, columns: int) -> None:
-    if config.method.private and config.epsilon:
-        noise = calibrate(config.epsilon, 1.0, 1, delta_of(config, data.train.units))
-        least = math.ceil(_LEAST_SIGNAL * math.sqrt(columns) * noise)
-        if data.train.units < least:
-            raise UsageError(
-                f"{data.train.units} {data.train.unit}s are too few for "
-                f"epsilon={config.epsilon:g}: with {columns} columns, the result would be noise "
-                f"below about {least}. Raise epsilon, or use fewer columns."
-            )
+def _require_rows(config: Config, data: Data, columns: int, signal: float) -> int:
+    """Raise unless mu times the units reaches `signal`, and return the fewest for which it does."""
+    if not (config.method.private and config.epsilon):
+        return columns
+    least = math.ceil(
+        signal * calibrate(config.epsilon, 1.0, 1, delta_of(config, data.train.units))
+    )
+    if data.train.units < least:
+        raise UsageError(
+            f"{data.train.units} {data.train.unit}s are too few for epsilon={config.epsilon:g}: "
+            f"with {columns} columns, the result would be noise below about {least}. Raise "
+            "epsilon, or use fewer columns."
+        )
+    return least
 
 
-def _require_outcome(model: Regression, data: Data) -> None:
+def _require_complete_rows(config: Config, data: Data, model: Glm, columns: int) -> None:
+    """This reads the cells without noise, and only to refuse."""
+    least = _require_rows(config, data, columns, _LEAST_CURVATURE * (1 + columns) ** 1.5)
+    if not ((table := table_of(data.encoder)) and table.columns):
+        return
+    rows = data.train.one_row_each()
+    batches = fetched(data.fetcher(rows, CPU), torch.arange(len(rows)), 8192)
+    gaps = torch.cat([model.gaps(torch.as_tensor(inputs)) for inputs, _ in batches])
+    if (complete := int((~gaps.any(1)).sum())) < max(least, len(rows) / 3):
+        counts = zip(gaps.sum(0).tolist(), table.columns, strict=False)
+        emptiest = [f"{name} ({n / len(rows):.0%})" for n, name in sorted(counts)[::-1] if n]
+        raise UsageError(
+            f"only {complete:,} of {len(rows):,} rows have no missing cell, and the others would "
+            f"be left out. Most are missing in {listing(emptiest, 5)}. List those in "
+            "dataset.ignore, or keep all rows with model.missing=flag, which can bias the other "
+            "coefficients."
+        )
+
+
+def _require_outcome(family: Family, data: Data) -> None:
     """This reads the labels without noise, and only to refuse, as a reader does with a bad cell."""
-    if model.family == "logistic":
+    if family == "logistic":
         kinds, pending = data.classes, data.discovery
         if isinstance(pending, TableDiscovery) and pending.label:
             cells = (chunk[pending.label] for chunk in pending.chunks)
@@ -88,7 +120,7 @@ def _require_outcome(model: Regression, data: Data) -> None:
                 "regression. For a quantity set dataset.objective=regression, and for a count add "
                 "model.family=poisson."
             )
-    elif model.family == "poisson":
+    elif family == "poisson":
         (low, high), targets = data.target_range or (-1, 1), data.train.targets.double()
         counts = low + (targets[targets != IGNORED] + 1) * (high - low) / 2
         if (counts < -0.5).any() or not torch.allclose(counts, counts.round(), 1e-6, 1e-6 * high):

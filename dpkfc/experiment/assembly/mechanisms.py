@@ -4,10 +4,17 @@ from dpkfc.errors import UsageError
 from dpkfc.experiment.config.builders import build
 from dpkfc.experiment.config.schema import Config, Privacy
 from dpkfc.privacy.mechanisms import POISSON, Bisr, Individual, Mechanism, Plrv, Shuffle, Tree
-from dpkfc.privacy.single import Concentrated, Functional
+from dpkfc.privacy.single import Concentrated, Functional, InShares
 from dpkfc.registry import mechanisms
 
-_OF_MODELS = {"aim": Concentrated(), "convcnp": Functional()}
+_OF_MODELS = {
+    "aim": Concentrated(),
+    "convcnp": Functional(),
+    "glm": InShares("The columns' means, and the gradients and Hessians of some Newton steps"),
+    "marginals": InShares(
+        "Each column's counts, how far pairs are related, and some pairs' counts"
+    ),
+}
 
 mechanisms.register("gaussian")(lambda privacy: POISSON)
 mechanisms.register("shuffle")(lambda privacy: Shuffle())

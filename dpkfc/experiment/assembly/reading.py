@@ -26,6 +26,8 @@ from dpkfc.experiment.config.schema import Config, Text
 from dpkfc.files import expanded
 from dpkfc.options import Component
 
+_REACHES = {"glm": 1e4, "marginals": 1e4}  # these bound a row in ways of their own
+
 
 @dataclass(frozen=True)
 class Cuts:
@@ -121,6 +123,7 @@ def read(
     """
     text = _encoder(config)
     request = DataRequest(Path(str(config.data_root)), config.split_seed, text, by_position, frame)
+    request = replace(request, reach=_REACHES.get(config.model.name, 1.0))
     source = _load(config.dataset.reader, request, config.rgb)
     if config.shots or config.edit_path or config.parent.path:
         Inputs(source, source).require_roles("shots, parent.path or an audit's edit")
@@ -188,7 +191,7 @@ def public_part(config: Config) -> Component:
 
 def _weighs(config: Config, source: Data) -> bool:
     """Only a plain descent on users' mean gradients can. A model of tokens clips them all."""
-    is_other = config.has_sites or config.method.fedavg or config.model.name == "posterior"
+    is_other = config.has_sites or config.method.fedavg or config.model.name in ("posterior", "glm")
     is_plain = config.privacy.sampling == "users" and not (is_other or config.text.tokenizer)
     is_audited = config.edit_path or config.task.name == "audit"  # canaries take no part in that
     return is_plain and source.weighing is not None and not is_audited

@@ -45,7 +45,7 @@ def _draw_effect(axes: Axes, effect: Effect, outputs: list[str]) -> None:
         axes.set_xticks(at, names, rotation=45, ha="right", rotation_mode="anchor")
         axes.margins(x=0.15)
     elif effect.kind == "dates":
-        axes.set_xticks(at[[12, -12]], [date_of(x) for x in at[[12, -12]]])
+        axes.set_xticks(at[[12, -12]], [date_of(x)[:7] for x in at[[12, -12]]])
     for own, output, colour in zip(values, outputs, sns.color_palette("colorblind"), strict=False):
         axes.plot(at, own, label=output, color=colour, markersize=4, **look)
     axes.set_title(plain(effect.column))

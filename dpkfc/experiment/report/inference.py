@@ -8,29 +8,33 @@ from matplotlib.figure import Figure
 from dpkfc.escape import plain
 
 _MOST_ROWS, _MOST_TRACES = 60, 10
+_FIGURES = ["mean", "sd", "low", "high"]
 
 
 def forest(
     names: Sequence[str], spans: Mapping[str, float], tables: Mapping[str, pd.DataFrame]
 ) -> Figure:
-    """Draw the coefficients' intervals, beside the traces of the clearest ones.
+    """Draw the coefficients' intervals, beside any traces of the clearest ones.
 
     A number's coefficient is drawn over its whole range, so that all share one axis.
     """
     kept = [x for x in names if x in spans and not x.endswith("intercept")] or [*names]
-    rows = tables["coefficients"].set_index("coefficient").loc[kept]
+    rows = tables["coefficients"].set_index("coefficient").loc[kept, _FIGURES].astype(float)
     clearest = (rows["mean"] / rows["sd"]).abs().nlargest(_MOST_ROWS).index
-    widths = pd.Series({name: spans.get(name, 1.0) for name in rows.index})
+    widths = pd.Series({name: spans.get(name, 1.0) for name in rows.index}, dtype=float)
     rows = rows.mul(widths, axis=0)[rows.index.isin(clearest)]
-    figure = Figure((11, max(3.5, 1.4 + 0.17 * len(rows))), layout="constrained")
-    left, right = figure.subplots(1, 2)
+    size = 4 + 3.5 * len(tables), max(3.5, 1.4 + 0.17 * len(rows))
+    figure = Figure(size, layout="constrained")
+    left = figure.add_subplot(1, len(tables), 1)
     labels = [plain(x)[:40] + f" (+{widths[x]:.3g})" * bool(widths[x] != 1) for x in rows.index]
     left.hlines(range(len(rows)), rows["low"], rows["high"])
     left.plot(rows["mean"], range(len(rows)), "o", markersize=3.5)
     left.axvline(0, color="0.4", linewidth=0.8)
     left.set_yticks(range(len(rows)), labels)
     left.set(xlabel="mean and 95% interval", ylim=(len(rows), -1))
-    traces = tables["traces"].groupby("coefficient")
+    if "traces" not in tables:
+        return figure
+    right, traces = figure.add_subplot(1, 2, 2), tables["traces"].groupby("coefficient")
     for name in clearest[:_MOST_TRACES]:
         trace = traces.get_group(name)
         right.plot(

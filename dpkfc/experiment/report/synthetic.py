@@ -1,98 +1,89 @@
-"""A page that sets synthetic rows beside the real ones. It reads those without noise."""
+"""A page that sets a synthetic file beside the real one. It reads that without noise."""
 
-import itertools
+from collections.abc import Mapping
 
 import matplotlib as mpl
 import numpy as np
 from matplotlib.figure import Figure
-from torch import Tensor
 
+from dpkfc.audit.nearest import Nearness
 from dpkfc.data.storage import Array
 from dpkfc.escape import plain
 from dpkfc.experiment.report.markup import TEMPLATES
 from dpkfc.experiment.report.style import STYLE, render
 from dpkfc.experiment.report.tables import Table
-from dpkfc.releases.synthesis.cells import Coding
+from dpkfc.releases.synthesis.fidelity import Both, Fidelity
 
-_MOST_PANELS, _MOST_BARS, _MOST_PAIRED = 24, 26, 60
-
-
-def distance(real: Array, made: Array) -> float:
-    """Compute the total variation between the joint shares of the codes in some columns."""
-    both = np.concatenate([real, made])
-    cells = np.ravel_multi_index(tuple(both.T), tuple(both.max(0) + 1))
-    shares = (
-        np.bincount(x, minlength=cells.max() + 1) / len(x) for x in np.split(cells, [len(real)])
-    )
-    return float(np.abs(np.subtract(*shares)).sum() / 2)
+_MOST_PANELS, _MOST_BARS, _MOST_ROWS, _MOST_FITTED = 24, 26, 12, 10_000
 
 
-def comparison_page(coding: Coding, real_codes: Tensor, made_codes: Tensor) -> str:
-    """Write the page, from the codes of real rows in random order and of synthetic ones."""
-    real, made, names = real_codes.numpy(), made_codes.numpy(), [*coding.table.columns]
-    alone = [distance(real[:, [n]], made[:, [n]]) for n in range(len(names))]
-    pairs = {
-        pair: distance(real[:, pair], made[:, pair])
-        for pair in itertools.combinations(range(min(len(names), _MOST_PAIRED)), 2)
+def comparison_page(fidelity: Fidelity, target: str, attack: Nearness | None) -> str:
+    """Write the page. The real rows are in random order, and `target` is a column to predict."""
+    columns, pairs, draw = fidelity.columns, fidelity.pairs, np.random.default_rng(0)
+    faults = [
+        [x.text, f"{x.share:.1%}", "no" if x.rows is None else "yes"]
+        for x in fidelity.faults[:_MOST_ROWS]
+    ]
+    shuffled = {
+        name: Both(x.real, draw.permutation(x.real), x.labels) for name, x in columns.items()
     }
-    shuffled = np.random.default_rng(0).permuted(real, axis=0)
     worst = [
-        [
-            names[a],
-            names[b],
-            f"{pairs[a, b]:.3f}",
-            f"{distance(real[:, (a, b)], shuffled[:, (a, b)]):.3f}",
-        ]
-        for a, b in sorted(pairs, key=lambda pair: -pairs[pair])[:12]
+        [a, b, f"{pairs[a, b]:.3f}", f"{shuffled[a].beside(shuffled[b]).distance:.3f}"]
+        for a, b in sorted(pairs, key=lambda pair: -pairs[pair])[:_MOST_ROWS]
     ]
     with mpl.rc_context(STYLE):
-        picture = render(_marginals(coding, real, made, alone))[1]
+        picture = render(_marginals(columns))[1]
+    alone, paired = (
+        np.mean(x or [0]) for x in ([x.distance for x in columns.values()], [*pairs.values()])
+    )
     about = "A distance is the share of rows that would have to move, from 0 to 1."
     header = ["column", "with", "distance", "if unrelated"]
-    mean = np.mean([*pairs.values()] or [0])
     return TEMPLATES.get_template("synthetic.html").render(
         title="Synthetic and real rows",
+        impossible=f"{fidelity.impossible:.1%}",
+        faults=Table("", "The worst faults.", ["fault", "rows", "impossible"], "lrr", faults),
+        attack=attack,
         picture=picture,
-        caption=f"The mean distance is {np.mean(alone):.3f}. {about}",
-        pairs=Table("", f"The worst pairs. The mean is {mean:.3f}.", header, "llrr", worst),
-        downstream=_downstream(coding, real, made) if len(names) > 1 else None,
+        caption=f"The mean distance is {alone:.3f}. {about}",
+        pairs=Table("", f"The worst pairs. The mean is {paired:.3f}.", header, "llrr", worst),
+        downstream=_downstream(columns, target) if len(columns) > 1 else None,
     )
 
 
-def _marginals(coding: Coding, real: Array, made: Array, distances: list[float]) -> Figure:
-    shown = sorted(np.argsort(distances)[::-1][:_MOST_PANELS])
-    rows, names = -(-len(shown) // 4), [*coding.table.columns]
-    figure = Figure((13, 0.5 + 2.4 * rows), layout="constrained")
-    for place, column in enumerate(shown, 1):
-        axes, labels = figure.add_subplot(rows, 4, place), coding.labels(names[column])
-        shares = [np.bincount(x[:, column], minlength=len(labels)) / len(x) for x in (real, made)]
-        bars = np.sort((-shares[0] - shares[1]).argsort()[:_MOST_BARS])
-        for side, own, name in zip((-0.2, 0.2), shares, ("real", "synthetic"), strict=True):
-            axes.bar(np.arange(len(bars)) + side, own[bars], 0.4, linewidth=0, label=name)
-        axes.set_xticks(
-            range(len(bars)), [plain(labels[n])[:12] for n in bars], rotation=90, fontsize=6
-        )
-        axes.set_title(f"{plain(names[column])[:30]}: {distances[column]:.3f}")
+def _marginals(columns: Mapping[str, Both]) -> Figure:
+    worst = sorted(columns, key=lambda name: -columns[name].distance)[:_MOST_PANELS]
+    rows = -(-len(worst) // 4)
+    figure = Figure((13, 0.5 + 2.6 * rows), layout="constrained")
+    for place, name in enumerate(worst, 1):
+        axes, column = figure.add_subplot(rows, 4, place), columns[name]
+        bars = np.sort((-np.add(*column.shares)).argsort()[:_MOST_BARS])
+        for side, own, label in zip((-0.2, 0.2), column.shares, ("real", "synthetic"), strict=True):
+            axes.bar(np.arange(len(bars)) + side, own[bars], 0.4, linewidth=0, label=label)
+        labels = [plain(column.labels[n])[:16] for n in bars]
+        axes.set_xticks(range(len(bars)), labels, rotation=90, fontsize=6)
+        axes.set_title(f"{plain(name)[:30]}: {column.distance:.3f}")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper right", ncols=2)
     return figure
 
 
-def _downstream(coding: Coding, real: Array, made: Array) -> Table:
+def _downstream(columns: Mapping[str, Both], name: str) -> Table:
     from sklearn.dummy import DummyClassifier
     from sklearn.linear_model import LogisticRegression
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import OneHotEncoder
 
-    names = [*coding.table.columns]
-    last = [x.name for x in coding.source.written if x.name in names][-1]
-    target = names.index(coding.source.outcome if coding.source.outcome in names else last)
-    test, rest = np.split(real, [len(real) // 4])
+    real, made = (
+        np.stack(side, 1)
+        for side in zip(*((x.real, x.made) for x in columns.values()), strict=True)
+    )
+    target, (test, rest) = [*columns].index(name), np.split(real, [len(real) // 4])
 
     def accuracy(rows: Array, is_constant: bool = False) -> str:
         model = make_pipeline(
             OneHotEncoder(handle_unknown="ignore"), LogisticRegression(tol=1e-3, max_iter=500)
         )
-        if is_constant or len(np.unique(rows[:, target])) < 2:
+        rows = rows[:_MOST_FITTED]
+        if is_constant or not 1 < len(np.unique(rows[:, target])) <= 2 * _MOST_BARS:
             model = DummyClassifier()
         model.fit(np.delete(rows, target, 1), rows[:, target])
         return f"{model.score(np.delete(test, target, 1), test[:, target]):.1%}"
@@ -102,5 +93,5 @@ def _downstream(coding: Coding, real: Array, made: Array) -> Table:
         ["the other real rows", accuracy(rest)],
         ["a constant", accuracy(rest, True)],
     ]
-    caption = f"A logistic regression of {names[target]}, scored on a quarter of the real rows."
+    caption = f"A logistic regression of {name}, scored on a quarter of the real rows."
     return Table("", caption, ["trained on", "accuracy"], "lr", rows)

@@ -56,20 +56,7 @@ class Posterior:
 
     def save(self, path: str | Path) -> None:
         """Write the draws as one chain in a NetCDF file, for `arviz.from_netcdf`."""
-        h5netcdf = require("h5netcdf", "netcdf")
-        with writing(Path(path), "the path"), h5netcdf.File(path, "w") as file:
-            group = file.create_group("posterior")
-            group.dimensions = {"chain": 1, "draw": DRAWS}
-            for name, size in group.dimensions.items():
-                group.create_variable(name, (name,), data=torch.arange(size.size).numpy())
-            for name, values in self.draws().items():
-                name = name.replace("/", "\N{DIVISION SLASH}")  # a slash would make a group
-                name += "_" * (name in ("chain", "draw"))
-                axes = {f"{name}_dim_{n}": size for n, size in enumerate(values.shape[1:])}
-                group.dimensions.update(axes)
-                group.create_variable(
-                    name, ("chain", "draw", *axes), data=values[None].cpu().numpy()
-                )
+        save_draws(self.draws(), path)
 
     def warn_unless_converged(self) -> None:
         """Warn if the fit was still moving."""
@@ -80,3 +67,19 @@ class Posterior:
                 "trusted. More steps or a higher lr may help, and cost the budget again.",
                 stacklevel=3,
             )
+
+
+def save_draws(draws: Mapping[str, Tensor], path: str | Path) -> None:
+    """Write `DRAWS` draws of each parameter as one chain in a NetCDF file."""
+    h5netcdf = require("h5netcdf", "netcdf")
+    with writing(Path(path), "the path"), h5netcdf.File(path, "w") as file:
+        group = file.create_group("posterior")
+        group.dimensions = {"chain": 1, "draw": DRAWS}
+        for name, size in group.dimensions.items():
+            group.create_variable(name, (name,), data=torch.arange(size.size).numpy())
+        for name, values in draws.items():
+            name = name.replace("/", "\N{DIVISION SLASH}")  # a slash would make a group
+            name += "_" * (name in ("chain", "draw"))
+            axes = {f"{name}_dim_{n}": size for n, size in enumerate(values.shape[1:])}
+            group.dimensions.update(axes)
+            group.create_variable(name, ("chain", "draw", *axes), data=values[None].cpu().numpy())

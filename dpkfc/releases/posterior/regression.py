@@ -11,7 +11,7 @@ from dpkfc.data import Data
 from dpkfc.data.tables.encoding import table_of
 from dpkfc.engine.batches import IGNORED
 from dpkfc.errors import UsageError
-from dpkfc.models.design import Design, Family
+from dpkfc.models.design import Design, Family, family_of, meaning_of
 from dpkfc.models.shapes import feature_count
 from dpkfc.registry import models, option
 from dpkfc.releases.posterior.variational import Outputs, RowCopies, Variational
@@ -57,6 +57,7 @@ class Regression(Variational):
         super().__init__(start, first, is_full, _RECORDS)
         self.design, self.family, self.is_aligned = design, family, is_aligned
         self._shape, self._count, self._prior, self._ends = shape, count, prior, (low, high)
+        self.meaning = meaning_of(data, family)
         self._classes = data.class_names or range(data.classes)
         self._is_against_rest = data.source.other_class and data.classes == 2
         self.copies = RowCopies(len(start), is_aligned)
@@ -164,13 +165,6 @@ class Regression(Variational):
         names = zip(self.in_own_units(self.mean[None]), slopes, strict=False)
         return {name: 1.0 if slope == 1 else 2 / slope for name, slope in names}
 
-    def meaning(self) -> str:
-        """Say what a coefficient is."""
-        if self.family != "logistic":
-            return "change in the outcome" if self.family == "linear" else "log rate ratio"
-        first, second, *more = [*self._classes][:: -1 if self._is_against_rest else 1]
-        return f"log odds ratio {'' if more else f'of {second} '}against {first}"
-
 
 @models.register("posterior")
 def posterior(
@@ -183,9 +177,8 @@ def posterior(
     first_deviation: Annotated[float, option("of the posterior, at the start", gt=0, le=20)] = 0.1,
 ) -> Regression:
     """Build a Bayesian regression."""
-    family = family or ("logistic" if data.objective == "classification" else "linear")
-    if data.objective != (needed := "classification" if family == "logistic" else "regression"):
-        raise UsageError(f"a {family} regression needs dataset.objective={needed}.")
     if covariance == "full" and not aligned:
         raise UsageError("vanilla DPVI has a diagonal covariance. Leave one of the two out.")
-    return Regression(data, family, prior, first_deviation, covariance == "full", aligned)
+    return Regression(
+        data, family_of(data, family), prior, first_deviation, covariance == "full", aligned
+    )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dpkfc.data import Data
+from dpkfc.data.storage import Array
 from dpkfc.errors import UsageError
 from dpkfc.extras import require
 from dpkfc.privacy.guarantee import NoisySum
@@ -16,6 +17,9 @@ from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.registry import models, option
 from dpkfc.releases.single import FilledOnce
 from dpkfc.releases.synthesis.cells import Coding
+from dpkfc.releases.synthesis.writing import Writer
+
+_ONE_WAY = 0.2  # the share of the budget for each column's own counts
 
 
 class Aim(FilledOnce):
@@ -28,6 +32,7 @@ class Aim(FilledOnce):
     def __init__(self, coding: Coding, degree: int, rounds: int | None, pool: int) -> None:
         super().__init__()
         self.coding, self._degree, self._rounds = coding, degree, rounds
+        self.writer = coding.writer
         self.register_buffer("pool", torch.zeros(pool, len(coding.sizes), dtype=torch.int16))
         self.register_buffer("units", torch.zeros(()))
 
@@ -49,7 +54,7 @@ class Aim(FilledOnce):
         context = dp.Context.compositor(frame, dp.unit_of(contributions=1), dp.loss_of(rho=rho))
         # The paper has 16 times as many rounds, and each takes seconds.
         rounds = self._rounds or len(sizes)
-        algorithm = dp.mbi.AIM(queries=self._degree, rounds=rounds, oneway_split=0.2)
+        algorithm = dp.mbi.AIM(queries=self._degree, rounds=rounds, oneway_split=_ONE_WAY)
         keys = {name: [*range(size)] for name, size in sizes.items()}
         with warnings.catch_warnings(action="ignore"):
             table = (
@@ -62,10 +67,20 @@ class Aim(FilledOnce):
         filled = [rows[name].fill_null(size).to_numpy() for name, size in sizes.items()]
         self.pool.copy_(torch.from_numpy(np.stack(filled, 1)))
         self.units.fill_(plan.schedule.dataset_size)
+        self._drop_noise(3 * noise * math.sqrt(len(sizes) / _ONE_WAY) / plan.schedule.dataset_size)
 
-    def sample(self, rows: int, parameters: torch.Generator, generator: torch.Generator) -> Tensor:
+    def _drop_noise(self, least: float) -> None:
+        """Draw missing and unlisted cells again, unless they have this share of their column."""
+        for own, rare in zip(self.pool.T, self.coding.rare_codes(), strict=False):
+            shares = own.long().bincount(minlength=max(rare) + 1) / len(own)
+            is_noise = torch.isin(own, own.new_tensor([x for x in rare if shares[x] < least]))
+            if len(rest := own[~is_noise]):
+                own[is_noise] = rest[torch.randint(len(rest), (int(is_noise.sum()),))]
+
+    def values(self, rows: int, parameters: torch.Generator, generator: torch.Generator) -> Array:
         """Draw rows from the pool."""
-        return self.pool[torch.randint(len(self.pool), (rows,), generator=generator)].long()
+        codes = self.pool[torch.randint(len(self.pool), (rows,), generator=generator)]
+        return self.coding.values(codes.long(), generator)
 
 
 @models.register("aim")
@@ -78,4 +93,4 @@ def aim(
     pool: Annotated[int, option("rows that are kept of the fitted model", gt=0)] = 2**18,
 ) -> Aim:
     """Build AIM."""
-    return Aim(Coding.of(data, bins, "aim"), degree, rounds, pool)
+    return Aim(Coding(Writer.of(data, "aim"), bins), degree, rounds, pool)

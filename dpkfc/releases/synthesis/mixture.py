@@ -14,10 +14,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dpkfc.data import Data
+from dpkfc.data.storage import Array
 from dpkfc.engine.batches import IGNORED
 from dpkfc.registry import models, option
 from dpkfc.releases.posterior.variational import Variational
 from dpkfc.releases.synthesis.cells import Coding
+from dpkfc.releases.synthesis.writing import Writer
 
 _PRIOR, _OUTCOME_PRIOR, _RECORDS = 3.0, 1.0, 20
 _MOST_COMPONENTS = 48
@@ -38,12 +40,14 @@ class Mixture(Variational):
     marginals: Tensor
 
     def __init__(self, coding: Coding, components: int | None) -> None:
-        names, sizes = [*coding.table.columns], coding.sizes
-        outcome = names.index(coding.source.outcome) if coding.source.outcome in names else None
-        if names and coding.source.outcome and outcome is None:
-            warnings.warn(
-                f"the label {coding.source.outcome} has no role, and stays empty", stacklevel=1
-            )
+        names, sizes, label = (
+            [*coding.writer.table.columns],
+            coding.sizes,
+            coding.writer.source.outcome,
+        )
+        outcome = names.index(label) if label in names else None
+        if names and label and outcome is None:
+            warnings.warn(f"the label {label} has no role, and stays empty", stacklevel=1)
         modelled = [n for n in range(len(sizes)) if n != outcome]
         widths, count = [sizes[n] for n in modelled], components or _MOST_COMPONENTS
         shapes = [
@@ -55,6 +59,7 @@ class Mixture(Variational):
         start = functional.pad(own, (0, sum(map(math.prod, shapes[1:]))))
         super().__init__(start, 0.1, False, _RECORDS)
         self.coding, self._outcome, self._modelled = coding, outcome, modelled
+        self.writer = coding.writer
         self._shapes, self._widths, self._is_sized = shapes, widths, components is not None
         self.logs = nn.Parameter(torch.zeros(shapes[0]))
         self.regression = None if outcome is None else nn.Parameter(torch.zeros(shapes[2]))
@@ -106,6 +111,10 @@ class Mixture(Variational):
     def loss(self, outputs: Any, targets: Any) -> Tensor:
         return -outputs[:, 0] * (targets != IGNORED)
 
+    def values(self, rows: int, parameters: torch.Generator, generator: torch.Generator) -> Array:
+        """Draw rows, as a `Writer` takes them."""
+        return self.coding.values(self.sample(rows, parameters, generator), generator)
+
     @torch.no_grad()
     def sample(self, rows: int, parameters: torch.Generator, generator: torch.Generator) -> Tensor:
         """Draw rows from one draw of the posterior."""
@@ -152,4 +161,4 @@ def mixture(
     bins: Annotated[int, option("of a number or a date", gt=0, le=256)] = 12,
 ) -> Mixture:
     """Build the mixture. With `dataset.label`, that column is a regression on the others."""
-    return Mixture(Coding.of(data, bins, "mixture"), components)
+    return Mixture(Coding(Writer.of(data, "mixture"), bins), components)
