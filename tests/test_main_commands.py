@@ -89,8 +89,14 @@ def test_images_and_arrays(tmp_path):
         assert result_of(train(tmp_path / reader, reading, SHORT))["epsilon"] <= 3
 
 
-def test_a_posterior(tmp_path, table, capsys):
-    folder = train(tmp_path, *table, "task=posterior wandb.mode=disabled") / "posterior"
+def test_a_posterior(tmp_path, capsys):
+    table = write_table(tmp_path / "a.csv", visits(), VISIT_COLUMNS)
+    folder = (
+        train(
+            tmp_path, "dataset=csv dataset.label=ill", table, "task=posterior wandb.mode=disabled"
+        )
+        / "posterior"
+    )
     assert pd.read_csv(folder / "coefficients.csv", index_col=0)["mean"]["age"] > 0
     has_extra = bool(find_spec("h5netcdf"))
     assert (folder / "draws.nc").exists() == has_extra

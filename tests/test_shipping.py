@@ -114,7 +114,7 @@ def test_columns_are_matched_by_name_and_odd_cells_are_scored(trained, tmp_path)
     )
     rows = predict(shipped, new, "task.keep=[id]")
     assert [*rows[0]] == ["id", "prediction", "probability_no", "probability_yes", "unseen"]
-    assert [row["unseen"] for row in rows] == ["ward", ""]
+    assert [row["unseen"] for row in rows] == ["age;seen;ward;weight", ""]
     assert [row["id"] for row in rows] == ["'=cmd()", "'@b"]
     assert all(0 < float(row["probability_yes"]) < 1 for row in rows)
     with pytest.raises(dpkfc.UsageError, match="has no column age"):

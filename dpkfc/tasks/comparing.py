@@ -11,11 +11,11 @@ import pyarrow as pa
 import torch
 
 from dpkfc import registry
-from dpkfc.audit.nearest import Nearness, nearness
 from dpkfc.data import Data, Split
 from dpkfc.data.storage import locate
 from dpkfc.data.tables.cells import Cells
 from dpkfc.data.tables.rows import TableFile
+from dpkfc.evaluation.nearest import Nearness, nearness
 from dpkfc.experiment.assembly.discovery import as_trained
 from dpkfc.experiment.assembly.finding import Run
 from dpkfc.experiment.report.synthetic import comparison_page

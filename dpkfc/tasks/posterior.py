@@ -47,8 +47,8 @@ def _report_glm(model: Glm, folder: Path, title: list[str]) -> None:
     if vague := [x.name for x in coefficients if not x.is_determined]:
         warn(
             f"the noise leaves {listing(vague, 20)} undetermined, and blank. Such a column is "
-            "rare, nearly follows from others, or fills little of its range. Fewer columns, "
-            "tighter ranges or a higher epsilon would help, and cost the budget again."
+            "rare, nearly follows from others, fills little of its range or gives the label away. "
+            "Fewer columns, tighter ranges or a higher epsilon would help, at a new cost."
         )
 
 

@@ -123,8 +123,10 @@ def test_several_classes_are_each_against_the_first(tmp_path):
     assert found["mean"][["1: x", "2: x"]].tolist() == pytest.approx(plain[1:] - plain[0], rel=5e-3)
 
 
-@pytest.mark.parametrize("family", ["linear", "logistic", "poisson"])
-def test_intervals_cover_the_truth_with_skewed_and_correlated_columns(family):
+@pytest.mark.parametrize(
+    ("family", "base"), [("linear", 0), ("logistic", 0), ("logistic", -3), ("poisson", 0)]
+)
+def test_intervals_cover_the_truth_with_skewed_and_correlated_columns(family, base):
     errors, slopes = [], torch.tensor([0.4, -0.3, -0.2])
     for seed in range(40):
         torch.manual_seed(seed)
@@ -134,15 +136,17 @@ def test_intervals_cover_the_truth_with_skewed_and_correlated_columns(family):
             "linear": lambda at: (at + (0.3 * first).exp() * torch.randn(4000))[:, None],  # noqa: B023
             "logistic": lambda at: at.sigmoid().bernoulli().long(),
             "poisson": lambda at: torch.poisson(at.exp())[:, None] / 2 - 1,
-        }[family](x @ slopes)
+        }[family](base + x @ slopes)
         ends = {"linear": (-1, 1), "poisson": (0, 4)}.get(family)
         rows, objective = Split(x / 3, y), "regression" if ends else "classification"
         model = glm(
             Data(rows, rows, 2 - bool(ends), target_range=ends, objective=objective), family=family
         )
         model.fill(x / 3, y, None, noise_of(1.5, seed))
-        truth = [0, *(3 * slopes).tolist()]
-        errors += [(x["mean"] - t) / x["sd"] for x, t in zip(model.summary(), truth, strict=True)]
+        truth = [base, *(3 * slopes).tolist()]
+        found = zip(model.summary(), truth, strict=True)
+        errors += [(x["mean"] - true) / x["sd"] for x, true in found if x["sd"]]
+    assert len(errors) > 150
     assert 0.91 <= np.mean(np.abs(errors) < 1.96) <= 0.995
     assert 0.75 < np.std(errors) < 1.15
 

@@ -11,13 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dpkfc
-from dpkfc.audit.nearest import nearness
 from dpkfc.data.source import Source
 from dpkfc.data.tables.cells import Cells
 from dpkfc.data.tables.columns import Range
 from dpkfc.data.tables.formats import formats_of, written
 from dpkfc.data.tables.rows import Chunk
 from dpkfc.data.tables.rules import Rule
+from dpkfc.evaluation.nearest import nearness
 from dpkfc.privacy.shares import Shares
 from dpkfc.releases.synthesis.fidelity import Fidelity
 from dpkfc.releases.synthesis.grids import MOST_GROUPS, Grid

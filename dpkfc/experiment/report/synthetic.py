@@ -6,9 +6,9 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.figure import Figure
 
-from dpkfc.audit.nearest import Nearness
 from dpkfc.data.storage import Array
 from dpkfc.escape import plain
+from dpkfc.evaluation.nearest import Nearness
 from dpkfc.experiment.report.markup import TEMPLATES
 from dpkfc.experiment.report.style import STYLE, render
 from dpkfc.experiment.report.tables import Table

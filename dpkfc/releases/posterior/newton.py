@@ -123,12 +123,16 @@ class Newton:
         """Spend all that is left of the budget."""
         signal = self.start.rows / (self.shares.deviation(self._size**1.5, 1) or 1e-9)
         rounds = min(_MOST_ROUNDS, max(2, round(math.sqrt(signal))))
-        for _ in range(rounds):
-            self._improve(_EARLY / rounds)
+        if self.family.is_curved:  # with few events, the noise of many rounds moves the outputs far
+            noise = self.shares.deviation(self._bounds().gradient, 0.35 * _EARLY) / self.start.rows
+            blur = noise**2 * self._size / float(self._curvature.trace()) + 1e-12
+            rounds = min(rounds, max(3, round(_RARE_STEP**2 / blur)))
+        for number in range(rounds):
+            self._improve(_EARLY / rounds, _LONGEST_STEP * 0.7**number)
         return self._finish()
 
-    def _improve(self, share: float) -> None:
-        """Take a damped step, and whiten by its Hessian."""
+    def _improve(self, share: float, likely: float) -> None:
+        """Take a damped step, and whiten by its Hessian. The outputs are `likely` so far off."""
         self._measure_spread(0.1 * share)
         bounds, rows = self._bounds(0.55 * share), self.start.rows
         sums, identity = self._sums(bounds), torch.eye(self._theta.numel())
@@ -146,10 +150,9 @@ class Newton:
         error = self.shares.deviation(bounds.gradient, 0.35 * share) / hessian.diagonal()
         step *= 1 - 0.7 / (1 + (step / (2.5 * error + 1e-300)) ** 4)
         if self.family.is_curved:  # far from the optimum, Newton's method can overshoot
-            error = error * self._whitening.diagonal() * ~common  # of a rare flag's coefficient
-            step /= 1 + (error / _RARE_STEP) ** 2
-            moved = float(step @ hessian @ step / rows / self._curvature.trace()) ** 0.5
-            step /= max(1, moved / _LONGEST_STEP)
+            together = error * math.sqrt(self._size / self._curvature.trace()) / likely
+            step /= 1 + together.where(common, error * self._whitening.diagonal() / _RARE_STEP) ** 2
+            step /= max(1, self._moved(step, hessian) / _LONGEST_STEP)
         self._theta += (step @ self._whitening).view_as(self._theta)
         self._whitening[common] = (
             _power(hessian[common][:, common] / rows, -0.5) @ self._whitening[common]
@@ -178,10 +181,17 @@ class Newton:
             covariance = torch.linalg.inv(weighted @ hessian + precision)
             step = covariance @ (weighted @ gradient + pull)
             length = float(step @ step + covariance.trace())
+        if self.family.is_curved:  # the curvature changes along the step, by about this share
+            change = min(self._moved(step, hessian), 2) ** 2 / 4
+            covariance += change * (step.outer(step) + step @ step / len(step) * identity)
         step, covariance = step @ self._whitening, self._whitening.T @ covariance @ self._whitening
         if self.family.is_curved:  # a flag's rows all move by its step s, which is off by s^2 / 2
             covariance += (step**4 / 4 * self.start.is_flag.repeat(len(self._theta))).diag()
         return Estimate(self._theta.flatten() + step, covariance, self._prior_deviations())
+
+    def _moved(self, step: Tensor, hessian: Tensor) -> float:
+        """How far a step moves the outputs, as a root mean square."""
+        return math.sqrt(abs(step @ hessian @ step) / self.start.rows / self._curvature.trace())
 
     def _bounds(self, share: float = _HESSIAN, wanted: float = 0.0) -> Bounds:
         """Widen the bounds as far as the noise allows, so that their bias fades with more rows.

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dpkfc.data.spelling import listing, quote
 from dpkfc.data.storage import Array
-from dpkfc.data.tables.columns import Range
+from dpkfc.data.tables.columns import Categories
 from dpkfc.data.tables.rules import Rule
 from dpkfc.errors import UsageError
 from dpkfc.privacy.streams import Streams
@@ -63,10 +63,11 @@ def _obeying(values: Array, rules: Sequence[Rule], writer: Writer) -> Array:
     for name, rule in ((x.defined, x) for x in rules if x.defined and x.defined in columns):
         own, role = values[:, [*columns].index(name)], columns[name]
         defined = rule.definition(writer.chunk(writer.cells(values)))
-        if not isinstance(role, Range):  # a few numbers, which are kept as categories
+        if isinstance(role, Categories):  # a few numbers, which are kept as categories
             cells = writer.chunk({name: [f"{x:.12g}" for x in defined]})[name]
             slots = role.encode(cells)[0][cells.codes]
-            defined = np.where((slots >= 0) & (slots < role.slots), slots, np.nan)
+            is_listed = (slots >= 0) & (slots < len(role.listed))
+            defined = np.where(np.isnan(defined), np.nan, slots * is_listed)  # or the rule drops it
         np.copyto(own, defined, where=~np.isnan(defined + own))
     rows = writer.chunk(writer.cells(values))
     return values[np.min([rule.truths(rows) for rule in rules], 0) > 0]
