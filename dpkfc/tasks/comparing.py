@@ -40,7 +40,7 @@ def compare(run: Run, model: Model, made: Mapping[str, Sequence[str]]) -> None:
     write_text(path, comparison_page(fidelity, target, attack))
     print(f"\ncompared with the real rows, NOT PRIVATE: {path}")
     print(f"{fidelity.impossible:.1%} of the synthetic rows could not be real")
-    for fault in (x for x in fidelity.faults[:3] if x.share >= 0.005):
+    for fault in [x for x in fidelity.faults if x.share >= 0.005][:5]:
         print(f"  {fault.share:.1%}: {fault.text}")
 
 
@@ -57,6 +57,7 @@ def _real_cells(run: Run, model: Model, headings: Mapping[str, str]) -> dict[str
         parts.append(pa.table([*texts], [*headings.values()]))
     table = pa.concat_tables(parts)
     table = table.take(np.random.default_rng(0).permutation(len(table))[:_MOST_COMPARED])
+    source = replace(source, missing=model.generator.writer.reading.missing)
     return {x: Cells(table[x].combine_chunks(), source) for x in headings.values()}
 
 

@@ -161,6 +161,17 @@ def test_a_skewed_slope_is_neither_biased_nor_lost_in_a_generous_range(tmp_path,
     assert 29.3 < found.low.lab < 30 < found.high.lab < 30.7
 
 
+@pytest.mark.parametrize("usual", [0, 1])
+def test_a_rare_outcome_or_a_long_tail_keeps_its_mean(tmp_path, usual):
+    draw = np.random.default_rng(0)
+    arm = draw.integers(2, size=12_000)
+    y = 40 * (draw.random(12_000) < 0.02 + 0.04 * arm) + usual * draw.integers(6, size=12_000)
+    options = "dataset.objective=regression dataset.ranges.y=[0,50]"
+    found = fitted(pd.DataFrame({"arm": np.where(arm, "b", "a"), "y": y}), tmp_path, options)
+    assert found["mean"]["arm = b"] == pytest.approx(y[arm > 0].mean() - y[arm < 1].mean(), abs=0.3)
+    assert 0.13 < found.sd["arm = b"] < 0.3
+
+
 def test_what_the_data_cannot_tell_is_left_blank(tmp_path, capsys):
     draw = np.random.default_rng(0)
     x, z = draw.integers(100, size=(2, 6000))

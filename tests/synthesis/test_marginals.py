@@ -72,6 +72,21 @@ def test_a_hospitals_rows_could_be_real(tmp_path, capsys):
     assert {*dpkfc.load(folder).sample(500).Ward} == {"007", "012", "110"}
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_small_table_keeps_thin_ranges_rare_scores_and_whole_numbers(tmp_path, seed):
+    draw = np.random.default_rng(seed)
+    columns = {
+        "chol": draw.normal(240, 50, 900).round() * (draw.random(900) < 0.8),
+        "sex": draw.integers(2, size=900) * 1.0,
+        "gcs": draw.choice([3, 8, 14, 15], 900, p=[0.1, 0.1, 0.2, 0.6]),
+    }
+    made = synthesized(pd.DataFrame(columns), tmp_path, SEEDED, f"seed={seed}")[1]
+    assert made.chol.str.fullmatch(r"\d+\.0").all()
+    assert (made.chol == "0.0").mean() == pytest.approx(0.2, abs=0.08)
+    assert {*made.sex} == {"0.0", "1.0"}
+    assert (made.gcs.astype(int) < 9).mean() == pytest.approx(0.2, abs=0.08)
+
+
 def test_a_row_changes_no_release_by_more_than_is_paid_for(tmp_path, monkeypatch):
     """The second fit is told the first one's releases, so that both ask the same questions."""
     frame, seen, moves, release = hospital(800).iloc[:, 1:8], [], [], Shares.release
@@ -117,7 +132,7 @@ def test_a_drawn_value_has_the_code_that_it_was_drawn_from(low, span, steps, has
     assert grid.codes(values).tolist() == codes.tolist()
     assert has_tails or (low == values[0] <= values[-2] <= low + span)
     assert low < 0 or values[0] >= 0
-    counts = grid.cleaned(draw.exponential(size=len(grid)) ** 4 * 50, 5.0)
+    counts = grid.cleaned(draw.exponential(size=len(grid)) ** 4 * 50, 5.0, 9000)
     groups = grid.groups(counts, 5.0)
     assert groups.max() < MOST_GROUPS
     assert np.bincount(groups, counts).min() > 0
@@ -126,13 +141,26 @@ def test_a_drawn_value_has_the_code_that_it_was_drawn_from(low, span, steps, has
 def test_noise_fills_no_empty_bin_and_hides_no_spike():
     grid, exact = Grid.of_range(Range(0, 99, True), 1), np.zeros(149)
     exact[20:60], exact[40] = 50, 900
-    found = grid.cleaned(exact + np.random.default_rng(0).normal(0, 20, 149), 20.0)
+    found = grid.cleaned(exact + np.random.default_rng(0).normal(0, 20, 149), 20.0, 2850)
     assert found[:18].sum() + found[62:].sum() == 0
     assert found[22:58] == pytest.approx(exact[22:58], abs=40)
 
 
 @pytest.mark.parametrize(
-    "text", ["$1,956.61", "$1,956", "£5.00", "52.7%", "72 kg", "5,4 mmol/L", "13:45", "Mar-20"]
+    "text",
+    [
+        "$1,956.61",
+        "$1,956",
+        "£5.00",
+        "52.7%",
+        "72 kg",
+        "5,4 mmol/L",
+        "13:45",
+        "Mar-20",
+        "5'7\"",
+        "38+4",
+        "41.0",
+    ],
 )
 def test_a_cell_is_written_as_it_was_read(text):
     cells = Cells(pa.array([text]), Source())
@@ -194,6 +222,13 @@ def test_a_bad_rule_is_refused_before_anything_is_spent(tmp_path, capsys, rule, 
         synthesized(hospital(500), tmp_path, RUN, [f'dataset.rules=["{rule}"]'])
     assert message in capsys.readouterr().err
     assert not folders(tmp_path)
+
+
+def test_dates_without_separators_are_refused(tmp_path, capsys):
+    born = hospital(500).Admitted.str.replace("-", "")
+    with pytest.raises(SystemExit):
+        synthesized(pd.DataFrame({"born": born, "sex": "F"}), tmp_path, RUN)
+    assert "Write them as 2020-12-31" in capsys.readouterr().err
 
 
 def test_the_comparison_finds_what_is_wrong_with_a_file():

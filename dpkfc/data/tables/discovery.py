@@ -248,9 +248,10 @@ class _Finding:
         return None if self._keys is None else self._word_counts(with_numbers=True)
 
     def read_second(self, noisy: NoisyCounts) -> None:
+        may_be_codes = not (self.is_target or self.column.as_spelled)  # which would lose rare ones
         if (edges := self._edges) is None:
             self._read_words(noisy)
-        elif self._kind == _WHOLE and not self.is_target and (codes := _codes(noisy)).any():
+        elif self._kind == _WHOLE and may_be_codes and (codes := _codes(noisy)).any():
             numbers = sorted([*edges[:-1][codes], *self.blanks])
             self.role, self.value = (
                 "categories",

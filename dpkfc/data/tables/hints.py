@@ -19,6 +19,7 @@ from dpkfc.errors import UsageError
 
 _LEAST_ROWS = 100
 _NUMBER_WITH_UNIT = re.compile(r"-?[\d.,]+ ?[a-zµ/]{1,6}", re.I)
+_HOLDS_DATES = "seems to hold dates"
 _PACKED_DATE = re.compile(r"(?:19|20)\d\d[01]\d[0-3]\d|\d\d?[a-z]{3}\d{4}", re.I)
 _BINS, _MOST_CLASSES = 32, 20
 _LEAKY_AUC, _LEAKY_R2 = 0.92, 0.95
@@ -42,6 +43,9 @@ def warn_of_columns(chunk: Chunk, names: Sequence[str], objective: str) -> None:
     if len(chunk.rows) < _LEAST_ROWS:
         return
     doubts = {name: _doubt(chunk, name, objective) for name in names}
+    for name, doubt in doubts.items() if objective == "density" else ():
+        if doubt and doubt.startswith(_HOLDS_DATES):  # its synthetic cells would be no dates
+            raise UsageError(f"column {name} {doubt} If they are numbers, state their range.")
     report_each({name: f"column {name} {x}" for name, x in doubts.items() if x})
 
 
@@ -108,7 +112,7 @@ def _unread_values(cells: Cells) -> str | None:
         return None
     texts = [text.strip() for text in cells.texts.take(cells.codes[:1000]).to_pylist() if text]
     if texts and all(map(_PACKED_DATE.fullmatch, texts)):
-        return f"seems to hold dates, such as {quote(texts[0])}. Write them as 2020-12-31."
+        return f"{_HOLDS_DATES}, such as {quote(texts[0])}. Write them as 2020-12-31."
     unread = cells.codes[:1000][np.isnan(cells.quantities[cells.codes[:1000]])]
     odd = [
         *filter(_NUMBER_WITH_UNIT.fullmatch, map(str.strip, cells.texts.take(unread).to_pylist()))

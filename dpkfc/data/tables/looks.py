@@ -83,7 +83,8 @@ class Looks:
         for name, tally in self._formats.items():
             numbers = [x for x in tally.common if NUMBER.fullmatch(x)]
             if name in roles.ranges:  # the most decimals that are common
-                formats[name] = max(numbers, key=len, default=usual_format(*roles.ranges[name]))
+                usual = usual_format(*roles.ranges[name])
+                formats[name] = max(numbers, key=lambda x: (len(x), x[0] != "#"), default=usual)
             elif name in roles.dates:
                 formats[name] = next((x for x in tally.common if x not in numbers), DATES[0])
             if (common := self._numeric.get(name)) and name not in roles.categories:
@@ -101,12 +102,11 @@ class Looks:
         top, covered = max(common.values(), default=0), sum(common.values())
         are_padded = any(re.match(r"0\d", x) for x in common) and covered > rows / 2
         are_few = 1 < len(common) <= _MOST_VALUES and covered - top > 0.85 * (rows - top)
-        are_counts = name in roles.ranges and np.ptp(roles.ranges[name]) < 2 * len(common)
+        is_whole = all(word(x).removeprefix("-").isdecimal() for x in common)
+        are_counts = is_whole and np.ptp(roles.ranges.get(name, [0])) < 2 * _MOST_VALUES
         if not (are_padded or (are_few and not are_counts)):
             return []
-        words = [*map(str, roles.categories.get(name, filter(None, [self._numeric[name]])))]
-        values = {word(x.lstrip("0") or 0) for x in common}
-        spellings = {word(x): x for x in (*(x for x in words if x not in values), *[*common][::-1])}
+        spellings = {word(x): x for x in filter(None, [self._numeric[name], *[*common][::-1]])}
         return [spellings[x] for x in in_order(spellings)]
 
     def _is_serial(self, name: str, roles: Roles) -> bool:

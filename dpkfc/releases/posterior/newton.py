@@ -17,8 +17,9 @@ from torch import Tensor
 from dpkfc.privacy.shares import Shares
 from dpkfc.releases.posterior.families import Family, Terms
 
-# Shares of the budget: of all early rounds together, and of the last one's releases.
-_EARLY, _GRADIENT, _HESSIAN, _MEAT, _SPREAD = 0.32, 0.29, 0.24, 0.05, 0.015
+# Shares of the budget: of all early rounds together, and of the last one's releases. The meat
+# of the sandwich gets the rest.
+_EARLY, _GRADIENT, _HESSIAN, _SPREAD, _LEVERAGES = 0.32, 0.29, 0.24, 0.025, 0.01
 _MOST_ROUNDS = 8
 # The gradient's noise as a share of its sampling variance, and the Hessian's in the spectral norm.
 _CHEAP, _BORNE = (0.2, 0.09), (5.0, 0.55)
@@ -106,7 +107,7 @@ class Newton:
         self._theta[:, 0], self._spread = start.outputs, self.family.least_spread or 1.0
         if not self.family.is_curved:
             self._spread = 0.5
-        roots = self._typical(1).roots[0]
+        roots, self._tail = self._typical(1).roots[0], 0.0
         self._curvature = roots.T @ roots
         known = (start.means * len(start.means)).clamp(0, 1).where(start.is_flag, 1)
         self._size = outputs * float(known.sum())  # a rare flag adds little to a row's length
@@ -124,7 +125,7 @@ class Newton:
         signal = self.start.rows / (self.shares.deviation(self._size**1.5, 1) or 1e-9)
         rounds = min(_MOST_ROUNDS, max(2, round(math.sqrt(signal))))
         if self.family.is_curved:  # with few events, the noise of many rounds moves the outputs far
-            noise = self.shares.deviation(self._bounds().gradient, 0.35 * _EARLY) / self.start.rows
+            noise = self.shares.deviation(self._bounds().gradient, 0.34 * _EARLY) / self.start.rows
             blur = noise**2 * self._size / float(self._curvature.trace()) + 1e-12
             rounds = min(rounds, max(3, round(_RARE_STEP**2 / blur)))
         for number in range(rounds):
@@ -133,11 +134,11 @@ class Newton:
 
     def _improve(self, share: float, likely: float) -> None:
         """Take a damped step, and whiten by its Hessian. The outputs are `likely` so far off."""
-        self._measure_spread(0.1 * share)
-        bounds, rows = self._bounds(0.55 * share), self.start.rows
+        self._measure_spread(0.14 * share)
+        bounds, rows = self._bounds(0.52 * share), self.start.rows
         sums, identity = self._sums(bounds), torch.eye(self._theta.numel())
-        gradient = self.shares.release(sums.gradient, bounds.gradient, 0.35 * share)
-        hessian, noise = self._matrix(sums.hessian, bounds.leverage, 0.55 * share)
+        gradient = self.shares.release(sums.gradient, bounds.gradient, 0.34 * share)
+        hessian, noise = self._matrix(sums.hessian, bounds.leverage, 0.52 * share)
         pull, precision = (x * self._spread**2 for x in self._prior_terms())
         common, floor = self._is_common, noise * math.sqrt(len(hessian) / 2)
         block = hessian[common][:, common]
@@ -147,7 +148,7 @@ class Newton:
         hessian += precision
         step = torch.linalg.solve(hessian + floor / 2 * identity, gradient + pull)
         # A coordinate that is within the noise moves less, so that the rounds average that out.
-        error = self.shares.deviation(bounds.gradient, 0.35 * share) / hessian.diagonal()
+        error = self.shares.deviation(bounds.gradient, 0.34 * share) / hessian.diagonal()
         step *= 1 - 0.7 / (1 + (step / (2.5 * error + 1e-300)) ** 4)
         if self.family.is_curved:  # far from the optimum, Newton's method can overshoot
             together = error * math.sqrt(self._size / self._curvature.trace()) / likely
@@ -171,7 +172,7 @@ class Newton:
         values, vectors = torch.linalg.eigh(hessian * is_seen * is_seen[:, None])
         hessian = vectors * (values * (values > 2.5 * noise)) @ vectors.T
         usual = hessian * self._spread**2
-        usual *= (meat.trace() / usual.trace()).nan_to_num(1).clamp(0.5, 2)
+        usual *= (meat.trace() / usual.trace()).nan_to_num(1).clamp(0.5, bounds.reach**2 / 3)
         errors = _at_least(_shrunk(meat, usual, meat_noise), 1e-12 * rows * self._spread**2)
         errors += self.shares.deviation(bounds.gradient, _GRADIENT) ** 2 * identity
         (pull, precision), length = self._prior_terms(), 0.0
@@ -202,7 +203,8 @@ class Newton:
         # At this squared bound on a gradient, its noise is as large as its sampling error.
         equal = rows / (self.shares.deviation(1, _GRADIENT) ** 2 + 1e-12)
         room = _CHEAP[0] * equal / (self._typical_norm(_LEAST_REACH) ** 2 * size)
-        norm = self._typical_norm(reach := _LEAST_REACH * min(max(room, 1), 1e4) ** 0.2)
+        reach = max(_LEAST_REACH * min(max(room, 1), 1e4) ** 0.2, self._tail)
+        norm = self._typical_norm(reach)
         spectral = self.shares.deviation(math.sqrt(2 * size), share) / rows + 1e-12
         cheap, borne = (min(x * equal / norm**2, y / spectral) for x, y in (_CHEAP, _BORNE))
         leverage = max(size, min(max(cheap, min(wanted, borne)), rows))
@@ -234,28 +236,31 @@ class Newton:
         return total
 
     def _measure_spread(self, share: float) -> None:
-        """Follow the mean size of the residuals, each counted up to three times the last."""
+        """Follow the residuals' mean size, each counted up to three times the last, and their tail.
+
+        Clipping a long tail, such as a rare outcome's, would bias the fit towards the median.
+        """
         if (least := self.family.least_spread) is None:
             return
-        total = torch.zeros(1).double()
-        for _, terms in self._blocks(1):
-            sizes = terms.residuals.abs() / terms.roots[:, 0] / self._spread
-            total += sizes.nan_to_num(0).clamp(max=3).sum()
-        noisy, noise = float(self.shares.release(total, 3, share)), self.shares.deviation(3, share)
-        mean = (max(noisy, 0) + noise) / self.start.rows
+        sizes = torch.cat([x.residuals.abs() / x.roots[:, 0] for _, x in self._blocks(1)])
+        sizes = sizes.flatten().nan_to_num(0)
+        total = (sizes / self._spread).clamp(max=3).sum()[None]
+        noisy = float(self.shares.release(total, 3, 0.4 * share))
+        mean = (max(noisy, 0) + self.shares.deviation(3, 0.4 * share)) / self.start.rows
         self._spread = max(least, self._spread * mean * math.sqrt(math.pi / 2))
+        self._tail = self._far(sizes / self._spread, _LEAST_REACH, 0.6 * share)
 
     def _far_leverage(self) -> float:
-        """Find a leverage that few rows pass.
+        """If the model is wrong, weighing far rows down moves the estimate from the plain one."""
+        roots = (terms.roots @ x[..., self._is_common] for x, terms in self._whitened(1))
+        return self._far(torch.cat([x.square().sum((1, 2)) for x in roots]), self._size, _LEVERAGES)
 
-        If the model is wrong, weighing such rows down moves the estimate from the unweighted one.
-        """
-        edges, counts = self._size * 1.6 ** torch.arange(9).double(), torch.zeros(10)
-        for whitened, terms in self._whitened(1):
-            leverages = (terms.roots @ whitened[..., self._is_common]).square().sum((1, 2))
-            counts += torch.bucketize(leverages, edges).bincount(minlength=10)
-        above = self.shares.release(counts, 1, _SPREAD).flip(0).cumsum(0).flip(0)[1:]
-        noise = self.shares.deviation(1, _SPREAD) * torch.arange(9, 0, -1).sqrt()
+    def _far(self, values: Tensor, least: float, share: float) -> float:
+        """Find a value that few rows pass, from a noisy histogram."""
+        edges = least * 1.6 ** torch.arange(9).double()
+        counts = torch.bucketize(values, edges).bincount(minlength=10)
+        above = self.shares.release(counts, 1, share).flip(0).cumsum(0).flip(0)[1:]
+        noise = self.shares.deviation(1, share) * torch.arange(9, 0, -1).sqrt()
         is_passed = above > noise.clamp(min=_FAR_ROWS * self.start.rows)
         return float(edges[min(int(is_passed.cumprod(0).sum()), 8)])
 
@@ -271,7 +276,11 @@ class Newton:
         root = root / root[0].norm()
         centred = root - (root @ root[0])[:, None] * root[0]  # its Gram matrix is the covariance
         explained = float((self._theta[0] @ centred).norm())
-        label = 1.0 if self.family.is_curved else math.hypot(self._spread, explained)
+        label = (
+            1.0
+            if self.family.is_curved
+            else math.hypot(self._spread * max(1, self._tail / 5), explained)
+        )
         own = self.prior * label / centred.norm(dim=1).where(~self.start.is_flag, 0.5)
         own[0] = 1e6 * self.prior * label
         return own.repeat(len(self._theta))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from dpkfc.data.source import OTHER
 from dpkfc.data.spelling import date_of, listing, quote
 from dpkfc.data.storage import Array
 from dpkfc.data.tables.cells import Cells
@@ -53,12 +54,18 @@ class Both:
             for x in (real, made)
         ]
         known, values, first = own[0][real.codes], None, list[str]()
-        is_coded = real.match(r"^\s*(0\d|[A-Za-z]\d)")[real.codes].mean() > 0.005 and not is_date
+        is_coded = (
+            real.match(r"^\s*(0\d[^:]*$|[A-Za-z]\d)")[real.codes].mean() > 0.005 and not is_date
+        )
         if np.isfinite(own[0]).sum() > max(_MOST_VALUES, len(real) / 2) and not is_coded:
             values = known, own[1][made.codes]
             edges = np.unique(np.nanquantile(known, np.linspace(0, 1, _PARTS + 1), method="lower"))
             ends = [date_of(x) if is_date else f"{x:.10g}" for x in edges]
-            first = [*(f"up to {x}" for x in ends), f"above {ends[-1]}"]
+            first = [
+                f"up to {ends[0]}",
+                *map(" to ".join, itertools.pairwise(ends)),
+                f"above {ends[-1]}",
+            ]
             for side, numbers in zip(texts, own, strict=True):
                 side[np.isfinite(numbers)] = np.array(first)[
                     edges.searchsorted(numbers[np.isfinite(numbers)])
@@ -121,13 +128,16 @@ class Fidelity:
         is_new = (real == 0) & (made > 0)
         if column.values:
             is_new[column.made[np.isfinite(column.values[1])]] = False
+        if OTHER in column.labels and is_new[place := column.labels.index(OTHER)]:
+            is_new[place] = False
+            yield Fault(made[place], f"{name} is '{OTHER}', for values too rare to be found")
+        elif column.distance > _FAR:
+            worst = abs(real - made).argmax()
+            shares = f"{made[worst]:.1%} of the rows, for a real {real[worst]:.1%}"
+            yield Fault(column.distance, f"{name} is {quote(column.labels[worst])} in {shares}")
         examples = listing([quote(column.labels[n]) for n in np.argsort(-made) if is_new[n]][:3])
         text = f"{name} has values that the real file lacks, such as {examples}"
         yield Fault(made[is_new].sum(), text, is_new[column.made])
-        if column.distance > _FAR:
-            worst = abs(real - made).argmax()
-            shares = f"{made[worst]:.0%} of the rows, for a real {real[worst]:.0%}"
-            yield Fault(column.distance, f"{name} is {quote(column.labels[worst])} in {shares}")
 
     def _of_dates(self, a: str, b: str) -> Iterator[Fault]:
         if not ((first := self.columns[a].values) and (second := self.columns[b].values)):

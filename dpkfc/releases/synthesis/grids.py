@@ -85,16 +85,23 @@ class Grid:
         drawn = np.floor(low + draw.random(len(codes)) * (end - low)) / self.steps
         return np.where(codes < self.bins, drawn, np.nan)
 
-    def cleaned(self, noisy: Array, noise: float) -> Array:
+    def cleaned(self, noisy: Array, noise: float, rows: int) -> Array:
         """Level the stretches of bins that differ by noise alone. Empty those that are noise."""
         cuts = {*range(self.bins, len(self) + 1)}
         for start, end in itertools.pairwise(sorted({0, *self.breaks, self.bins})):
             cuts |= {start + x for x in _stretches(noisy[start:end], noise)}
-        counts = np.zeros(len(self))
+        means, clarity = np.zeros((2, len(self)))
         for start, end in itertools.pairwise(sorted(cuts)):
-            mean = noisy[start:end].mean()
-            counts[start:end] = mean * (mean > self.levels[start] * noise / math.sqrt(end - start))
-        return counts if counts.any() else (self.levels == self.levels.min()) * 1.0
+            means[start:end] = mean = noisy[start:end].mean()
+            clarity[start:end] = mean * math.sqrt(end - start) / noise
+        counts = means * (clarity > self.levels)
+        # Rows that are spread too thinly to stand out go where they most likely are.
+        lacking, kept = rows - counts.sum(), np.count_nonzero(counts)
+        is_open = (counts == 0) & (self.levels == self.levels.min())
+        if is_open.any() and (not kept or lacking > _LIKELY * noise * math.sqrt(kept) + rows / 50):
+            weights = is_open * (means * clarity**3 * (means > 0) + 1e-9)
+            counts += max(lacking, 1) * weights / weights.sum()
+        return counts if counts.any() else counts + 1
 
     def groups(self, counts: Array, noise: float) -> Array:
         """Join codes into groups that stand out of the `noise` of a pair's counts."""
@@ -131,7 +138,7 @@ def _cut(counts: Array, noise: float) -> Array:
         least = 3 * noise + 1e-9
     groups, group, held = np.zeros(len(counts), int), 0, 0.0
     for place, count in enumerate(counts):
-        if count and (held >= least or (count >= least and held >= least / 4)):
+        if held >= least or (count >= least and held >= least / 4):
             group, held = group + 1, 0.0
         groups[place], held = group, held + count
     return groups.clip(max=min(group - (group and held < least / 4), MOST_GROUPS - 4))

@@ -33,10 +33,12 @@ class Marginals(FilledOnce):
 
     Attributes:
         anchors: for a date that is drawn as a gap, the column that it is counted from. Else -1.
+        follows: [later, earlier], the pairs of dates that are hardly ever in the other order.
         edges: [factors, 2], the parent and the child of each factor, or -1 if it is unused.
     """
 
     anchors: Tensor
+    follows: Tensor
     counts: Tensor
     groups: Tensor
     order: Tensor
@@ -64,6 +66,7 @@ class Marginals(FilledOnce):
         whole = {"anchors": (size,), "groups": (size, codes), "order": (size,), "edges": (most, 2)}
         for name, shape in whole.items():
             self.register_buffer(name, torch.full(shape, -1, dtype=torch.int16))
+        self.register_buffer("follows", torch.zeros(size, size, dtype=torch.bool))
         real = {"counts": (size, codes), "bases": (size, MOST_GROUPS), "units": ()}
         for name, shape in (real | {"factors": (most, MOST_GROUPS, MOST_GROUPS)}).items():
             self.register_buffer(name, torch.zeros(shape))
@@ -86,7 +89,7 @@ class Marginals(FilledOnce):
         paired = shares.deviation(math.sqrt(len(codes)), ROUNDS[0] * (1 - _COLUMNS))
         margins = []
         for column, (grid, own) in enumerate(zip(grids, counts, strict=True)):
-            groups = grid.groups(own := grid.cleaned(own, noise), paired)
+            groups = grid.groups(own := grid.cleaned(own, noise, units), paired)
             self.counts[column, : len(grid)] = torch.from_numpy(own)
             self.groups[column, : len(grid)] = torch.from_numpy(groups)
             margins.append(Mean(np.bincount(groups, own), np.bincount(groups, own > 0) * noise**2))
@@ -124,6 +127,11 @@ class Marginals(FilledOnce):
                 entropies[a, b] = entropies[b, a] = entropy
                 is_later[a, b] = chances @ (_GAP_EDGES[:-1] >= 0) - 0.5
                 is_later[b, a] = -is_later[a, b]
+                sides = {(b, a): _GAP_EDGES[:-1] < 0, (a, b): _GAP_EDGES[:-1] > 0}
+                for pair, side in sides.items():
+                    is_faint = counts[side].sum() < 2 * noise * math.sqrt(side.sum())
+                    is_clear = clear[~side].sum() > 20 * noise and not clear[side].any()
+                    self.follows[pair] = bool(is_faint and is_clear)
         fullness = dict(zip(dates, noisy[len(pairs) :], strict=True))
         rank = {
             b: sum(is_later.get((a, b), 0) for a in dates) / 10 - fullness[b] / float(self.units)
@@ -166,6 +174,12 @@ class Marginals(FilledOnce):
                 is_filled = codes[column] < len(grids[column]) - 1
                 dated = self._dated(column, values[column], values[anchors[column]], draw)
                 values[column], anchors[column] = np.where(is_filled, dated, np.nan), -1
+        follows = self.follows.cpu()
+        for later in follows.sum(1).argsort().tolist():
+            for earlier in follows[later].nonzero()[:, 0].tolist():
+                values[later] = np.where(
+                    values[later] < values[earlier], values[earlier], values[later]
+                )
         return np.stack(values, 1)
 
     def _codes(self, column: int, groups: Array, draw: np.random.Generator) -> Array:
