@@ -27,6 +27,7 @@ def synthetic_like(
     `ignores`, the targets at padded positions are `IGNORED`.
     """
     generator = torch.Generator().manual_seed(0)
+    has_sequences = any(x.ndim > 1 for _, x in items_of(inputs))
 
     def plain(like: Tensor) -> Tensor:
         shape = (CHECK_EXAMPLES, *like.shape[1:])
@@ -49,6 +50,8 @@ def synthetic_like(
             return ~present(like) if "padding" in key else present(like)
         if key == "token_type_ids":
             return 0 * plain(like)
+        if not (varied or like.is_floating_point()) and like.ndim == 1 and has_sequences:
+            return torch.ones(CHECK_EXAMPLES)  # it may hold lengths, of which none can be 0
         if varied and like.is_floating_point():
             return plain(like) * _each(_SCALES, like) + _each(_OFFSETS, like)
         return plain(like)

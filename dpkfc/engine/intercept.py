@@ -123,7 +123,9 @@ class Interceptor(TorchFunctionMode):
 
     def _by_rule(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         relevant = (func in RULES or func in REWRITES) and torch.is_grad_enabled()
-        if not (relevant and any(id(x) in self._sources for x in (*args, *kwargs.values()))):
+        # A recurrent layer's weights come as a list.
+        operands = (y for x in (*args, *kwargs.values()) for y in (x if type(x) is list else [x]))
+        if not (relevant and any(id(x) in self._sources for x in operands)):
             return func(*args, **kwargs)
         if func in REWRITES:
             with self:

@@ -1,7 +1,9 @@
 """A DataLoader whose batches are the ones that a run's own sampler draws."""
 
+import heapq
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -9,7 +11,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader
 
-from dpkfc.engine.batches import even_slices
+from dpkfc.engine.numerics import replaced
+from dpkfc.errors import UsageError
 from dpkfc.privacy.dropout import keyed
 from dpkfc.privacy.streams import Streams
 
@@ -27,10 +30,10 @@ class Draw(NamedTuple):
     part: int = 0
     parts: int = 1
 
-    def split(self, limit: int | None) -> list["Draw"]:
-        """Cut it into physical batches. An empty batch stays one."""
-        slices = even_slices(len(self.rows), limit) if limit and len(self.rows) else [slice(None)]
-        return [Draw(self.step, self.rows[x], n, len(slices)) for n, x in enumerate(slices)]
+    def split(self, parts: int) -> list["Draw"]:
+        """Cut it into this many physical batches, of about equal size."""
+        each = enumerate(self.rows.tensor_split(parts))
+        return [Draw(self.step, rows, number, parts) for number, rows in each]
 
 
 class Drawer(Protocol):
@@ -58,6 +61,9 @@ class PrivateLoader(DataLoader[Any]):
     Args:
         length: the steps in one pass.
         limit: the most rows at a time. A larger batch comes in several parts.
+        padded: whether `length` counts parts, and batches are cut finer until there are so many.
+        lend: yields each batch's rows to a loader that is built around this one's `batch_sampler`.
+        on_leaving: is called if a loop leaves a pass before its end.
         options: those of `DataLoader` that do not choose rows.
     """
 
@@ -67,24 +73,48 @@ class PrivateLoader(DataLoader[Any]):
         drawer: Drawer,
         length: Callable[[], int],
         limit: int | None = None,
+        padded: bool = False,
+        lend: Callable[[], Iterator[list[int]]] | None = None,
+        on_leaving: Callable[[], None] = lambda: None,
         **options: Any,
     ) -> None:
-        self._indices = _Indices(length)
-        self.drawer, self._limit = drawer, limit
+        self._on_leaving = on_leaving
+        self._indices = _Indices(length, lend)
+        self.drawer, self._limit, self._padded = drawer, limit, padded
+        if lend and not isinstance(collate := options["collate_fn"], _OrEmpty):
+            options["collate_fn"] = _OrEmpty(collate, dataset)
         super().__init__(dataset, batch_sampler=self._indices, **options)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        parts = (part for draw in self.drawer.draws() for part in draw.split(self._limit))
-        draws, self._indices.draws = itertools.tee(parts)
+        draws, ahead = itertools.tee(self._parts())
         batches = None
         for draw in draws:
             # Random transforms go by a row's place in its batch, as dropout does.
             with keyed(self.drawer.streams, f"loading/{draw.part}", draw.step, torch.device("cpu")):
-                batches = super().__iter__() if batches is None else batches
+                if batches is None:
+                    with replaced(self._indices, "draws", ahead):
+                        batches = super().__iter__()
                 batch = next(batches)
             self.drawer.hand_over(draw)
-            yield batch if len(draw.rows) else _emptied(batch)
+            try:
+                yield batch if len(draw.rows) else _emptied(batch)
+            except GeneratorExit:
+                self._on_leaving()
+                raise
         self.drawer.end_pass()
+
+    def _parts(self) -> Iterator[Draw]:
+        def needed(draw: Draw) -> int:
+            return max(1, -(-len(draw.rows) // self._limit)) if self._limit else 1
+
+        if not self._padded:
+            return (part for draw in self.drawer.draws() for part in draw.split(needed(draw)))
+        counts = [*map(needed, draws := [*self.drawer.draws()])]
+        longest = sorted((-len(x.rows) / (counts[n] + 1), n) for n, x in enumerate(draws))
+        for _ in range(len(self) - sum(counts)):
+            counts[n := longest[0][1]] += 1
+            heapq.heapreplace(longest, (-len(draws[n].rows) / (counts[n] + 1), n))
+        return itertools.chain.from_iterable(map(Draw.split, draws, counts))
 
 
 def options_of(loader: DataLoader[Any]) -> dict[str, Any]:
@@ -93,15 +123,32 @@ def options_of(loader: DataLoader[Any]) -> dict[str, Any]:
 
 
 class _Indices:
-    def __init__(self, length: Callable[[], int]) -> None:
-        self.draws: Iterator[Draw] = iter(())
-        self._length = length
+    def __init__(
+        self, length: Callable[[], int], lend: Callable[[], Iterator[list[int]]] | None
+    ) -> None:
+        self.draws: Iterator[Draw] | None = None
+        self._length, self._lend = length, lend
 
     def __iter__(self) -> Iterator[list[int]]:
-        return (draw.rows.tolist() or [0] for draw in self.draws)  # nothing cannot be collated
+        if self.draws is not None:
+            return (draw.rows.tolist() or [0] for draw in self.draws)  # nothing cannot be collated
+        if self._lend is None:
+            raise UsageError("this loader's sampler serves no other loader. Use the loader itself.")
+        return self._lend()
 
     def __len__(self) -> int:
         return self._length()
+
+
+@dataclass
+class _OrEmpty:
+    """Collates no rows too."""
+
+    collate: Callable[[Any], Any]
+    dataset: Any
+
+    def __call__(self, rows: Any) -> Any:
+        return self.collate(rows) if len(rows) else _emptied(self.collate([self.dataset[0]]))
 
 
 def _emptied(batch: Any) -> Any:

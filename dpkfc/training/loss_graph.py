@@ -7,7 +7,6 @@ loss that is not made of such terms is refused.
 
 import contextlib
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -17,6 +16,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from dpkfc.errors import UsageError
+from dpkfc.training.graph import kind_of, shape_of
 from dpkfc.training.padding import refuse_padding
 
 _LINEAR = {"Add", "Sub", "Rsub", "Neg", "Alias", "Clone", "ToCopy", "View", "Squeeze", "Unsqueeze"}
@@ -29,7 +29,7 @@ def edge_of(output: Tensor) -> GradientEdge:
     A cast is passed over, as a model's own loss does.
     """
     edge: Any = get_gradient_edge(output)
-    return GradientEdge(*edge.node.next_functions[0]) if _kind(edge.node) == "ToCopy" else edge
+    return GradientEdge(*edge.node.next_functions[0]) if kind_of(edge.node) == "ToCopy" else edge
 
 
 def ends_reached(loss: Tensor, ends: Sequence[GradientEdge]) -> tuple[list[int], list[Any]]:
@@ -63,20 +63,21 @@ class LossReader:
     _checked: set[tuple[str, ...]] = field(default_factory=set)
 
     def gradients(
-        self, loss: Tensor, ends: Sequence[GradientEdge], nodes: list[Any], count: int
+        self,
+        loss: Tensor,
+        ends: Sequence[GradientEdge],
+        nodes: list[Any],
+        count: int,
+        penalty: set[Any],
     ) -> Sequence[Tensor]:
         """Compute the gradient of each example's own loss, in its row of each of the `ends`."""
-        if any(hasattr(node, "variable") or "_Tap" in node.name() for node in nodes):
-            raise UsageError(
-                "the loss reads trainable parameters by another way than the model's outputs with "
-                "a row for each example, so that gradient could not be clipped. Compute it inside "
-                "the model's forward, and return it. For a penalty on the weights, use the "
-                "optimizer's weight_decay."
-            )
-        terms = dict(_terms(loss.grad_fn, 1.0, scalar := set[Any]()))
-        if stray := next((x for x in nodes if x not in scalar and _shape(x) == ()), None):
-            _refuse(f"it uses a statistic of the whole batch ({_kind(stray)})")
-        if count > 1 and (kinds := tuple(map(_kind, nodes))) not in self._checked:
+        nodes = [x for x in nodes if x not in penalty]
+        terms = dict(_terms(loss.grad_fn, 1.0, scalar := set[Any](), penalty))
+        for number, node in enumerate([x for x in terms if x in penalty]):
+            self._steady(number, "penalty", terms.pop(node), [1])  # or it shows the batch's size
+        if stray := next((x for x in nodes if x not in scalar and shape_of(x) == ()), None):
+            _refuse(f"it uses a statistic of the whole batch ({kind_of(stray)})")
+        if count > 1 and (kinds := tuple(map(kind_of, nodes))) not in self._checked:
             _check_mixing(loss, ends, count)
             self._checked.add(kinds)
         with contextlib.ExitStack() as hooks:
@@ -87,14 +88,14 @@ class LossReader:
 
     def _factors(self, number: int, node: Any, divisor: float, count: int) -> Tensor | float:
         """What turns a term's gradient into that of each example's own loss."""
-        unit, kind = 1.0 if self.is_mean else 1 / self.batch_size, _kind(node)
+        unit, kind = 1.0 if self.is_mean else 1 / self.batch_size, kind_of(node)
         if kind == "Sum" or getattr(node, "_saved_reduction", None) == _SUM:
             # It may be a mean by hand, which divides by the count, or divide by a constant.
             by_count = [count] if divisor != 1 and divisor % count == 0 else []
             return unit * self._steady(number, kind, divisor, [*by_count, self.batch_size])
         self._steady(number, kind, divisor, [1])
         targets = node._saved_target if kind.startswith("NllLoss") else None
-        size = _shape(*node.next_functions[0]).numel() if targets is None else targets.numel()
+        size = shape_of(*node.next_functions[0]).numel() if targets is None else targets.numel()
         if size % count:
             _refuse("it is a mean over some of the rows, whose number is private")
         if targets is None:
@@ -118,12 +119,17 @@ class LossReader:
         return fitting[0]
 
 
-def _terms(node: Any, divisor: float, scalar: set[Any]) -> Iterator[tuple[Any, float]]:
+def _terms(
+    node: Any, divisor: float, scalar: set[Any], penalty: set[Any]
+) -> Iterator[tuple[Any, float]]:
     """Follow a loss down to the reductions over its batch, and note what each is divided by."""
-    kind, edges = _kind(node), [edge for edge in node.next_functions if edge[0] is not None]
+    kind, edges = kind_of(node), [edge for edge in node.next_functions if edge[0] is not None]
     scalar.add(node)
+    if node in penalty:
+        yield node, divisor
+        return
     if kind in ("Sum", "Mean") or hasattr(node, "_saved_reduction"):
-        if kind not in ("Sum", "Mean") or _shape(*edges[0]) != ():
+        if kind not in ("Sum", "Mean") or shape_of(*edges[0]) != ():
             yield node, divisor
             return
     elif (
@@ -137,9 +143,9 @@ def _terms(node: Any, divisor: float, scalar: set[Any]) -> Iterator[tuple[Any, f
     elif kind not in _LINEAR:
         _refuse(f"it is not a sum or a mean over the examples ({kind})")
     for parent, place in edges:
-        if _shape(parent, place).numel() > 1:
+        if shape_of(parent, place).numel() > 1:
             _refuse(f"it is not a sum or a mean over the examples ({kind})")
-        yield from _terms(parent, divisor, scalar)
+        yield from _terms(parent, divisor, scalar, penalty)
 
 
 def _check_mixing(loss: Tensor, ends: Sequence[GradientEdge], count: int) -> None:
@@ -166,14 +172,6 @@ def _scaling(factors: Tensor | float, count: int) -> Any:
         return (gradient.reshape(count, -1) * factors[:, None].to(gradient)).view_as(gradient)
 
     return lambda gradients, _: tuple(x if x is None else scaled(x) for x in gradients)
-
-
-def _kind(node: Any) -> str:
-    return re.sub(r"Backward\d*$", "", node.name())
-
-
-def _shape(node: Any, output: int = 0) -> torch.Size:
-    return torch.Size(node._input_metadata[output].shape)
 
 
 def _refuse(reason: str) -> NoReturn:

@@ -60,7 +60,7 @@ class PrivateGradient(Gradient):
         owners: Tensor | None = None,
     ) -> None:
         super().__init__(engine.model, plan.schedule, seed)
-        self.engine, self._watch = engine, StepWatch(self.model)
+        self.engine, self.watch = engine, StepWatch(self.model)
         self._padding = PaddingCheck()
         self._follow(plan)
         if plan.users:
@@ -87,7 +87,7 @@ class PrivateGradient(Gradient):
     @property
     def is_void(self) -> bool:
         """Whether private data has reached the weights by another way than the noised sums."""
-        return self._is_oracle or self._watch.tripped
+        return self._is_oracle or self.watch.tripped
 
     @property
     def made_release(self) -> bool:
@@ -108,7 +108,7 @@ class PrivateGradient(Gradient):
     def updating(self) -> Iterator[None]:
         with permitted(), self.preconditioning.updating():
             yield
-        self._watch.trust_gradients()
+        self.watch.trust_gradients()
 
     def forfeit_until(self, step: int) -> None:
         if step > self.steps_taken:
@@ -118,7 +118,7 @@ class PrivateGradient(Gradient):
         state = super().state_dict() | self.preconditioning.state_dict() | {"streams": self._mark}
         if self.charges:
             state["reservation"] = self.charges.reservation
-        if self._watch.tripped:
+        if self.watch.tripped:
             state["unaccounted_steps"] = True
         if self.filter.spent is not None and not self.streams.secure:
             state["unprotected_spending"] = self.filter.spent
@@ -127,7 +127,7 @@ class PrivateGradient(Gradient):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         before = self.steps_taken
         super().load_state_dict(state)
-        self._watch.tripped |= state.get("unaccounted_steps", False)
+        self.watch.tripped |= state.get("unaccounted_steps", False)
         self.preconditioning.load_state_dict(state)
         if (step := state["steps"]) > before:
             self._go_on_from(step, state.get("streams"), state.get("unprotected_spending"))

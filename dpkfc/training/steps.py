@@ -295,7 +295,8 @@ def require_own_parameters(model: nn.Module, optimizer: torch.optim.Optimizer) -
     if any(id(p) not in own for group in optimizer.param_groups for p in group["params"]):
         raise UsageError(
             "the optimizer holds a parameter that is not the model's, and it would be neither "
-            "clipped nor noised. Make every trained parameter part of the model."
+            "clipped nor noised. Make every trained parameter part of the model. If the model is a "
+            "copy, as ModuleValidator.fix returns, make the optimizer from that copy."
         )
 
 
@@ -304,6 +305,8 @@ def only_optimized(model: nn.Module, optimizer: torch.optim.Optimizer) -> Iterat
     """Freeze the parameters that the optimizer lacks, which would only use up the clip norm."""
     held = {id(p) for group in optimizer.param_groups for p in group["params"]}
     others = {n: p for n, p in model.named_parameters() if p.requires_grad and id(p) not in held}
+    if others and held.isdisjoint(map(id, model.parameters())):
+        require_own_parameters(model, optimizer)
     for parameter in others.values():
         parameter.requires_grad_(False)
     try:

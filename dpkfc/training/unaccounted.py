@@ -28,10 +28,11 @@ class StepWatch:
     """Warns and sets `tripped` if an optimizer steps the model on gradients that had no noise.
 
     It watches every optimizer that holds one of the model's parameters, for as long as it lives.
+    While `is_public` is set, the user has said that such gradients are of public rows.
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self.tripped = False
+        self.tripped = self.is_public = False
         self._model = model
         self._noised: dict[int, tuple[weakref.ref[Tensor], int]] = {}
         check = weakref.WeakMethod(self._check)
@@ -44,7 +45,7 @@ class StepWatch:
         self._noised = {id(x): (weakref.ref(x), x._version) for x in gradients}
 
     def _check(self, optimizer: Optimizer, arguments: tuple[Any, ...], options: Any) -> None:
-        if self.tripped or _PERMITTED.get():
+        if self.tripped or self.is_public or _PERMITTED.get():
             return
         own = {id(p) for p in self._model.parameters()}
         held = [p for group in optimizer.param_groups for p in group["params"] if id(p) in own]

@@ -1,6 +1,7 @@
 """Private steps inside a loop that calls the model, the loss and `backward()` itself."""
 
 import contextlib
+import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -28,9 +29,11 @@ from dpkfc.training.gradient import Batches
 from dpkfc.training.loader import Draw
 from dpkfc.training.loss_graph import LossReader, edge_of, ends_reached
 from dpkfc.training.padding import Padding, PaddingCheck, require_unscored
+from dpkfc.training.penalty import penalty_of
 from dpkfc.training.private import PrivateGradient
 
 _WAITING: "weakref.WeakSet[LoopGradient]" = weakref.WeakSet()  # for a backward()
+_SCALER = torch.amp.GradScaler.__module__
 
 
 class _Call(nn.Module):
@@ -114,6 +117,7 @@ class LoopGradient(PrivateGradient):
         self._parts = 0, 1  # of this step's batch: those that are summed, and all
         self._passes: list[_Pass] = []
         self._totals: dict[str, Tensor] = {}
+        self._pull: dict[Tensor, Tensor] = {}
         self._paddings = defaultdict[tuple[str, ...], PaddingCheck](PaddingCheck)
 
     @property
@@ -177,11 +181,32 @@ class LoopGradient(PrivateGradient):
             return False
         assert self.draw
         self._require_turn(self.draw)
+        edges = [ends[n][2] for n in reached]
+        self._pull = self._pull_of(loss, penalty := penalty_of(nodes, edges), edges)
         if count := len(self.draw.rows):
-            found = self._reader.gradients(loss, [ends[n][2] for n in reached], nodes, count)
+            found = self._reader.gradients(loss, edges, nodes, count, penalty)
             self._add([(*ends[n][:2], x) for n, x in zip(reached, found, strict=True)])
         self.skip()
+        if isinstance(loss, _Scaled):  # a GradScaler must find a gradient, and that one finite
+            first = next(iter(trainable_parameters(self.model).values()))
+            first.grad = torch.zeros_like(first)
         return True
+
+    def _pull_of(
+        self, loss: Tensor, penalty: set[Any], edges: list[GradientEdge]
+    ) -> dict[Tensor, Tensor]:
+        """Differentiate a loss's penalty on the weights, which needs neither clipping nor noise."""
+        if not (weights := [x.variable for x in penalty if hasattr(x, "variable")]):
+            return {}
+        is_own = {*map(id, weights)} <= {*map(id, self.model.parameters())}
+        if not (is_own and all(hasattr(x.node, "variable") for x in edges)):
+            raise UsageError(
+                "a penalty may only read this model's weights, and be added to a loss that is "
+                "computed from its outputs. Otherwise use the optimizer's weight_decay."
+            )
+        return dict(
+            zip(weights, torch.autograd.grad(loss, weights, retain_graph=True), strict=True)
+        )
 
     def skip(self) -> None:
         """Count the batch in hand as summed. That is right only if it is, or if it is empty."""
@@ -193,6 +218,9 @@ class LoopGradient(PrivateGradient):
         assert self.is_ready
         with self._scope():
             self.backward(())
+        for weight, pull in self._pull.items():
+            if weight.grad is not None:
+                weight.grad += pull
         self._parts, self._totals = (0, 1), {}
 
     def clipped_sum(
@@ -276,6 +304,9 @@ class _Output(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             if func is Tensor.backward:
                 return cls._backward(args[0], kwargs or {})
+            if func is Tensor.mul and sys._getframe(1).f_globals["__name__"] == _SCALER:
+                # Each example's gradient is taken at its own size, and clipping must see that.
+                return args[0].as_subclass(_Scaled)
             if func in (
                 Tensor.__format__,
                 Tensor.__repr__,
@@ -297,6 +328,10 @@ class _Output(Tensor):
             raise UsageError("call backward() on one number, the mean or the sum of the losses")
         if not any(gradient.take_backward(loss) for gradient in [*_WAITING]):
             raise UsageError(f"this backward() cannot be made private: {cls.refusal}.")
+
+
+class _Scaled(_Output):
+    """A loss that a `GradScaler` takes to be scaled."""
 
 
 def _watched(outputs: Any, refusal: str | None = None) -> Any:

@@ -4,6 +4,22 @@ Rules attach to operations such as `F.linear`, not to modules, so they hold for 
 calls and weights that are read outside their module. Importing a file registers its rules.
 """
 
-from dpkfc.engine.rules import attention, broadcast, convolution, embedding, linear, normalization
+from dpkfc.engine.rules import (
+    attention,
+    broadcast,
+    convolution,
+    embedding,
+    linear,
+    normalization,
+    recurrent,
+)
 
-__all__ = ["attention", "broadcast", "convolution", "embedding", "linear", "normalization"]
+__all__ = [
+    "attention",
+    "broadcast",
+    "convolution",
+    "embedding",
+    "linear",
+    "normalization",
+    "recurrent",
+]

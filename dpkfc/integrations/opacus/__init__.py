@@ -5,9 +5,9 @@ from typing import Any
 from dpkfc.extras import require
 from dpkfc.integrations.opacus.engine import PrivacyEngine
 from dpkfc.integrations.opacus.validator import ModuleValidator
-from dpkfc.integrations.opacus.wrappers import BatchMemoryManager
+from dpkfc.integrations.opacus.wrappers import BatchMemoryManager, wrap_data_loader
 
-__all__ = ["BatchMemoryManager", "ModuleValidator", "PrivacyEngine"]
+__all__ = ["BatchMemoryManager", "ModuleValidator", "PrivacyEngine", "wrap_data_loader"]
 
 
 def __getattr__(name: str) -> Any:

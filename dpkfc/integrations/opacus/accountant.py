@@ -54,6 +54,16 @@ class Accountant:
             tuple(Releases(*kind, n) for kind, n in counts.items()), delta, self._name
         ).epsilon
 
+    def get_privacy_spent(self, *, delta: float, alphas: object = None) -> tuple[float, float]:
+        """Return epsilon, and the Renyi order that bounds it best."""
+        parts = [Releases(*kind) for kind in self.history if kind[0]]
+
+        def bound(order: int) -> float:
+            divergence = sum(accounting.renyi_divergence(x, order) for x in parts)
+            return divergence + math.log1p(-1 / order) - math.log(delta * order) / (order - 1)
+
+        return self.get_epsilon(delta), min(accounting.ORDERS, key=bound)
+
     def state_dict(self) -> dict[str, Any]:
         """Return the state in Opacus's form."""
         state = {"history": self._whole_history(), "mechanism": self._name}

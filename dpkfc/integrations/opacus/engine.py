@@ -1,9 +1,9 @@
 """`PrivacyEngine`."""
 
+import contextlib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, get_args
 
 import torch
@@ -16,6 +16,8 @@ from dpkfc.engine.ranks import Ranks
 from dpkfc.engine.views import PLAIN
 from dpkfc.errors import UsageError
 from dpkfc.integrations.opacus.accountant import Accountant
+from dpkfc.integrations.opacus.hook import Hook
+from dpkfc.integrations.opacus.lending import adopt, is_poisson
 from dpkfc.integrations.opacus.steps import Steps, clipping_for
 from dpkfc.integrations.opacus.validator import ModuleValidator
 from dpkfc.integrations.opacus.wrappers import DPOptimizer, GradSampleModule
@@ -40,10 +42,18 @@ class _OnceAnEpoch(Schedule):
     """Opacus's rate, at which a row is drawn once on average in an epoch of `length` batches."""
 
     length: int
+    own_rate: float | None = None  # of a loader that samples already
 
     @property
     def rate(self) -> float:
-        return 1 / self.length
+        return self.own_rate or 1 / self.length
+
+    @classmethod
+    def of(cls, loader: data.DataLoader[Any], epochs: int | None) -> "_OnceAnEpoch":
+        size, length = _size_and_length(loader)
+        rate = loader.batch_sampler.sample_rate if is_poisson(loader) else None  # type: ignore[union-attr]
+        batch = max(1, int(size * rate)) if rate else size // length
+        return cls(size, batch, epochs * length if epochs else _ENDLESS, length, rate)
 
 
 class PrivacyEngine:
@@ -116,28 +126,40 @@ class PrivacyEngine:
         """
         module, optimizer = _unwrapped(module, optimizer)
         require_choice("loss_reduction", loss_reduction, ("mean", "sum"))
-        _refuse_unsupported(batch_first, wrap_model, clipping, max_grad_norm, optimizer)
+        _refuse_unsupported(batch_first, clipping, max_grad_norm, optimizer)
         require_own_parameters(module, optimizer)
         ModuleValidator.validate(module, strict=True)
-        size, length = _size_and_length(data_loader)
+        schedule, hook = _OnceAnEpoch.of(data_loader, None), Hook(module)
+        size, length = schedule.dataset_size, schedule.length
         plan = plan_run(
-            _OnceAnEpoch(size, size // length, _ENDLESS, length),
+            schedule,
             clipping_for(module, optimizer, max_grad_norm),
             preconditioner,
             epsilon=None,
             noise_multiplier=noise_multiplier,
             delta=target_delta or delta_for_stated(size),
         )
-        scope = partial(only_optimized, module, optimizer)
+
+        @contextlib.contextmanager
+        def scope() -> Iterator[None]:
+            with only_optimized(module, optimizer), hook.open():
+                yield
+
         seed, is_mean = self._seed(noise_generator), loss_reduction == "mean"
         gradient = LoopGradient(module, plan, preconditioner, seed, is_mean, scope)
         self.accountant.gradients.append(gradient)
-        batches = None if poisson_sampling else _fixed_batches(data_loader)
-        settings = noise_multiplier, max_grad_norm, length, batches, self._account
-        steps = Steps(module, optimizer, gradient, self.accountant, *settings)
-        loader = PrivateLoader(
-            data_loader.dataset, steps, lambda: length, **options_of(data_loader)
+        batches = (
+            None if poisson_sampling or is_poisson(data_loader) else _fixed_batches(data_loader)
         )
+        settings = noise_multiplier, max_grad_norm, length, batches, self._account, hook
+        steps = Steps(module, optimizer, gradient, self.accountant, *settings)
+        options = options_of(data_loader) | {
+            "lend": steps.lend,
+            "on_leaving": steps.warn_of_untaken,
+        }
+        loader = PrivateLoader(data_loader.dataset, steps, lambda: length, **options)
+        hook.install(steps.call)
+        adopt(data_loader, loader, module)
         criteria = [criterion or nn.CrossEntropyLoss()] if "ghost" in grad_sample_mode else []
         return GradSampleModule(module, steps), DPOptimizer(steps), *criteria, loader
 
@@ -171,15 +193,16 @@ class PrivacyEngine:
                 stacklevel=2,
             )
         module, optimizer = _unwrapped(module, optimizer)
-        size, length = _size_and_length(data_loader)
-        if not options.get("poisson_sampling", True):  # an epoch is then one sum over all rows
-            length = 1
+        schedule = _OnceAnEpoch.of(data_loader, epochs)
+        if not (options.get("poisson_sampling", True) or is_poisson(data_loader)):
+            size = schedule.dataset_size  # an epoch is then one sum over all rows
+            schedule = _OnceAnEpoch(size, size, epochs, 1)
             if lr:
                 raise UsageError("lr='auto' needs Poisson batches. Leave poisson_sampling out.")
         planner = Planner(module, optimizer, options.get("preconditioner"), example)
         norm = planner.clip(max_grad_norm)
         plan = plan_run(
-            _OnceAnEpoch(size, size // length, epochs * length, length),
+            schedule,
             clipping_for(module, optimizer, norm),
             planner.preconditioner,
             epsilon=target_epsilon,
@@ -191,7 +214,7 @@ class PrivacyEngine:
         options["noise_multiplier"] = plan.noise_multiplier
         options["preconditioner"] = planner.settle(plan, lr)
         results = self.make_private(data_loader=data_loader, target_delta=target_delta, **options)
-        results[1]._steps.allowance = earlier + epochs * length
+        results[1]._steps.allowance = earlier + schedule.steps
         return results
 
     def get_epsilon(self, delta: float) -> float:
@@ -276,16 +299,15 @@ def _parts(parts: dict[str, Any]) -> list[tuple[str, Any]]:
 
 def _unwrapped(module: Any, optimizer: Any) -> tuple[nn.Module, torch.optim.Optimizer]:
     """The ranks add up their clipped sums themselves, so a parallel wrapper has nothing to do."""
-    if isinstance(module, GradSampleModule):
-        module = module._module
-    elif "DistributedDataParallel" in type(module).__name__:
+    if hasattr(type(module), "to_standard_module"):  # ours, or Opacus's
+        module = module.to_standard_module()
+    if "DistributedDataParallel" in type(module).__name__:
         module = module.module
+    Hook.remove_from(module)
     return module, getattr(optimizer, "original_optimizer", optimizer)
 
 
-def _refuse_unsupported(
-    batch_first: bool, wrap_model: bool, clipping: str, norm: object, optimizer: Any
-) -> None:
+def _refuse_unsupported(batch_first: bool, clipping: str, norm: object, optimizer: Any) -> None:
     if clipping == "adaptive":
         raise UsageError(
             "clipping='adaptive' releases counts that Opacus does not account for. Use a scheduler "
@@ -298,10 +320,6 @@ def _refuse_unsupported(
         raise UsageError(
             "batch_first=False is not supported. Transpose inside the model's forward."
         )
-    if not wrap_model:
-        raise UsageError(
-            "wrap_model=False needs hooks on the model. Call the returned model instead."
-        )
     if views_of(optimizer) != PLAIN:
         raise UsageError(
             "this optimizer takes several passes a step. Use dpkfc.make_private for it."
@@ -311,7 +329,11 @@ def _refuse_unsupported(
 def _size_and_length(loader: data.DataLoader[Any]) -> tuple[int, int]:
     """The rows, and the batches of an epoch. Any sampler that favours some rows is refused."""
     dataset: Any = loader.dataset
-    if isinstance(loader, PrivateLoader):
+    if (
+        isinstance(loader, PrivateLoader)
+        or is_poisson(loader)
+        or hasattr(loader.batch_sampler, "draws")
+    ):
         return len(dataset), len(loader)
     if isinstance(dataset, data.IterableDataset):
         raise UsageError("an IterableDataset cannot be sampled. Use a data set with __getitem__.")

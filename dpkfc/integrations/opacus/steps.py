@@ -2,18 +2,22 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from dpkfc.checks import require_number
 from dpkfc.engine.clipping import Clipping, LayerClipping
 from dpkfc.errors import UsageError
 from dpkfc.integrations.opacus.accountant import Accountant
+from dpkfc.integrations.opacus.hook import Hook
+from dpkfc.integrations.opacus.lending import Lent
 from dpkfc.privacy.accounting import Releases
 from dpkfc.privacy.ledger.account import Entry
 from dpkfc.privacy.ledger.named import NamedAccount, journal_in_ledger
@@ -45,6 +49,7 @@ class Steps:
         length: the steps in an epoch.
         fixed_batches: the user's own batch sampler, if batches are not Poisson samples. Each epoch
             of those is one noisy sum over all rows.
+        is_enabled: false while the script says that its rows are public.
         allowance: the length of the accountant's history at which the budget is spent.
     """
 
@@ -55,12 +60,15 @@ class Steps:
     noise_multiplier: float
     max_grad_norm: Any
     length: int
-    fixed_batches: Iterable[list[int]] | None
+    fixed_batches: Any
     account: NamedAccount | None
+    hook: Hook
     allowance: int | None = None
+    is_enabled: bool = True
 
     def __post_init__(self) -> None:
         self._epoch_noise = math.inf  # the least that this epoch of fixed batches is charged at
+        self.lent, self._first, self._cause = Lent(), 0, ""
 
     @property
     def streams(self) -> Streams:
@@ -69,14 +77,34 @@ class Steps:
 
     def draws(self) -> Iterator[Draw]:
         """Draw an epoch of batches, from the next step on."""
+        self._take_lent(1, may_match=False)
         self._settle_empty_batch()
-        gradient, self._epoch_noise = self.gradient, math.inf
+        gradient, self._epoch_noise, self.lent = self.gradient, math.inf, Lent()
         # After a checkpoint is loaded, a seed must not give the same noise again.
         spent = len(self.accountant) * (self.length if self.fixed_batches else 1)
-        first = gradient.steps_taken = max(gradient.steps_taken, spent)
+        self._first = first = gradient.steps_taken = max(gradient.steps_taken, spent)
         if self.fixed_batches is not None:
             return map(Draw, itertools.count(first), map(torch.tensor, self.fixed_batches))
         return (Draw(step, gradient.rows(step)) for step in range(first, first + self.length))
+
+    def lend(self) -> Iterator[list[int]]:
+        """Yield an epoch's rows to another library's loader."""
+        draws, self.gradient.draw = self.draws(), None
+        try:
+            yield from self.lent.lend(draws)
+        except GeneratorExit:
+            self.warn_of_untaken()
+            raise
+
+    def warn_of_untaken(self) -> None:
+        """Warn if a loop that trains has left its epoch early."""
+        if 0 < (taken := self.gradient.steps_taken - self._first) < self.length:
+            warnings.warn(
+                f"the loop left the loader after {taken} of an epoch's {self.length} steps. If a "
+                "framework did that, because the batches come in parts, use BatchMemoryManager "
+                "from dpkfc.integrations.opacus, whose length is exact.",
+                stacklevel=2,
+            )
 
     def hand_over(self, draw: Draw) -> None:
         """Note that the loop now holds this batch."""
@@ -89,24 +117,52 @@ class Steps:
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         """Run the model, privately if it is training on a batch of the loader's."""
-        gradient = self.gradient
-        if not (self.module.training and torch.is_grad_enabled()):
-            return self.module(*args, **kwargs)
+        with self.hook.open():
+            tensors = [
+                x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and x.ndim
+            ]
+            return self._route(tensors)(*args, **kwargs)
+
+    def _route(self, tensors: list[torch.Tensor]) -> Callable[..., Any]:
+        gradient, sizes = self.gradient, [len(x) for x in tensors]
+        if not (self.module.training and torch.is_grad_enabled() and tensors):
+            return self.module
+        if not self.is_enabled:  # but the batch in hand is private, whatever the script says
+            gradient.watch.is_public = not (gradient.draw and len(gradient.draw.rows) in sizes)
+            return self.module
+        gradient.watch.is_public = False
+        if any(x.grad_fn for x in tensors):  # as when a GAN's generator steps
+            self._cause = (
+                " The model's input came from a trainable layer outside it. Move that layer "
+                "inside, or detach() its output."
+            )
+            return self.module
+        self._take_lent(sizes[0])
         if not gradient.has_begun:
             self._replan()
-        if not self.noise_multiplier:  # there is no guarantee to keep, so any batch will do
-            first = next(x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor))
-            if gradient.draw is None or len(gradient.draw.rows) != len(first):
-                gradient.hand_over(Draw(gradient.steps_taken, torch.arange(len(first))))
+        is_other = gradient.draw is None or len(gradient.draw.rows) != sizes[0]
+        if is_other and not self.noise_multiplier:  # with no guarantee to keep, any batch will do
+            gradient.hand_over(Draw(gradient.steps_taken, torch.arange(sizes[0])))
         if gradient.draw is None:
-            if gradient.has_begun:
-                return gradient.refused(*args, **kwargs)
-            return self.module(*args, **kwargs)
-        return gradient.call(*args, **kwargs)
+            return gradient.refused if gradient.has_begun else self.module
+        return gradient.call
 
-    def step(self) -> None:
-        """Take the private step, unless more of its batch is to come."""
+    def _take_lent(self, count: int, may_match: bool = True) -> None:
+        """Find a batch of `count` rows among those lent, after any empty ones that were skipped."""
+        while self.gradient.draw is None and count and (empty := self.lent.take(0)):
+            self.hand_over(empty)
+            self._settle_empty_batch()
+        if self.gradient.draw is None and may_match and (draw := self.lent.take(count)):
+            self.hand_over(draw)
+
+    def step(self) -> bool:
+        """Take the private step, unless more of its batch is to come, and say whether it did."""
         gradient = self.gradient
+        if not self.is_enabled or gradient.watch.is_public:
+            self.optimizer.step()
+            return False
+        if not gradient.has_begun:
+            self._take_lent(0)
         if (
             gradient.draw
             and not len(gradient.draw.rows)
@@ -116,15 +172,18 @@ class Steps:
         if gradient.draw or not gradient.has_begun:
             raise UsageError(
                 "optimizer.step() needs one loss.backward() on a fresh batch from the loader that "
-                "make_private returned, through the model that it returned, in train() mode. The "
-                "guarantee rests on that loader's sampling."
+                "make_private returned, through the model's forward, in train() mode. The "
+                f"guarantee rests on that loader's sampling.{self._cause}"
             )
-        if gradient.is_ready:
-            self._charge(gradient.plan.noise_multiplier)
-            gradient.finish()
-            announce_noise(self.optimizer, gradient.variance)
-            with gradient.updating():
-                self.optimizer.step()
+        if not gradient.is_ready:
+            return False
+        self._charge(gradient.plan.noise_multiplier)
+        gradient.finish()
+        announce_noise(self.optimizer, gradient.variance)
+        with gradient.updating():
+            self.optimizer.step()
+        self._cause = ""
+        return True
 
     def _replan(self) -> None:
         require_number("noise_multiplier", self.noise_multiplier, zero_allowed=True)
