@@ -35,7 +35,7 @@ def formats_of(cells: Cells) -> list[str]:
         f"0{x[:13]}" if is_it and re.fullmatch(r"([.,]0+)?", x) else ""
         for x, is_it in zip(shapes, is_number, strict=True)
     ]
-    for place in np.flatnonzero(cells.match(r"\d[.,]0+\s*$") & (cells.numbers % 1 == 0)):
+    for place in np.flatnonzero(cells.match(r"\d[.,]0+\s*$") & (cells.numbers % 1 == 0)).tolist():
         found[place] = found[place].replace("0", "#", 1)
     for place, dressed in cells.dressed.items():
         found[place] = _dressed_format(cells.text(place), dressed.value, bool(dressed.unit))

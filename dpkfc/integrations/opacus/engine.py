@@ -153,7 +153,7 @@ class PrivacyEngine:
         )
         settings = noise_multiplier, max_grad_norm, length, batches, self._account, hook
         steps = Steps(module, optimizer, gradient, self.accountant, *settings)
-        options = options_of(data_loader) | {
+        options: dict[str, Any] = options_of(data_loader) | {
             "lend": steps.lend,
             "on_leaving": steps.warn_of_untaken,
         }

@@ -125,9 +125,8 @@ def wrap_data_loader(
     """
     require_count("max_physical_batch_size", max_batch_size)
     steps = getattr(optimizer, "_steps", None)
-    if not (isinstance(data_loader, PrivateLoader) and data_loader.drawer is steps):
+    if not (isinstance(steps, Steps) and getattr(data_loader, "drawer", None) is steps):
         raise UsageError("pass the loader and the optimizer that make_private returned together")
-    assert steps
     batch, length = optimizer.expected_batch_size + 1, len(data_loader)
     spread = 0 if steps.fixed_batches else 6  # deviations
     if steps.fixed_batches:
@@ -137,7 +136,10 @@ def wrap_data_loader(
     parts = min(
         each * length, math.ceil((whole + spread * math.sqrt(whole)) / max_batch_size) + length
     )
-    options = options_of(data_loader) | {"padded": True, "on_leaving": steps.warn_of_untaken}
+    options: dict[str, Any] = options_of(data_loader) | {
+        "padded": True,
+        "on_leaving": steps.warn_of_untaken,
+    }
     return PrivateLoader(data_loader.dataset, steps, lambda: parts, max_batch_size, **options)
 
 

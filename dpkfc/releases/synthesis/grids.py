@@ -138,7 +138,8 @@ def _cut(counts: Array, noise: float) -> Array:
         least = 3 * noise + 1e-9
     groups, group, held = np.zeros(len(counts), int), 0, 0.0
     for place, count in enumerate(counts):
-        if held >= least or (count >= least and held >= least / 4):
+        is_spike = count > counts.sum() / 12 and count > least / 2
+        if held >= least or ((is_spike or count >= least) and held >= least / 4):
             group, held = group + 1, 0.0
-        groups[place], held = group, held + count
+        groups[place], held = group, held + (least if is_spike else count)
     return groups.clip(max=min(group - (group and held < least / 4), MOST_GROUPS - 4))
