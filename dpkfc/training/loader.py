@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader
 
 from dpkfc.engine.numerics import replaced
 from dpkfc.errors import UsageError
@@ -122,7 +122,9 @@ def options_of(loader: DataLoader[Any]) -> dict[str, Any]:
     return {name: getattr(loader, name) for name in _OPTIONS}
 
 
-class _Indices:
+class _Indices(BatchSampler):
+    """`batch_size` is the expected one, from which Opacus guesses the number of parts."""
+
     def __init__(
         self, length: Callable[[], int], lend: Callable[[], Iterator[list[int]]] | None
     ) -> None:

@@ -69,6 +69,7 @@ def test_a_loader_that_is_built_around_ours_takes_the_same_steps(wrap, workers, 
 
 def test_a_batch_that_such_a_loader_skips_is_refused():
     _, model, optimizer, loader = seeded(small_cnn(), 400, 100)
+    assert len(in_parts(theirs, 25)(loader, optimizer)) == 16
     parts = in_parts(theirs, 1000)(loader, optimizer)
     with pytest.raises(dpkfc.UsageError, match="fresh batch"):
         epoch(model, optimizer, [*parts][1:])

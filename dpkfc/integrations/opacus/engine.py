@@ -158,6 +158,7 @@ class PrivacyEngine:
             "on_leaving": steps.warn_of_untaken,
         }
         loader = PrivateLoader(data_loader.dataset, steps, lambda: length, **options)
+        vars(loader.batch_sampler)["batch_size"] = data_loader.batch_size or schedule.batch_size
         hook.install(steps.call)
         adopt(data_loader, loader, module)
         criteria = [criterion or nn.CrossEntropyLoss()] if "ghost" in grad_sample_mode else []

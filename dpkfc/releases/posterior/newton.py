@@ -172,7 +172,7 @@ class Newton:
         values, vectors = torch.linalg.eigh(hessian * is_seen * is_seen[:, None])
         hessian = vectors * (values * (values > 2.5 * noise)) @ vectors.T
         usual = hessian * self._spread**2
-        usual *= (meat.trace() / usual.trace()).nan_to_num(1).clamp(0.5, bounds.reach**2 / 3)
+        usual *= (meat.trace() / usual.trace()).nan_to_num(1).clamp(0.5, max(2, self._tail**2 / 3))
         errors = _at_least(_shrunk(meat, usual, meat_noise), 1e-12 * rows * self._spread**2)
         errors += self.shares.deviation(bounds.gradient, _GRADIENT) ** 2 * identity
         (pull, precision), length = self._prior_terms(), 0.0
@@ -203,12 +203,13 @@ class Newton:
         # At this squared bound on a gradient, its noise is as large as its sampling error.
         equal = rows / (self.shares.deviation(1, _GRADIENT) ** 2 + 1e-12)
         room = _CHEAP[0] * equal / (self._typical_norm(_LEAST_REACH) ** 2 * size)
-        reach = max(_LEAST_REACH * min(max(room, 1), 1e4) ** 0.2, self._tail)
-        norm = self._typical_norm(reach)
+        norm = self._typical_norm(reach := _LEAST_REACH * min(max(room, 1), 1e4) ** 0.2)
         spectral = self.shares.deviation(math.sqrt(2 * size), share) / rows + 1e-12
         cheap, borne = (min(x * equal / norm**2, y / spectral) for x, y in (_CHEAP, _BORNE))
         leverage = max(size, min(max(cheap, min(wanted, borne)), rows))
-        return Bounds(leverage, norm * self._spread * math.sqrt(leverage), reach)
+        # A row of the usual leverage has room for the residuals' tail too.
+        gradient = max(norm * math.sqrt(leverage), self._tail * math.sqrt(size))
+        return Bounds(leverage, gradient * self._spread, reach)
 
     def _typical(self, reach: float) -> Terms:
         return self.family.terms(self.start.outputs[None], torch.zeros(1), 1.0, reach)
