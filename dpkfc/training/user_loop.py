@@ -53,27 +53,47 @@ class _Call(nn.Module):
 class Arguments:
     """One call's arguments.
 
-    The tensors with `count` rows are the batch, and all else is constant.
+    The tensors with `count` rows are the batch, and all else is constant. A recurrent layer's first
+    state, which is zeros of shape [layers, count, width], belongs to the batch too.
     """
 
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], count: int) -> None:
         paths, self._spec = pytree.tree_flatten_with_path((args, kwargs))
         self._leaves = [leaf for _, leaf in paths]
+        self._states = {n for n, x in enumerate(self._leaves) if n and _is_state(x, count)}
         self.places = {
             pytree.keystr(path[1:]).strip("[]'"): place
             for place, (path, leaf) in enumerate(paths)
-            if isinstance(leaf, Tensor) and leaf.shape[:1] == (count,)
+            if place in self._states or (isinstance(leaf, Tensor) and leaf.shape[:1] == (count,))
         }
-        self.batch = {key: self._leaves[place] for key, place in self.places.items()}
+        self.batch = {
+            key: _widened(self._turned(place, self._leaves[place]))
+            for key, place in self.places.items()
+        }
         self.switches = repr([x for x in self._leaves if isinstance(x, bool | str | None)])
 
     def call(self, module: nn.Module, batch: Any) -> Any:
         """Call a module in the same way on another batch."""
         leaves = [*self._leaves]
         for key, place in self.places.items():
-            leaves[place] = batch[key]
+            leaves[place] = self._turned(place, batch[key])
         args, kwargs = pytree.tree_unflatten(leaves, self._spec)
         return module(*args, **kwargs)
+
+    def _turned(self, place: int, tensor: Tensor) -> Tensor:
+        return tensor.transpose(0, 1).contiguous() if place in self._states else tensor
+
+
+def _is_state(leaf: Any, count: int) -> bool:
+    is_shaped = isinstance(leaf, Tensor) and leaf.ndim == 3 and leaf.shape[1] == count
+    return is_shaped and leaf.is_floating_point() and not leaf.any()
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """Fabric hands over inputs in autocast's type, and the self-check runs without autocast."""
+    kind = tensor.device.type
+    is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return tensor.float() if is_cast and tensor.dtype == torch.get_autocast_dtype(kind) else tensor
 
 
 @dataclass
@@ -129,6 +149,11 @@ class LoopGradient(PrivateGradient):
     def has_begun(self) -> bool:
         """Whether any of this step's batch has."""
         return self._parts[0] > 0
+
+    @property
+    def has_pass(self) -> bool:
+        """Whether the model has been called on the batch in hand."""
+        return bool(self._passes)
 
     def replan(self, noise_multiplier: float, clipping: Clipping) -> None:
         """Take the coming steps with another noise or clip norm. The caller accounts for them."""
@@ -196,13 +221,13 @@ class LoopGradient(PrivateGradient):
         self, loss: Tensor, penalty: set[Any], edges: list[GradientEdge]
     ) -> dict[Tensor, Tensor]:
         """Differentiate a loss's penalty on the weights, which needs neither clipping nor noise."""
-        if not (weights := [x.variable for x in penalty if hasattr(x, "variable")]):
+        if not (read := {x.variable for x in penalty if hasattr(x, "variable")}):
             return {}
-        is_own = {*map(id, weights)} <= {*map(id, self.model.parameters())}
-        if not (is_own and all(hasattr(x.node, "variable") for x in edges)):
+        weights = [x for x in self.model.parameters() if x in read]  # and not a copy's
+        if not (weights and all(hasattr(x.node, "variable") for x in edges)):
             raise UsageError(
-                "a penalty may only read this model's weights, and be added to a loss that is "
-                "computed from its outputs. Otherwise use the optimizer's weight_decay."
+                "a penalty must read this model's weights, and be added to a loss that is computed "
+                "from its outputs, outside it. Otherwise use the optimizer's weight_decay."
             )
         return dict(
             zip(weights, torch.autograd.grad(loss, weights, retain_graph=True), strict=True)
@@ -239,9 +264,9 @@ class LoopGradient(PrivateGradient):
     def _require_turn(self, draw: Draw) -> None:
         if (draw.step, draw.part) != (self.steps_taken, self._parts[0]):
             raise UsageError(
-                "an earlier batch from this loader got no optimizer.step(). A step on two sampled "
-                "batches, or a batch that is skipped for what it holds, cannot be accounted. Step "
-                "once for each batch, and use BatchMemoryManager to accumulate."
+                "an earlier batch from this loader got no step of the private optimizer. A step on "
+                "two sampled batches, or a batch that is skipped for what it holds, cannot be "
+                "accounted. Step once for each batch, and use BatchMemoryManager to accumulate."
             )
 
     def _add(self, found: list[tuple[_Pass, int, Tensor]]) -> None:

@@ -95,9 +95,7 @@ def test_weights_agree_with_opacus(how):
         for inputs, targets in batches:
             optimizer.zero_grad()
             loss = functional.cross_entropy(model(inputs), targets)
-            pulls = [
-                p - q.detach() for p, q in zip(model.parameters(), start.parameters(), strict=True)
-            ]
+            pulls = [p - q for p, q in zip(model.parameters(), start.parameters(), strict=True)]
             if how == "FedProx" and is_ours:
                 loss += 0.8 / 2 * sum(pull.norm(2) ** 2 for pull in pulls)
             scaler.scale(loss).backward()
@@ -239,6 +237,42 @@ def test_lightning_takes_every_step_of_batches_in_parts():
     parts = ours.wrap_data_loader(data_loader=loader, max_batch_size=8, optimizer=optimizer)
     (trainer := lightning.Trainer(max_epochs=3, **QUIET)).fit(model, parts)
     assert (len(engine.accountant), trainer.global_step) == (30, 3 * len(parts))
+
+
+@pytest.mark.parametrize("batch_size", [8, 1])
+def test_a_first_recurrent_state_is_part_of_the_batch(batch_size):
+    class Recurrent(nn.GRU):
+        def forward(self, x, hidden):
+            return super().forward(x, hidden)[0][:, -1]
+
+    rows = torch.randn(16, 5, 2), torch.arange(16) % 3
+    engine, model, optimizer, loader = private(Recurrent(2, 3, batch_first=True), rows, batch_size)
+    epoch(lambda x: model(x, torch.zeros(1, len(x), 3)), optimizer, loader)
+    assert len(engine.accountant) == 16 // batch_size
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("how", ["Accelerate", "Fabric", "Fabric first"])
+def test_a_framework_may_wrap_the_model_in_autocast(how):
+    fabric = lightning.Fabric(accelerator="cpu", precision="bf16-mixed")
+    start = (model := small_cnn())[0].weight.clone()
+    own = fabric.setup_module(model) if how == "Fabric first" else model
+    engine, wrapped, optimizer, loader = private(own)
+    if how == "Accelerate":  # as its prepare does, without its state for the whole process
+        own.forward = torch.autocast("cpu")(own.forward)
+    own = fabric.setup_module(wrapped) if how == "Fabric" else own
+    for x, y in loader:
+        fabric.backward(functional.cross_entropy(own(x), y))
+        optimizer.step()
+    assert (len(engine.accountant), torch.is_autocast_enabled("cpu")) == (4, False)
+    assert not torch.equal(model[0].weight, start)
+
+
+def test_stepping_the_wrong_optimizer_is_never_silent():
+    _, model, optimizer, loader = private(batch_size=32)
+    epoch(model, optimizer.original_optimizer, loader)
+    with pytest.warns(UserWarning, match="trained nothing"):
+        epoch(model, optimizer.original_optimizer, loader)
 
 
 def test_an_optimizer_of_another_copy_is_named():

@@ -302,7 +302,7 @@ def _unwrapped(module: Any, optimizer: Any) -> tuple[nn.Module, torch.optim.Opti
     """The ranks add up their clipped sums themselves, so a parallel wrapper has nothing to do."""
     if hasattr(type(module), "to_standard_module"):  # ours, or Opacus's
         module = module.to_standard_module()
-    if "DistributedDataParallel" in type(module).__name__:
+    if type(module).__name__.endswith(("DistributedDataParallel", "FabricModule")):
         module = module.module
     Hook.remove_from(module)
     return module, getattr(optimizer, "original_optimizer", optimizer)

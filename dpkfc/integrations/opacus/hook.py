@@ -30,7 +30,7 @@ class Hook:
     def remove_from(module: nn.Module) -> None:
         """Give a module its own `forward` back, if it has a hook."""
         if isinstance(hook := vars(module).get("forward"), Hook):
-            del module.forward
+            del vars(module)["forward"]
             vars(module).update({"forward": hook._own} if hook._own else {})
 
     @contextlib.contextmanager
@@ -48,7 +48,12 @@ class Hook:
                 "the model has forward hooks of its own, which would run twice. Call the model "
                 "that make_private returned."
             )
-        return self.target(*args, **kwargs)
+        # What has wrapped this hook since, as Accelerate's autocast does, must not run twice.
+        outer, vars(module)["forward"] = vars(module).get("forward", self), self
+        try:
+            return self.target(*args, **kwargs)
+        finally:
+            vars(module)["forward"] = outer
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the module, such as that of the best weights, is a plain one."""

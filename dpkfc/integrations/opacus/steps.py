@@ -77,6 +77,12 @@ class Steps:
 
     def draws(self) -> Iterator[Draw]:
         """Draw an epoch of batches, from the next step on."""
+        if self.gradient.is_ready:
+            warnings.warn(
+                "the last batch had its backward() and no step, so it trained nothing. Step the "
+                "optimizer that make_private returned.",
+                stacklevel=2,
+            )
         self._take_lent(1, may_match=False)
         self._settle_empty_batch()
         gradient, self._epoch_noise, self.lent = self.gradient, math.inf, Lent()
@@ -170,6 +176,11 @@ class Steps:
         ):
             gradient.skip()
         if gradient.draw or not gradient.has_begun:
+            if gradient.draw and self.module.training and not gradient.has_pass:
+                self._cause = self._cause or (
+                    " The model's forward was not called. If the script calls its layers, make "
+                    "those one module, and that one private."
+                )
             raise UsageError(
                 "optimizer.step() needs one loss.backward() on a fresh batch from the loader that "
                 "make_private returned, through the model's forward, in train() mode. The "
