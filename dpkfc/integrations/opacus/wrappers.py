@@ -124,8 +124,8 @@ def wrap_data_loader(
     Each epoch has exactly its length, which depends on no batch's size.
     """
     require_count("max_physical_batch_size", max_batch_size)
-    steps = getattr(optimizer, "_steps", None)
-    if not (isinstance(steps, Steps) and getattr(data_loader, "drawer", None) is steps):
+    steps: Any = getattr(optimizer, "_steps", None)
+    if not (isinstance(steps, Steps) and getattr(data_loader, "drawer", None) == steps):
         raise UsageError("pass the loader and the optimizer that make_private returned together")
     batch, length = optimizer.expected_batch_size + 1, len(data_loader)
     spread = 0 if steps.fixed_batches else 6  # deviations
