@@ -192,8 +192,8 @@ class Square(torch.autograd.Function):
 SLOW = {
     "weight_norm": (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)), "original0"),
     "bilinear": (lambda: Custom(lambda m, x: m.f(x, x), f=nn.Bilinear(4, 4, 4)), "1.f.weight"),
-    "gru": (
-        lambda: Custom(lambda m, x: m.f(x)[0], f=nn.GRU(4, 4, batch_first=True)),
+    "projected_lstm": (
+        lambda: Custom(lambda m, x: m.f(x)[0], f=nn.LSTM(4, 5, batch_first=True, proj_size=4)),
         "weight_hh_l0",
     ),
     "own_function": (lambda: Custom(lambda m, x: Square.apply(x, m.w), w=parameter(4)), "1.w"),
