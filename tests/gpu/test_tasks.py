@@ -136,7 +136,8 @@ def assert_same_guarantee(here, there):
     }
     texts = [(x / "privacy.md").read_text() for x in (here, there)]
     assert re.sub(r"\w{64}", "", texts[1]) == re.sub(r"\w{64}", "", texts[0])  # the weights' hash
-    assert "steps on cpu" not in (there / "run.log").read_text()
+    is_glm = "-glm-" in there.name  # which is fitted on the CPU, whatever the device
+    assert ("steps on cpu" in (there / "run.log").read_text()) == is_glm
 
 
 def test_no_task_is_left_out():

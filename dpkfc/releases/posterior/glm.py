@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -78,6 +78,10 @@ class Glm(FilledOnce):
             # Doubles, since a generous range makes the intercept cancel most of a slope.
             self.register_buffer(name, torch.zeros(shape, dtype=torch.float64))
         self.register_buffer("is_fitted", torch.zeros(1 + width, dtype=torch.bool))
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        """Stay on the CPU, where it is fitted, since not every device has doubles."""
+        return self
 
     @property
     def left_out(self) -> str:
