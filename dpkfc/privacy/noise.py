@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from dpkfc.engine.devices import has_float64
-from dpkfc.kernels import loops
-from dpkfc.privacy.keystream import Keystream
+from dpkfc.engine.terms import join
+from dpkfc.privacy.normal import integers_for, plus_secret_normal, standard_normal
 from dpkfc.privacy.streams import Streams
 
 # A step -> the weight of each numbered draw in its noise.
 Mixture: TypeAlias = Callable[[int], Mapping[int, float]]
-_Source: TypeAlias = Callable[[int], Tensor]  # a count -> the next values
+# (a flat tensor, a scale) -> it plus the next values times the scale, perhaps in place.
+_Source: TypeAlias = Callable[[Tensor, float], Tensor]
 
 
 def independent(step: int) -> dict[int, float]:
@@ -46,33 +47,17 @@ class Noise(ABC):
             for total, noised in zip(sums, copies, strict=True):
                 total.copy_(noised)
             return
-        draw = self._source(step, device)
-        needed = sum(total.numel() for total in sums)
-        # Equal blocks, of a size that stays in a CPU's cache or is modest on an accelerator.
+        draws = [(self._draw(n, device), weight) for n, weight in self.mixture(step).items()]
+        # A block stays in a CPU's cache, and is modest on an accelerator.
         size = 2**24 if device.type != "cpu" else 2**17 if self.streams.secure else 2**18
-        block = -(-needed // max(1, round(needed / size)))
-        noise = torch.empty(0)
-        for total in sums:
-            flat = total.view(-1)
-            while len(flat):
-                if not len(noise):
-                    del noise  # before the next is allocated
-                    noise = draw(min(block, needed))
-                count = min(len(flat), len(noise))
-                loops.add_noise(flat[:count], noise[:count], self.deviation)
-                flat, noise, needed = flat[count:], noise[count:], needed - count
-
-    def _source(self, step: int, device: torch.device) -> _Source:
-        parts = [(self._draw(n, device), weight) for n, weight in self.mixture(step).items()]
-
-        def mixed(count: int) -> Tensor:
-            (first, weight), *others = parts
-            total = first(count) if weight == 1 else first(count).mul_(weight)
-            for other, weight in others:
-                total.add_(other(count), alpha=weight)
-            return total
-
-        return mixed
+        for pieces in _blocks(sums, size):
+            block = join(pieces)
+            if len(draws) > 1 or block.is_cpu:  # to round once, as the fused kernel does itself
+                block = block.to(torch.promote_types(block.dtype, self._dtype))
+            for plus_draw, weight in draws:
+                block = plus_draw(block, weight * self.deviation)
+            if block is not pieces[0]:
+                torch._foreach_copy_(pieces, block.split([len(piece) for piece in pieces]))
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -85,16 +70,37 @@ class Noise(ABC):
         """Independent values of deviation 1."""
 
 
+def _blocks(sums: Sequence[Tensor], size: int) -> Iterator[list[Tensor]]:
+    """Cut long tensors and gather short ones, into lists of flat views of at most `size` values."""
+    short, held = list[Tensor](), 0
+    for piece in (piece for total in sums for piece in total.view(-1).split(size)):
+        if 2 * len(piece) >= size:
+            yield [piece]
+        elif held + len(piece) > size:
+            yield short
+            short, held = [piece], len(piece)
+        else:
+            short.append(piece)
+            held += len(piece)
+    if held:
+        yield short
+
+
+def _adding(draw: Callable[[int], Tensor]) -> _Source:
+    return lambda block, scale: block.add_(draw(len(block)), alpha=scale)
+
+
 class GaussianNoise(Noise):
     """Draws Gaussian noise from ChaCha20, or from torch's generator for a seeded run on a GPU."""
 
     def _draw(self, number: int, device: torch.device) -> _Source:
         if device.type == "cuda" and not self.streams.secure:
             generator = torch.Generator(device).manual_seed(self.streams.seed("noise", number))
-            return partial(torch.randn, generator=generator, device=device)
-        return partial(
-            standard_normal, self.streams.keystream("noise", number), self._dtype, device
-        )
+            return _adding(partial(torch.randn, generator=generator, device=device))
+        keystream = self.streams.keystream("noise", number)
+        if device.type == "cpu":
+            return _adding(partial(standard_normal, keystream, self._dtype))
+        return partial(plus_secret_normal, keystream)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +111,7 @@ class PlrvNoise(Noise):
 
     def _draw(self, number: int, device: torch.device) -> _Source:
         keystream, dtype = self.streams.keystream("noise", number), self._dtype
-        integer, span = _integers_for(dtype)
+        integer, span = integers_for(dtype)
 
         def draw(count: int) -> Tensor:
             # With the rate integrated out, |z| = expm1(E / k) / theta for an exponential E.
@@ -113,7 +119,7 @@ class PlrvNoise(Noise):
             size = signed.abs().div_(span).log_().div_(-self.k).expm1_()
             return size.div_(plrv_spread(self.k)).copysign_(signed)
 
-        return draw
+        return _adding(draw)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,35 +135,9 @@ class QuantileNoise(Noise):
             bits = keystream.integers(count, torch.int64, device) & (2**52 - 1)
             return self.quantile((bits.double() + 0.5) / 2**52)
 
-        return draw
+        return _adding(draw)
 
 
 def plrv_spread(k: float) -> float:
     """Compute the standard deviation of PLRV noise of shape k, times theta."""
     return math.sqrt(2 / ((k - 1) * (k - 2)))
-
-
-def _integers_for(dtype: torch.dtype) -> tuple[torch.dtype, float]:
-    """Those of the same width, and the bound on their size."""
-    return torch.int32 if dtype == torch.float32 else torch.int64, 2.0 ** (8 * dtype.itemsize - 1)
-
-
-def standard_normal(
-    keystream: Keystream, dtype: torch.dtype, device: torch.device, count: int
-) -> Tensor:
-    """Draw `count` standard normal values from a keystream, by the Box-Muller transform.
-
-    The tails reach 6.6 deviations in float32, and 9.4 in float64.
-    """
-    integer, span = _integers_for(dtype)
-    bits = keystream.integers(count + count % 2, integer, device)
-    if (values := loops.box_muller(bits, dtype)) is not None:
-        return values[:count]
-    # All in place, which keeps the block in cache. radius^2 = -2 ln u, with u = |bits| / span.
-    radius, angle = (half.view(dtype).copy_(half) for half in bits.chunk(2))
-    least = radius.new_full((), (0.5 / span) ** 2)
-    torch.addcmul(least, radius, radius, value=span**-2, out=radius).log_().neg_().sqrt_()
-    cosine = angle.mul_(math.pi / span).cos()
-    angle.sin_().mul_(radius)
-    radius.mul_(cosine)
-    return bits.view(dtype)[:count]

@@ -1,4 +1,6 @@
 import itertools
+import os
+import shutil
 
 import pytest
 import torch
@@ -6,8 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from dpkfc.privacy.keystream import Keystream, device_blocks
-from dpkfc.privacy.noise import GaussianNoise, standard_normal
+from dpkfc.engine.fusion import fused
+from dpkfc.privacy.keystream import Keystream, chacha20
+from dpkfc.privacy.noise import GaussianNoise
+from dpkfc.privacy.normal import kernel_for, plus_normal, standard_normal
 from dpkfc.privacy.sampling import PoissonSampler
 from dpkfc.privacy.streams import Streams
 
@@ -27,11 +31,61 @@ def test_the_keystream_is_chacha20():
     count=st.integers(1, 9000),
 )
 def test_the_device_keystream_equals_openssls(key, skipped, count):
-    stream = Keystream(key)
-    stream.integers(16 * skipped, torch.int32, CPU)
-    assert torch.equal(
-        stream.integers(16 * count, torch.int32, CPU), device_blocks(key, skipped, count, CPU)
-    )
+    host, device = Keystream(key), Keystream(key)
+    for stream in (host, device):
+        stream.integers(16 * skipped, torch.int32, CPU)
+    words = torch.stack(chacha20(*device.next_blocks(count, CPU)), 1).flatten()
+    assert torch.equal(host.integers(16 * count, torch.int32, CPU), words)
+
+
+def noised_both_ways(kernel, key, blocks, skipped):
+    host, device = Keystream(key), Keystream(key)
+    host._block = device._block = skipped
+    values = torch.randn(blocks, 8)
+    found = kernel(values, torch.tensor(0.3, dtype=torch.float64), *device.next_blocks(blocks, CPU))
+    noise = standard_normal(host, torch.float64, 8 * blocks).view(-1, 8)
+    return found, (values.double() + 0.3 * noise).float()
+
+
+@given(key=st.binary(min_size=32, max_size=32), skipped=st.sampled_from([0, 77, 2**31 - 5, 2**40]))
+def test_the_devices_noise_is_the_cpus_and_is_rounded_once(key, skipped):
+    assert torch.equal(*noised_both_ways(plus_normal, key, 50, skipped))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:torch.compile does not work")
+def test_the_secret_noise_compiles_to_one_kernel_for_every_length_and_key():
+    from torch._inductor import config, metrics
+
+    if not (shutil.which("g++") or os.environ.get("CI")):
+        pytest.skip("it needs g++")
+    metrics.reset()
+    with config.patch(fx_graph_cache=False):
+        kernel = kernel_for(CPU, torch.float32)
+    assert metrics.generated_kernel_count == 1
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for blocks, skipped in ((2, 0), (8, 9), (16, 2**31 - 5), (70_001, 2**40)):
+            found, expected = noised_both_ways(kernel, bytes([blocks % 256] * 32), blocks, skipped)
+            torch.testing.assert_close(found, expected, rtol=2e-7, atol=1e-14)
+
+
+@pytest.mark.slow
+def test_code_that_is_compiled_wrongly_is_not_used():
+    def double(x):
+        return x * (1 if torch.compiler.is_compiling() else 2)
+
+    with pytest.warns(UserWarning, match="torch.compile does not work on cpu"):
+        assert fused(double, [torch.ones(4)], CPU) is double
+
+
+@given(sizes=st.lists(st.sampled_from([0, 1, 7, 50_000, 2**17, 300_001]), min_size=1, max_size=7))
+def test_every_value_gets_noise_of_its_own_once(sizes):
+    sums = [torch.full((size,), 100.0, dtype=torch.float64) for size in sizes]
+    GaussianNoise(1.0, STREAMS["secure"]).add_to(sums, 0)
+    noise = torch.cat(sums) - 100
+    assert noise.all()
+    assert len(noise.unique()) >= len(noise) - 5  # two may round alike
+    assert all(abs(x.std() - 1) < 0.02 for x in sums if len(x) > 7)
 
 
 @pytest.mark.slow
@@ -81,10 +135,10 @@ def test_extreme_bits_give_finite_noise_with_long_tails(dtype, reach):
     class Extreme:
         def integers(self, count, integer, device):
             return torch.tensor(
-                [0, torch.iinfo(integer).min, torch.iinfo(integer).max, 0, 0, 0], dtype=integer
+                [0, 0, torch.iinfo(integer).min, 0, torch.iinfo(integer).max, 0], dtype=integer
             )
 
-    assert standard_normal(Extreme(), dtype, CPU, 6).tolist() == pytest.approx(
+    assert standard_normal(Extreme(), dtype, 6).tolist() == pytest.approx(
         [reach, 0, 0, 0, 0, 0], abs=0.01
     )
 
@@ -106,9 +160,9 @@ def test_streams_differ_by_purpose_step_and_seed_and_hide_their_key():
 def test_noise_is_box_and_mullers_in_short_and_long_blocks(count, dtype, integer, error):
     streams = Streams.create(0)
     bits = streams.keystream("noise").integers(count, integer, CPU).double()
-    lengths, turns = (bits / -torch.iinfo(integer).min).chunk(2)
+    lengths, turns = (bits / -torch.iinfo(integer).min).view(-1, 2).T
     points = torch.polar((-2 * lengths.abs().log()).sqrt(), torch.pi * turns)
-    found = standard_normal(streams.keystream("noise"), dtype, CPU, count).double()
-    gaps = (found - torch.cat([points.real, points.imag])).abs()
+    found = standard_normal(streams.keystream("noise"), dtype, count).double()
+    gaps = (found - torch.view_as_real(points).flatten()).abs()
     assert gaps.max() < error
     assert gaps.mean() < 4 * torch.finfo(dtype).eps

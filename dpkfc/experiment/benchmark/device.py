@@ -18,7 +18,7 @@ from dpkfc.privacy.streams import Streams
 
 _CPU = torch.device("cpu")
 _SUM_ERROR = 0.02  # of the clip norm
-_DRAWS = 2**16  # one block on any device, since the values depend on the blocks
+_DRAWS = 2**16
 
 
 def check_device(model: nn.Module, loss_fn: LossFn, inputs: Batch, targets: Batch) -> str:
