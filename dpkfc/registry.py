@@ -126,6 +126,7 @@ models = Registry(
     [
         "models.small",
         "models.additive",
+        "models.resnet",
         "models.vit",
         "models.text",
         "models.backbones",

@@ -8,7 +8,7 @@ import pytest
 from tests.commands import ROOT
 
 LAYERS = [  # from the bottom up; those on one line know nothing of each other
-    "errors allocator escape kernels version",
+    "errors allocator escape version",
     "checks files extras terminal options",
     "registry pretrained engine migrations",
     "precondition privacy",

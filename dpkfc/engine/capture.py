@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from dpkfc.engine.checkpointing import Context, without_reentrancy
 from dpkfc.engine.intercept import Call, Interceptor, Site, tap
 from dpkfc.engine.layout import BatchAxis
-from dpkfc.engine.numerics import replaced
+from dpkfc.engine.numerics import exact_products, replaced
 from dpkfc.engine.paths import BACKWARDS, NOTABLE, Path, note
 from dpkfc.engine.reach import refuse_hidden_uses
 from dpkfc.engine.rules.table import REWRITES, RULES
@@ -177,4 +177,5 @@ def _receive(
             f"the input of '{call.names[0]}' is changed in place after its use, so its gradient is "
             "lost. Write that operation out of place, as in x = x + y."
         )
-    collector.receive(call.use(gradient, batch))
+    with exact_products():
+        collector.receive(call.use(gradient, batch))

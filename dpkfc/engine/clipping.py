@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dpkfc.checks import require_choice, require_number
+from dpkfc.engine.bundles import bundled
 from dpkfc.engine.numerics import precise_dtype, rounding_margin
 from dpkfc.engine.terms import Scrub, Term
 from dpkfc.errors import UsageError
@@ -45,14 +46,10 @@ class Clipping:
         """Compute the factor on each example's gradient: zero if its norm is not finite."""
         bounds = self.bounds(norms)
         if self.style == "flat":
-            weights = (self.norm / bounds).clamp(max=1)
+            bounds.clamp_(min=self.norm)
         else:
-            weights = self.norm / (bounds + AUTOMATIC_STABILITY)
-        return torch.where(norms.isfinite(), weights, 0)
-
-    def weights_by_name(self, squares: Mapping[str, Tensor], norms: Tensor) -> dict[str, Tensor]:
-        """Compute the factors for each parameter, given its squared norms and the whole norms."""
-        return dict.fromkeys(squares, self.weights(norms))
+            bounds.add_(AUTOMATIC_STABILITY)
+        return torch.div(self.norm, bounds).nan_to_num_(0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +59,7 @@ class LayerClipping(Clipping):
     limits: Mapping[str, float]
 
     def weights_by_name(self, squares: Mapping[str, Tensor], norms: Tensor) -> dict[str, Tensor]:
+        """Compute the factors for each parameter, given its squared norms and the whole norms."""
         return {
             name: Clipping(self.limits[name]).weights(x.sqrt()).where(norms.isfinite(), 0)
             for name, x in squares.items()
@@ -134,15 +132,24 @@ def clip_and_sum(
 
     A gradient is its term over `size`. It empties `terms`, so that memory is freed as sums appear.
     """
-    squares = {name: term.squared_norms() for name, term in terms.items()}
+    is_by_name = isinstance(clipping, LayerClipping)
+    bundles = bundled(terms, zeros.device, apart=is_by_name)
+    squares = [bundle.squared_norms() for bundle in bundles]
     if size > 1:
-        squares = {name: x / size**2 for name, x in squares.items()}
-    norms = sum(squares.values(), zeros).sqrt()
-    weights, scrub = clipping.weights_by_name(squares, norms), _scrub_for(norms)
-    for name in list(terms):
-        factors = weights[name] if size == 1 else weights[name] / size
-        part = terms.pop(name).weighted_sum(factors, scrub)
-        totals[name] = totals[name].add_(part) if name in totals else part
+        squares = [x / size**2 for x in squares]
+    norms = (torch.stack(squares).sum(0) if len(squares) > 2 else sum(squares, zeros)).sqrt()
+    if isinstance(clipping, LayerClipping):
+        by_name = {bundle.names[0]: x for bundle, x in zip(bundles, squares, strict=True)}
+        weights = [*clipping.weights_by_name(by_name, norms).values()]
+    else:
+        weights = [clipping.weights(norms)] * len(bundles)
+    scrub = _scrub_for(norms)
+    while bundles:
+        factors = weights.pop() if size == 1 else weights.pop() / size
+        parts = bundles.pop().weighted_sums(factors, scrub)
+        if known := [name for name in parts if name in totals]:
+            torch._foreach_add_([totals[name] for name in known], [*map(parts.pop, known)])
+        totals |= parts
     return norms
 
 

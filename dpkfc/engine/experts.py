@@ -12,7 +12,8 @@ from torch.nn import functional
 
 from dpkfc.engine.layout import BatchAxis, MatrixForm
 from dpkfc.engine.numerics import precise, replaced
-from dpkfc.engine.terms import EVERY, Outer, Scrub, Term
+from dpkfc.engine.rows import EVERY
+from dpkfc.engine.terms import Outer, Scrub, Term
 
 # Each has gate_up_proj [E, 2 I, H], down_proj [E, H, I] and act_fn, and treats a token alone.
 _CLASSES = {"MixtralExperts", "OlmoeExperts", "Qwen2MoeExperts", "Qwen3MoeExperts"}

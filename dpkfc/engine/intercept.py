@@ -15,7 +15,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from dpkfc.engine.checkpointing import Context, on_segments
 from dpkfc.engine.experts import with_routing
 from dpkfc.engine.layout import BatchAxis, Block
-from dpkfc.engine.numerics import precise, replaced
+from dpkfc.engine.numerics import as_operand, precise, replaced
+from dpkfc.engine.rows import EVERY
 from dpkfc.engine.rules.table import (
     LAYER_RULES,
     REWRITES,
@@ -26,7 +27,7 @@ from dpkfc.engine.rules.table import (
     Spread,
     View,
 )
-from dpkfc.engine.terms import EVERY, Dense, Outer, Summed, Term
+from dpkfc.engine.terms import Dense, Outer, Summed, Term
 from dpkfc.engine.uses import Use, combine
 
 # The n-th use of a parameter in a forward pass, or of a view that was taken at another site.
@@ -267,8 +268,14 @@ def _single_use(part: Direct | Spread, source: _Source, d: Tensor, batch: BatchA
     return Use({source.name: term})
 
 
+def _outer(part: Product, d: Tensor, batch: BatchAxis) -> Outer:
+    d = as_operand(d)
+    a = part.input.detach().to(d.dtype)  # as autocast did
+    return Outer(part.outputs(d, batch), part.inputs(a, batch), part.form)
+
+
 def _block_use(part: Product, block: Block, d: Tensor, batch: BatchAxis) -> Use:
-    outer = Outer(part.outputs(d, batch), part.inputs(part.input, batch), part.form)
+    outer = _outer(part, d, batch)
     terms: dict[str, Term] = {block.weight: outer}
     if block.bias is not None:
         terms[block.bias] = Summed(outer.outputs[EVERY])
@@ -279,7 +286,7 @@ def _derived_use(
     part: Product, source: _Source, bias: str | None, d: Tensor, batch: BatchAxis
 ) -> Use:
     """A weight that is computed from a parameter has no factor, and its gradients are stored."""
-    outer = Outer(part.outputs(d, batch), part.inputs(part.input, batch), part.form)
+    outer = _outer(part, d, batch)
     terms = {source.name: source.pull(Dense(outer.matrices(), part.form).dense())}
     return Use(terms | ({bias: Summed(outer.outputs[EVERY])} if bias else {}))
 
@@ -299,7 +306,7 @@ def _pull_through(operation: Callable[..., Tensor], sources: list[_Source], d: T
 
 
 def _bias_use(outputs: Callable[..., Any], name: str, d: Tensor, batch: BatchAxis) -> Use:
-    return Use({name: Summed(outputs(d, batch)).compact()})
+    return Use({name: Summed(outputs(d.detach(), batch)).compact()})
 
 
 class _Tap(torch.autograd.Function):

@@ -2,8 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
+
+# Up to these many positions, Gram matrices would save too little to pay for their margin.
+NARROW, NARROW_SIGNALS = 16, 64
 
 
 @dataclass(frozen=True)
@@ -31,15 +35,29 @@ class MatrixForm:
     input_axes: tuple[int, ...]
     groups: int = 1
 
-    @property
+    @cached_property
     def outputs(self) -> int:
         """The number of rows of each group's matrix."""
         return math.prod(self._sizes(self.output_axes))
 
-    @property
+    @cached_property
     def inputs(self) -> int:
         """The number of columns of each group's matrix."""
         return math.prod(self._sizes(self.input_axes))
+
+    @property
+    def gram_positions(self) -> int:
+        """The most positions for which Gram matrices are taken, and the gradient is not formed.
+
+        They cost T^2 (O + I) an example and the gradient T O I. Memory compares alike.
+        """
+        even = self.outputs * self.inputs // (self.outputs + self.inputs)
+        return even if even > (NARROW_SIGNALS if len(self.shape) == 3 else NARROW) else 1
+
+    @property
+    def is_switched_by_padding(self) -> bool:
+        """Whether a batch's longest example chooses the formula. An image's size is public."""
+        return len(self.shape) <= 3 and self.gram_positions > 1
 
     def to_matrix(self, weights: Tensor) -> Tensor:
         """Arrange weights as matrices: [batch, *shape] -> [batch, groups, outputs, inputs]."""

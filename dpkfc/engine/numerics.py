@@ -14,13 +14,16 @@ from dpkfc.engine.devices import drawing_from, has_own_generator
 
 # Beyond this length a plain float32 dot product starts to lose small addends.
 _LONG_ROW = 2048
-# oneDNN takes a millisecond to prepare for each new shape, which a smaller product never repays.
-_LARGE_PRODUCT = 2**23
 
 
 def precise(tensor: Tensor) -> Tensor:
     """Detach a tensor, and convert it to float32 unless it is more precise already."""
     return tensor.detach().to(precise_dtype(tensor))
+
+
+def as_operand(tensor: Tensor) -> Tensor:
+    """Detach a factor of a product. It stays bfloat16, which has float32's range, or is precise."""
+    return tensor.detach() if tensor.dtype == torch.bfloat16 else precise(tensor)
 
 
 def precise_dtype(tensor: Tensor) -> torch.dtype:
@@ -33,54 +36,25 @@ def rounding_margin(tensor: Tensor) -> float:
     return 8 * torch.finfo(tensor.dtype).eps
 
 
+def lengths_of(rows: Tensor) -> Tensor:
+    """Compute each row's norm in float32 or better: [..., n] -> [...]."""
+    dtype = precise_dtype(rows)
+    if rows.shape[-1] > _LONG_ROW:  # in short pieces
+        size = math.gcd(rows.shape[-1], 512)
+        if size < 16:
+            return rows.to(dtype).square().sum(-1).sqrt_()  # sum() adds pairwise
+        return lengths_of(lengths_of(rows.unflatten(-1, (-1, size))))
+    lengths: Tensor = torch.linalg.vector_norm(rows, dim=-1, dtype=dtype)
+    return lengths
+
+
 def row_squares(rows: Tensor) -> Tensor:
     """Compute each row's squared norm: [..., n] -> [...].
 
     It is never zero, so that an underflow cannot hide a huge factor that it is multiplied by.
     """
-    width = rows.shape[-1]
-    if width <= _LONG_ROW:
-        squares = torch.linalg.vector_norm(rows, dim=-1).square()
-    else:  # in short pieces, which sum() then adds pairwise
-        pieces = rows.unflatten(-1, (-1, math.gcd(width, 512)))
-        short = torch.linalg.vector_norm(pieces, dim=-1) if pieces.shape[-1] >= 16 else rows
-        squares = short.square().sum(-1)
-    return squares + torch.finfo(rows.dtype).tiny
-
-
-def sum_per_example(values: Tensor) -> Tensor:
-    """Sum over all axes but the first: [batch, ...] -> [batch]."""
-    return values.flatten(1).sum(1) if values.ndim > 1 else values
-
-
-def runs_on_onednn(tensor: Tensor) -> bool:
-    """Tell whether oneDNN, which is fast on every make of CPU, can compute with this tensor."""
-    return tensor.is_cpu and tensor.dtype == torch.float32 and torch.backends.mkldnn.is_available()
-
-
-def product(left: Tensor, right: Tensor, shift: Tensor | None = None) -> Tensor:
-    """Compute left @ right for two matrices, outside autograd, and add `shift` to each row.
-
-    A large one goes to oneDNN, which on AMD's CPUs is twice as fast as torch's usual library.
-    """
-    if not is_large_product(left, right):
-        return left @ right if shift is None else (left @ right).add_(shift)
-    right = right if right.T.is_contiguous() else right.contiguous()
-    shift = None if shift is None else shift.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(left, right.T, shift, "none", [], "")
-
-
-def plus_product(rows: Tensor, scale: float, left: Tensor, right: Tensor) -> Tensor:
-    """Compute scale x rows + left @ right, as `product` would."""
-    if is_large_product(left, right):
-        return product(left, right).add_(rows, alpha=scale)
-    return torch.addmm(rows, left, right, beta=scale)
-
-
-def is_large_product(left: Tensor, right: Tensor) -> bool:
-    """Tell whether oneDNN should multiply these, where `right`'s last axis stays in the result."""
-    is_large = left.numel() * right.shape[-1] >= _LARGE_PRODUCT
-    return is_large and runs_on_onednn(left) and right.dtype == left.dtype
+    lengths = lengths_of(rows)
+    return lengths.square().add_(torch.finfo(lengths.dtype).tiny)
 
 
 def autocast(
@@ -93,19 +67,29 @@ def autocast(
 @contextlib.contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """Suspend autocast and TF32 matrix products, which would blur norms and sums."""
-    with contextlib.ExitStack() as stack:
-        if torch.amp.is_autocast_available(device.type):
-            stack.enter_context(torch.autocast(device.type, enabled=False))
-        backends = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
-        if any(backend.fp32_precision in ("tf32", "bf16") for backend in backends):
-            for backend in backends:
-                stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-            # torch has two interfaces to this setting, and the older raises if the newer set it.
-            with contextlib.suppress(RuntimeError):
-                before = torch.get_float32_matmul_precision()
-                stack.callback(torch.set_float32_matmul_precision, before)
-            torch.set_float32_matmul_precision("highest")
+    with no_autocast(device), exact_products():
         yield
+
+
+def no_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Suspend autocast."""
+    has_any = torch.amp.is_autocast_available(device.type)
+    return torch.autocast(device.type, enabled=False) if has_any else contextlib.nullcontext()
+
+
+def exact_products() -> contextlib.AbstractContextManager[object]:
+    """Suspend TF32, and whatever else lowers the precision of float32 matrix products."""
+    backends = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
+    stack = contextlib.ExitStack()
+    if any(backend.fp32_precision in ("tf32", "bf16") for backend in backends):
+        for backend in backends:
+            stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+        # torch has two interfaces to this setting, and the older raises if the newer set it.
+        with contextlib.suppress(RuntimeError):
+            before = torch.get_float32_matmul_precision()
+            stack.callback(torch.set_float32_matmul_precision, before)
+        torch.set_float32_matmul_precision("highest")
+    return stack
 
 
 @contextlib.contextmanager
@@ -156,7 +140,7 @@ def without_autocast() -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     """Give an attribute another value inside this block."""
-    is_own, before = name in vars(owner), getattr(owner, name)
+    is_own, before = name in vars(owner), getattr(owner, name, None)
     setattr(owner, name, value)
     try:
         yield

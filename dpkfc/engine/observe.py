@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from dpkfc.engine.batches import trainable_parameters
 from dpkfc.engine.intercept import Call, Interceptor, tap
 from dpkfc.engine.layout import BatchAxis, Block
-from dpkfc.engine.terms import Rows
+from dpkfc.engine.numerics import precise
+from dpkfc.engine.rows import Rows
 
 Sink: TypeAlias = Callable[[Block, Rows], None]
 
@@ -36,10 +37,10 @@ class Observer(Interceptor):
             return output
         batch, arrange = BatchAxis(0, len(output)), product.outputs
         if self._inputs is not None:
-            self._inputs(block, product.inputs(product.input, batch))
+            self._inputs(block, product.inputs(precise(product.input), batch))
         if sink is None:
             return output
-        return tap(output, self._anchor, lambda d: sink(block, arrange(d, batch)))
+        return tap(output, self._anchor, lambda d: sink(block, arrange(precise(d), batch)))
 
     def backward(self, loss: Tensor) -> None:
         """Backpropagate to the blocks' outputs, without computing any parameter's gradient."""

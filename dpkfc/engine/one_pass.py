@@ -15,6 +15,7 @@ from dpkfc.engine.batches import (
     LossFn,
     count_examples,
     device_of,
+    even_slices,
     example_losses,
     take,
     trainable_parameters,
@@ -127,14 +128,17 @@ class OnePassEngine(Engine[Route]):
                 "this batch used them in a way that the self-check did not see, so such batches "
                 "are run one example at a time",
             )
-        for index in range(count):
-            row, collector = slice(index, index + 1), Collector(transforms)
+        for row in even_slices(count, 1):
+            one = take(inputs, row), take(targets, row)
+            if count > 1:  # the others must get the margins that they would have had without it
+                collector = self._collector(setup, transforms)
+                if not self._capture(setup, *one, collector):
+                    yield from self._completed(setup, collector, [], *one, transforms)
+                    continue
+            collector = Collector(transforms)
             for name in parameters:
                 collector.expect([name])
-            yield (
-                1,
-                self._finish(collector, parameters, False, take(inputs, row), take(targets, row)),
-            )
+            yield 1, self._finish(collector, parameters, False, *one)
 
     def _capture(
         self, route: Route, inputs: Batch, targets: Batch, collector: Collector
@@ -160,7 +164,7 @@ class OnePassEngine(Engine[Route]):
         if not capture.strays and len(losses) > 1 and capture.path not in route.cleared:
             capture.strays += self._search(route, capture.path, inputs, targets)
         try:
-            with numerics.full_precision(device_of(self.model)):
+            with numerics.no_autocast(device_of(self.model)):
                 capture.backward(losses)
         except CheckpointError:  # a segment went another way when it was recomputed
             return [name for name in trainable_parameters(self.model) if name not in route.slow]

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from dpkfc.engine.layout import BatchAxis
-from dpkfc.engine.numerics import precise, runs_on_onednn
-from dpkfc.engine.terms import LazyRows
-from dpkfc.kernels import loops
+from dpkfc.engine.rows import LazyRows
+
+_Axes = tuple[tuple[int, int], ...]  # a size and a stride for each axis of a strided view
 
 
 @dataclass(frozen=True)
@@ -34,16 +34,16 @@ class Patches(LazyRows):
 
     def __init__(self, window: Window, images: Tensor, batch: BatchAxis) -> None:
         self._window = window
-        self._images = batch.first(images.detach()).movedim(2, -1)  # [B, frames, *space, channels]
+        self._images = batch.first(images).movedim(2, -1)  # [B, frames, *space, channels]
         self._channels = images.shape[1] // window.groups
         positions = self._images.shape[1] * math.prod(window.places)
         width = math.prod(window.kernel) * self._channels
         self.shape = torch.Size((batch.examples, window.groups, positions, width))
-        self.device = images.device
+        self.device, self.dtype = images.device, images.dtype
 
     def __getitem__(self, examples: slice) -> Tensor:
         window, channels = self._window, self._channels
-        images = _pad(precise(self._images[examples]), window.padding)
+        images = _pad(self._images[examples], window.padding)
         count, (places, patch) = len(images), self._view_of(images)
         leading = ((count, images.stride(0)), (window.groups, channels * images.stride(-1)))
         # The copy is fast along a long run of memory: the channels or, if they are few, a line.
@@ -56,18 +56,12 @@ class Patches(LazyRows):
         return view.reshape(count, groups, positions, width)
 
     def products_with(self, outputs: Tensor) -> Tensor | None:
-        if not runs_on_onednn(outputs):
+        # With few channels, unfolding costs less than a copy of d. cuDNN is slow with many groups.
+        if not (outputs.is_cpu and outputs.dtype == torch.float32 and self._channels >= 8):
             return None
-        has_many_channels = self._channels >= 8  # else unfolding costs less than a copy of d
-        if not has_many_channels and outputs.stride(-1) != 1:
-            return None
-        images = precise(self._images)
-        if self._window.groups == 1 and loops.takes_patches(outputs[:, 0], images, self.shape[3]):
-            images = _pad(images, self._window.padding).contiguous()
-            return loops.patch_products(outputs[:, 0], images, *self._view_of(images))[:, None]
-        return self._by_convolution(outputs, images) if has_many_channels else None
+        return self._by_convolution(outputs, self._images)
 
-    def _view_of(self, images: Tensor) -> tuple[loops.Axes, loops.Axes]:
+    def _view_of(self, images: Tensor) -> tuple[_Axes, _Axes]:
         """The axes of the positions and those of one patch, in images that are padded."""
         window, (_, frame, *space, channel) = self._window, images.stride()
         return (

@@ -120,7 +120,7 @@ class ShardedEngine(OnePassEngine):
             capture.strays += self._search(route, capture.path, inputs, targets)
         if any(self._ranks.gather(capture.strays)):
             return self._agreed(capture.strays)
-        with numerics.full_precision(device_of(self.model)):
+        with numerics.no_autocast(device_of(self.model)):
             capture.backward(losses)
         return self._agreed(capture.strays)
 

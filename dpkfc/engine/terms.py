@@ -4,63 +4,22 @@ Axes are named B (examples), G (groups of a convolution, otherwise 1), T (positi
 and I (inputs).
 """
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import TypeAlias
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Self, TypeAlias
 
 import torch
 from torch import Tensor
 
-from dpkfc.engine.batches import even_slices
-from dpkfc.engine.devices import in_float64
 from dpkfc.engine.layout import MatrixForm
-from dpkfc.engine.numerics import (
-    is_large_product,
-    product,
-    rounding_margin,
-    row_squares,
-    sum_per_example,
-)
-from dpkfc.kernels import loops
+from dpkfc.engine.margins import Extent, gram, single_margin
+from dpkfc.engine.numerics import lengths_of, precise, precise_dtype, row_squares
+from dpkfc.engine.rows import EVERY, LazyRows, Rows, chunks, join, product, row_chunks
 
-EVERY = slice(None)
 # Makes values finite, so that a weight of zero removes an example: 0 * NaN would not.
 Scrub: TypeAlias = Callable[[Tensor], Tensor]
-
-
-class LazyRows(ABC):
-    """Stands for rows [B, G, T, width] that are formed a few examples at a time, by slicing."""
-
-    shape: torch.Size
-    device: torch.device
-
-    @abstractmethod
-    def __getitem__(self, examples: slice) -> Tensor: ...
-
-    @abstractmethod
-    def products_with(self, outputs: Tensor) -> Tensor | None:
-        """Compute outputs.mT @ rows, [B, G, O, I], without forming the rows; None if no faster."""
-
-
-Rows: TypeAlias = Tensor | LazyRows  # [B, G, T, width]
-
-
-def chunks(examples: int, elements_each: int, device: torch.device) -> list[slice]:
-    """Cut the examples into slices whose workspace fits a CPU's cache, or is modest on a GPU."""
-    budget = 2**20 if device.type == "cpu" else 2**25
-    return even_slices(examples, max(1, budget // elements_each))
-
-
-def row_chunks(*all_rows: Rows) -> list[slice]:
-    """Cut the examples into slices for which lazy rows are small. Plain tensors need only one."""
-    lazy = sum(rows.shape[1:].numel() for rows in all_rows if not isinstance(rows, Tensor))
-    return chunks(all_rows[0].shape[0], lazy, all_rows[0].device) if lazy else [EVERY]
-
-
-def join(parts: list[Tensor], dim: int = 0) -> Tensor:
-    """Concatenate tensors, without a copy if there is only one."""
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
 
 class Term(ABC):
@@ -90,28 +49,75 @@ class Term(ABC):
         """Return the same gradients in whichever form is cheapest to hold and to measure."""
         return self
 
+    def stored(self) -> "Dense":
+        """Return the same gradients, with the same margin, in full."""
+        return Dense(self.dense())
+
+    def kin(self) -> tuple[Hashable, int]:
+        """Return a key for the terms that can be measured together, and the workspace of each."""
+        return id(self), 0
+
+    @classmethod
+    def joint_squares(cls, terms: Sequence[Self]) -> Tensor:
+        """Add up the squared norms of terms of one kin, in few operations."""
+        (term,) = terms
+        return term.squared_norms()
+
 
 @dataclass
 class Dense(Term):
-    """Stores the gradients in full: [B, *shape], or [B, G, O, I] if a `form` is given."""
+    """Stores the gradients in full: [B, *shape], or [B, G, O, I] if a `form` is given.
+
+    With an `extent`, they get the margin that a batch with less padding would give them.
+    """
 
     values: Tensor
     form: MatrixForm | None = None
+    extent: Extent | None = None
+
+    def __add__(self, other: "Dense") -> "Dense":
+        if self.form != other.form:
+            return Dense(self.dense() + other.dense())
+        extent = self.extent + other.extent if self.extent and other.extent else None
+        return Dense(self.values + other.values, self.form, extent)
 
     def dense(self, examples: slice = EVERY) -> Tensor:
         return self._shaped(self.values[examples])
 
+    def stored(self) -> "Dense":
+        return self
+
+    def flat(self) -> Tensor:
+        """Return the values as one row an example."""
+        return self.values.reshape(len(self.values), -1)
+
+    def unflattened(self, row: Tensor) -> Tensor:
+        """Give one such row the parameter's shape."""
+        return self._shaped(row.view(1, *self.values.shape[1:]))[0]
+
+    def kin(self) -> tuple[Hashable, int]:
+        if self.extent is None or self.form is None:
+            return super().kin()
+        return (self.form.outputs, self.form.inputs, self.extent.dtype), 0
+
     def squared_norms(self) -> Tensor:
-        return row_squares(self.values.reshape(len(self.values), -1))
+        return self.joint_squares([self])
+
+    @classmethod
+    def joint_squares(cls, terms: Sequence[Self]) -> Tensor:
+        extents, form = [term.extent for term in terms if term.extent], terms[0].form
+        if not extents or form is None:
+            return row_squares(terms[0].flat())
+        squares = join([row_squares(term.values.flatten(2)) for term in terms], 1)
+        return Extent.joined(extents, 1).within(form.gram_positions).bound(squares, form)
 
     def weighted_sum(self, weights: Tensor, scrub: Scrub) -> Tensor:
-        flat = scrub(self.values.reshape(len(self.values), -1))
-        total = weights.to(flat.dtype) @ flat
-        return self._shaped(total.view(1, *self.values.shape[1:]))[0]
+        return self.unflattened(weights.to(self.values.dtype) @ scrub(self.flat()))
 
     def merged(self, examples: slice, size: int) -> Term:
         values = self.values[examples]
-        return Dense(values if size == 1 else values.unflatten(0, (-1, size)).sum(1), self.form)
+        values = values if size == 1 else values.unflatten(0, (-1, size)).sum(1)
+        return Dense(values, self.form, self.extent and self.extent.merged(examples, size))
 
     def _shaped(self, values: Tensor) -> Tensor:
         return values if self.form is None else self.form.from_matrix(values)
@@ -127,7 +133,10 @@ class Summed(Term):
     rows: Tensor
 
     def compact(self) -> Dense:
-        return Dense((self.rows if self.rows.shape[2] == 1 else self.rows.sum(2)).flatten(1))
+        rows, dtype = self.rows, precise_dtype(self.rows)
+        return Dense(
+            (rows.to(dtype) if rows.shape[2] == 1 else rows.sum(2, dtype=dtype)).flatten(1)
+        )
 
     def dense(self, examples: slice = EVERY) -> Tensor:
         return self.compact().dense(examples)
@@ -167,22 +176,45 @@ class Outer(Term):
         return join([_sum_of_products(d, a) for _, d, a in self._pieces()])
 
     def dense(self, examples: slice = EVERY) -> Tensor:
-        return self.form.from_matrix(self.outputs[examples].mT @ self.inputs[examples])
+        return self.form.from_matrix(product(self.outputs[examples].mT, self.inputs[examples]))
 
     def compact(self) -> Term:
-        # Gram matrices cost T^2 (O + I) an example and the gradient T O I; memory compares alike.
-        outputs, inputs = self.form.outputs, self.form.inputs
-        if self.positions * (outputs + inputs) > outputs * inputs:
+        if self.positions > self.form.gram_positions:
+            return self.stored()
+        return self if self.form.gram_positions > 1 else self.precise()
+
+    def stored(self) -> Dense:
+        if not self.form.is_switched_by_padding:
             return Dense(self.matrices(), self.form)
-        return self
+        dtype = self.outputs.dtype
+        extents = [Extent.of(lengths_of(d), lengths_of(a), dtype) for _, d, a in self._pieces()]
+        return Dense(self.matrices(), self.form, Extent.joined(extents, 0))
+
+    def precise(self) -> "Outer":
+        """Return it with rows of float32 or better."""
+        if self.outputs.dtype != torch.bfloat16:
+            return self
+        return Outer(precise(self.outputs[EVERY]), precise(self.inputs[EVERY]), self.form)
+
+    def kin(self) -> tuple[Hashable, int]:
+        widths = frozenset((self.form.outputs, self.form.inputs)) if self.positions > 1 else None
+        key = Outer, widths, self.positions, self.outputs.dtype
+        return key, 2 * self.outputs.shape[:3].numel() * self.positions
 
     def squared_norms(self) -> Tensor:
-        return join([_gram_norms(d, a) for _, d, a in self._pieces()])
+        return self.joint_squares([self])
+
+    @classmethod
+    def joint_squares(cls, terms: Sequence[Self]) -> Tensor:
+        if terms[0].positions == 1:
+            return _single_squares(terms)
+        squares, extent = gram_sums(terms)
+        return extent.bound(squares, terms[0].form)
 
     def weighted_sum(self, weights: Tensor, scrub: Scrub) -> Tensor:
         total = None
         for examples, d, a in self._pieces():
-            part = _weighted_products(scrub(d), scrub(a), weights[examples].to(d.dtype))
+            part = _weighted_products(d, a, weights[examples], scrub)
             total = part if total is None else total.add_(part)
         assert total is not None
         return self.form.from_matrix(total[None])[0]
@@ -199,10 +231,9 @@ class Outer(Term):
         return Outer(d, a, self.form)
 
     def scaled(self, gains: Tensor) -> Term:
-        compact = self.compact()
-        return (
-            Scaled(self, gains, self.inputs.shape[0]) if compact is self else compact.scaled(gains)
-        )
+        if self.positions > self.form.gram_positions:
+            return Dense(self.form.from_matrix(self.matrices()) * gains)
+        return Scaled(self.precise(), gains, self.inputs.shape[0])
 
     def _pieces(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
         for examples in row_chunks(self.outputs, self.inputs):
@@ -211,78 +242,74 @@ class Outer(Term):
 
 def _sum_of_products(d: Tensor, a: Tensor) -> Tensor:
     # Patches of few channels are stored position last, and multiply several times faster so.
-    return d.mT @ a if a.stride(-1) == 1 else (a.mT @ d).mT
+    return product(d.mT, a) if a.stride(-1) == 1 else product(a.mT, d).mT
 
 
-def _weighted_products(d: Tensor, a: Tensor, weights: Tensor) -> Tensor:
+def _weighted_products(d: Tensor, a: Tensor, weights: Tensor, scrub: Scrub) -> Tensor:
     """sum_it weights_i d_it a_it', [G, O, I]. The weights go on the narrower side."""
-    is_narrower, scale = d.shape[3] <= a.shape[3], weights.view(-1, 1, 1, 1)
-    if d.shape[1] == 1 and is_large_product(d, a):
-        if not is_narrower:
-            return _weighted_products(a, d, weights).mT
-        columns, by_row = d.flatten(0, 2).T, scale.expand(-1, 1, d.shape[2], 1).flatten()
-        # In the layout to which oneDNN would copy it anyway.
-        columns = torch.mul(columns, by_row, out=d.new_empty(columns.shape))
-        return product(columns, a.flatten(0, 2))[None]
-    d, a = (d * scale, a) if is_narrower else (d, a * scale)
+
+    def weighted(rows: Tensor) -> Tensor:
+        # The product is taken in the weights' type, and so is rounded to bfloat16 only once.
+        return scrub(torch.mul(rows, weights.view(-1, 1, 1, 1), out=torch.empty_like(rows)))
+
+    d, a = (weighted(d), scrub(a)) if d.shape[3] <= a.shape[3] else (scrub(d), weighted(a))
     d, a = d.transpose(0, 1).flatten(1, 2), a.transpose(0, 1).flatten(1, 2)
-    return (d[0].T @ a[0])[None] if len(d) == 1 else d.mT @ a
+    return product(d[0].T, a[0])[None] if len(d) == 1 else product(d.mT, a)
 
 
-def _gram_norms(d: Tensor, a: Tensor) -> Tensor:
-    """|sum_t d_t a_t'|^2 = sum_ts (d_t . d_s)(a_t . a_s).
-
-    The addends can cancel, and then the error is in proportion to S = (sum_t |d_t| |a_t|)^2: at
-    worst width x eps x S here, and a few eps x sqrt(S) in the clipped sum.
-    """
-    positions, width, limits = d.shape[2], d.shape[3] + a.shape[3], torch.finfo(d.dtype)
-    if positions == 1:
-        return sum_per_example(row_squares(d) * row_squares(a))
-    # S is up to T times the result. Float32 is faster, but its margin must stay slight: padding
-    # lets one example choose T, and with it the formula and the margin of all the others.
-    dtype = torch.float64 if width * limits.eps * positions > 1e-5 else d.dtype
-    squares, lengths = loops.gram_sums(d, a) or _gram_sums(d, a, dtype)
-    margin = width * torch.finfo(dtype).eps + rounding_margin(d)
-    return squares.abs().add(lengths.square().sum(1), alpha=margin).to(d)
+def gram_sums(terms: Sequence[Outer]) -> tuple[Tensor, Extent]:
+    """Compute |sum_t d_t a_t'|^2 = sum_ts (d_t . d_s)(a_t . a_s), with all terms as groups."""
+    gram_d = join([_by_chunks(gram, term.outputs) for term in terms], 1)
+    gram_a = join([_by_chunks(gram, term.inputs) for term in terms], 1)
+    lengths = [x.diagonal(dim1=2, dim2=3).sqrt() for x in (gram_d, gram_a)]
+    extent = Extent.of(lengths[0], lengths[1], terms[0].outputs.dtype)
+    return gram_d.mul_(gram_a).sum(3).sum(2), extent
 
 
-def _gram_sums(d: Tensor, a: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Each example's squared norm, [B], and sum_t |d_t| |a_t| for each of its groups, [B, G]."""
-    gram_d, gram_a = _gram(d, dtype), _gram(a, dtype)
-    squares = [gram.diagonal(dim1=2, dim2=3) for gram in (gram_d, gram_a)]
-    if dtype == d.dtype:  # they may have underflowed
-        lengths = torch.mul(*(x.add(torch.finfo(dtype).tiny).sqrt() for x in squares))
-    else:
-        lengths = torch.mul(*squares).sqrt()
-    lengths = lengths.sum(2)
-    return sum_per_example(gram_d.mul_(gram_a)), lengths
+def _single_squares(terms: Sequence[Outer]) -> Tensor:
+    """|d a'|^2 = |d|^2 |a|^2, in which nothing cancels."""
+    sides = [term.outputs for term in terms], [term.inputs for term in terms]
+    d, a = ([_by_chunks(lengths_of, rows)[..., 0] for rows in side] for side in sides)
+    wide = [(x, term) for x, term in zip(d, terms, strict=True) if term.form.gram_positions > 1]
+    if wide:
+        factors = [single_margin(term.form, term.outputs.dtype) ** 0.5 for _, term in wide]
+        torch._foreach_mul_([x for x, _ in wide], factors)
+    both = torch.cat(d + a, 1).unflatten(1, (2, -1))
+    least = torch.finfo(both.dtype).tiny ** 0.5  # a square may have underflowed
+    return both.add_(least).prod(1).square_().sum(1)
 
 
-def _gram(rows: Tensor, dtype: torch.dtype) -> Tensor:
-    parts = chunks(len(rows), 4 * rows.shape[1:].numel(), rows.device)
-    pieces = (rows[part] if dtype == rows.dtype else in_float64(rows[part]) for part in parts)
-    return join([piece @ piece.mT for piece in pieces])
+def _by_chunks(measure: Callable[[Tensor], Tensor], rows: Rows) -> Tensor:
+    return join([measure(rows[examples]) for examples in row_chunks(rows)])
 
 
 @dataclass
 class Lookup(Term):
     """Holds an embedding table's gradients as the rows that each example looked up.
 
-    Row `ids[i, t]` of a table of `size` rows receives `values[i, t]`: [B, T] and [B, T, D].
+    Row `ids[i, t]` of a table of `size` rows receives `values[i, t]`: [B, T] and [B, T, D]. If it
+    `is_distinct`, no row receives two values of one example, other than zeros.
     """
 
     ids: Tensor
     values: Tensor
     size: int
+    is_distinct: bool = False
 
     def dense(self, examples: slice = EVERY) -> Tensor:
         return _add_rows(self.values[examples], self.ids[examples], self.size)
 
-    def squared_norms(self) -> Tensor:
-        # Equal ids share their first place in sorted order, so T rows hold the whole gradient.
+    def compact(self) -> "Lookup":
+        # Values can cancel, so the norm and the sum must both read them once they are added up.
+        if self.is_distinct:
+            return self
         ids = self.ids.contiguous()
-        places = torch.searchsorted(ids.sort(dim=1).values, ids)
-        return row_squares(_add_rows(self.values, places, ids.shape[1])).sum(1)
+        ordered = ids.sort(dim=1).values
+        places = torch.searchsorted(ordered, ids)  # equal ids share their first place
+        return Lookup(ordered, _add_rows(self.values, places, ids.shape[1]), self.size, True)
+
+    def squared_norms(self) -> Tensor:
+        return row_squares(self.compact().values).sum(1)
 
     def weighted_sum(self, weights: Tensor, scrub: Scrub) -> Tensor:
         return self.add_to(self.values.new_zeros(self.size, self.values.shape[2]), weights, scrub)
@@ -296,15 +323,15 @@ class Lookup(Term):
         ids, values = (
             x[examples].unflatten(0, (-1, size)).flatten(1, 2) for x in (self.ids, self.values)
         )
-        return Lookup(ids, values, self.size)
+        return Lookup(ids, values, self.size, self.is_distinct and size == 1).compact()
 
     def scaled(self, gains: Tensor) -> Term:
-        return Lookup(self.ids, self.values * gains[self.ids], self.size)
+        return replace(self, values=self.values * gains[self.ids])
 
 
 def _add_rows(values: Tensor, ids: Tensor, size: int) -> Tensor:
     count, _, width = values.shape
-    offsets = size * torch.arange(count, device=ids.device)[:, None]
+    offsets = torch.arange(0, count * size, size, device=ids.device)[:, None]
     table = values.new_zeros(count * size, width)
     return table.index_add_(0, (ids + offsets).flatten(), values.flatten(0, 1)).view(
         count, size, -1
@@ -321,15 +348,19 @@ class Tied(Term):
     def dense(self, examples: slice = EVERY) -> Tensor:
         return self.lookup.dense(examples) + self.head.dense(examples)
 
+    def compact(self) -> Term:
+        return Tied(self.lookup.compact(), self.head)
+
     def squared_norms(self) -> Tensor:
         # <g_head, g_lookup> = sum_ts d_t[id_s] (a_t . value_s)
+        lookup, (squares, extent) = self.lookup.compact(), gram_sums([self.head])
         d, a = self.head.outputs[EVERY][:, 0], self.head.inputs[EVERY][:, 0]
-        picked = d.gather(2, self.lookup.ids[:, None].expand(-1, d.shape[1], -1))
-        picked, a, values = map(in_float64, (picked, a, self.lookup.values))
-        cross = sum_per_example(picked * (a @ values.mT))
-        apart = self.lookup.squared_norms() + self.head.squared_norms()
-        # The two can cancel, which would leave their own rounding errors.
-        return (in_float64(apart) + 2 * cross).abs().to(apart) + 8 * rounding_margin(apart) * apart
+        picked = d.gather(2, lookup.ids[:, None].expand(-1, d.shape[1], -1))
+        cross = (precise(a) @ lookup.values.mT).mul_(picked).sum(2).sum(1, keepdim=True)
+        # The two can cancel. Each looked-up row is one more position, whose d has length 1.
+        own = lengths_of(lookup.values)[:, None]
+        extent += Extent.of(own, torch.ones_like(own), extent.dtype)
+        return extent.bound(squares + 2 * cross + own.square().sum(2), self.head.form)
 
     def weighted_sum(self, weights: Tensor, scrub: Scrub) -> Tensor:
         return self.lookup.add_to(self.head.weighted_sum(weights, scrub), weights, scrub)
@@ -360,11 +391,18 @@ class Scaled(Term):
             d, a = (rows[EVERY][:, :, 0].transpose(0, 1) for rows in (term.outputs, term.inputs))
             tiny = torch.finfo(d.dtype).tiny
             return (((d.square() + tiny) @ gains) * (a.square() + tiny)).sum((0, 2))
-        parts = chunks(self.examples, self.gains.numel(), self.gains.device)
-        return join([Dense(self.dense(part)).squared_norms() for part in parts])
+        return join([part.squared_norms() for _, part in self._parts()])
 
     def weighted_sum(self, weights: Tensor, scrub: Scrub) -> Tensor:
-        return self.term.weighted_sum(weights, scrub).mul_(self.gains)
+        if isinstance(self.term, Outer) and self.term.positions == 1:
+            return self.term.weighted_sum(weights, scrub).mul_(self.gains)
+        # Positions can cancel, so this sums the very values that were measured.
+        sums = (part.weighted_sum(weights[examples], scrub) for examples, part in self._parts())
+        return functools.reduce(Tensor.add_, sums)
 
     def merged(self, examples: slice, size: int) -> Term:
         return self.term.merged(examples, size).scaled(self.gains)
+
+    def _parts(self) -> Iterator[tuple[slice, Dense]]:
+        for examples in chunks(self.examples, self.gains.numel(), self.gains.device):
+            yield examples, Dense(self.dense(examples))

@@ -42,7 +42,7 @@ class ByUser:
     def __init__(self, sizes: Tensor, device: torch.device, least: int = 1) -> None:
         lengths, users = sizes.unique_consecutive(return_counts=True)
         self._runs = deque(zip(lengths.tolist(), (lengths * users).tolist(), strict=True))
-        self._open, self._device, self._least = dict[str, Tensor](), device, least
+        self._open, self._device, self._least = dict[str, Dense](), device, least
 
     def __call__(self, parts: Iterable[tuple[int, dict[str, Term]]]) -> Iterator[Part]:
         for count, terms in parts:
@@ -63,8 +63,10 @@ class ByUser:
 
     def _completed(self, piece: dict[str, Term], is_last: bool) -> dict[str, Term]:
         for name, term in piece.items():
-            self._open[name] = term.dense() + self._open.get(name, 0)
-        whole: dict[str, Term] = {name: Dense(x) for name, x in self._open.items()}
+            self._open[name] = (
+                term.stored() + self._open[name] if name in self._open else term.stored()
+            )
+        whole = dict[str, Term](self._open)
         if is_last:
             self._open = {}
         return whole

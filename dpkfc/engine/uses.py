@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from dpkfc.engine.layout import Block
-from dpkfc.engine.terms import EVERY, Dense, Lookup, Outer, Scaled, Term, Tied, join
+from dpkfc.engine.rows import EVERY, join
+from dpkfc.engine.terms import Lookup, Outer, Scaled, Term, Tied
 
 
 @dataclass
@@ -45,10 +46,6 @@ def _add(terms: list[Term]) -> Term:
     if len(scaled) == len(terms) and all(term.gains is scaled[0].gains for term in scaled):
         return _add([term.term for term in scaled]).scaled(scaled[0].gains)
     terms = [part for t in terms for part in ((t.lookup, t.head) if isinstance(t, Tied) else (t,))]
-    if forms := {t.form if isinstance(t, Dense) else None for t in terms} - {None}:
-        stored = [t.values for t in terms if isinstance(t, Dense) and {t.form} == forms]
-        if len(stored) == len(terms):
-            return Dense(sum(stored[1:], stored[0]), *forms)
     outers = [term for term in terms if isinstance(term, Outer)]
     lookups = [term for term in terms if isinstance(term, Lookup)]
     if len(outers) + len(lookups) == len(terms) and len({term.form for term in outers}) <= 1:
@@ -58,11 +55,13 @@ def _add(terms: list[Term]) -> Term:
             return _chain_lookups(lookups)
         if outers[0].form.output_axes == (0,):
             return Tied(_chain_lookups(lookups), _chain_outers(outers))
-    return Dense(sum((term.dense() for term in terms[1:]), terms[0].dense()))
+    return sum((term.stored() for term in terms[1:]), terms[0].stored())
 
 
 def _chain_outers(terms: list[Outer]) -> Outer:
     """A further use is further positions."""
+    if len({term.outputs.dtype for term in terms}) > 1:
+        terms = [term.precise() for term in terms]
     outputs = join([term.outputs[EVERY] for term in terms], 2)
     return Outer(outputs, join([term.inputs[EVERY] for term in terms], 2), terms[0].form)
 

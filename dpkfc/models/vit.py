@@ -10,21 +10,21 @@ from dpkfc.data import Data
 from dpkfc.models.shapes import image_shape
 from dpkfc.registry import models, option
 
-_WIDTH, _HEADS, _BLOCKS = 64, 4, 2
+_HEADS = 4
 
 
 class Block(nn.Module):
     """Applies self-attention and then an MLP, each after a LayerNorm and with a residual path."""
 
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.norm = nn.LayerNorm(_WIDTH)
-        self.qkv, self.projection = nn.Linear(_WIDTH, 3 * _WIDTH), nn.Linear(_WIDTH, _WIDTH)
+        self.norm = nn.LayerNorm(width)
+        self.qkv, self.projection = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.mlp = nn.Sequential(
-            nn.LayerNorm(_WIDTH),
-            nn.Linear(_WIDTH, 4 * _WIDTH),
+            nn.LayerNorm(width),
+            nn.Linear(width, 4 * width),
             nn.GELU(),
-            nn.Linear(4 * _WIDTH, _WIDTH),
+            nn.Linear(4 * width, width),
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -35,15 +35,23 @@ class Block(nn.Module):
 
 
 class TinyVit(nn.Module):
-    """Classifies images by their class token, after two transformer blocks of width 64."""
+    """Classifies images by their class token, after some transformer blocks."""
 
-    def __init__(self, channels: int, patch: int, patches: int, classes: int) -> None:
+    def __init__(
+        self,
+        channels: int,
+        patch: int,
+        patches: int,
+        classes: int,
+        width: int = 64,
+        blocks: int = 2,
+    ) -> None:
         super().__init__()
-        self.embed = nn.Conv2d(channels, _WIDTH, patch, stride=patch)
-        self.class_token = nn.Parameter(0.02 * torch.randn(1, 1, _WIDTH))
-        self.positions = nn.Parameter(0.02 * torch.randn(1, patches + 1, _WIDTH))
-        self.blocks = nn.Sequential(*(Block() for _ in range(_BLOCKS)))
-        self.head = nn.Sequential(nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, classes))
+        self.embed = nn.Conv2d(channels, width, patch, stride=patch)
+        self.class_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
+        self.positions = nn.Parameter(0.02 * torch.randn(1, patches + 1, width))
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(blocks)))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, classes))
 
     def forward(self, images: Tensor) -> Tensor:
         patches = self.embed(images).flatten(2).transpose(1, 2)
@@ -58,8 +66,11 @@ def tiny_vit(
     patch: Annotated[
         int | None, option("a patch's side; null is a quarter of the image's", gt=0)
     ] = None,
+    width: Annotated[int, option("a multiple of 4", gt=0, multiple_of=_HEADS)] = 64,
+    layers: Annotated[int, option("transformer blocks", gt=0)] = 2,
 ) -> nn.Module:
     """Build a small vision transformer for the data's image size and classes."""
-    channels, height, width = image_shape(data, "tiny_vit", least_side=patch or 4)
-    patch = patch or min(height, width) // 4
-    return TinyVit(channels, patch, (height // patch) * (width // patch), data.classes)
+    channels, rows, columns = image_shape(data, "tiny_vit", least_side=patch or 4)
+    patch = patch or min(rows, columns) // 4
+    patches = (rows // patch) * (columns // patch)
+    return TinyVit(channels, patch, patches, data.classes, width, layers)

@@ -6,12 +6,12 @@ copied just to append it.
 
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from dpkfc.engine.numerics import plus_product, product
 from dpkfc.precondition.moments import Spectrum
 
 
@@ -32,11 +32,16 @@ class DenseFactor:
 
     def apply(self, rows: Tensor, last: Last = None) -> tuple[Tensor, Tensor | None]:
         """Compute [rows, last] U, and return it split the same way: [n, width] and [n]."""
+        matrix = self._coarse if rows.dtype == torch.bfloat16 else self.matrix
         if last is None:
-            return product(rows, self.matrix), None
-        body, edge, corner = self.matrix[:-1, :-1], self.matrix[-1, :-1], self.matrix[-1, -1]
+            return rows @ matrix, None
+        body, edge, corner = matrix[:-1, :-1], matrix[-1, :-1], matrix[-1, -1]
         tail = torch.addmv(corner if last is Constant.ONE else last * corner, rows, edge)
         return _joint_product(rows, last, body, edge), tail
+
+    @cached_property
+    def _coarse(self) -> Tensor:
+        return self.matrix.bfloat16()
 
 
 @dataclass(frozen=True)
@@ -49,18 +54,26 @@ class LowRankFactor:
 
     def apply(self, rows: Tensor, last: Last = None) -> tuple[Tensor, Tensor | None]:
         """Compute [rows, last] U, and return it split the same way: [n, width] and [n]."""
-        body, edge = self.vectors[: rows.shape[1]], self.vectors[-1]
-        along = _joint_product(rows, last, body, edge).mul_(self.offsets)
-        result = plus_product(rows, self.scale, along, body.T)
-        last = rows.new_ones(len(rows)) if last is Constant.ONE else last
-        return result, None if last is None else torch.addmv(last, along, edge, beta=self.scale)
+        into, back, one = self._coarse if rows.dtype == torch.bfloat16 else self._sides
+        along = _joint_product(rows, last, into[: rows.shape[1]], into[-1])
+        result = torch.addmm(rows, along, back[: rows.shape[1]].T, beta=self.scale)
+        last = one if last is Constant.ONE else last
+        return result, None if last is None else torch.addmv(last, along, back[-1], beta=self.scale)
+
+    @cached_property
+    def _sides(self) -> tuple[Tensor, ...]:
+        return self.vectors * self.offsets, self.vectors, self.vectors.new_ones(())
+
+    @cached_property
+    def _coarse(self) -> tuple[Tensor, ...]:
+        return tuple(x.bfloat16() for x in self._sides)
 
 
 def _joint_product(rows: Tensor, last: Last, body: Tensor, edge: Tensor) -> Tensor:
     """[rows, last] @ [body; edge]."""
     if last is Constant.ONE:
-        return product(rows, body, edge)
-    return product(rows, body) if last is None else product(rows, body).addr_(last, edge)
+        return torch.addmm(edge, rows, body)
+    return rows @ body if last is None else (rows @ body).addr_(last, edge)
 
 
 Factor: TypeAlias = DenseFactor | LowRankFactor

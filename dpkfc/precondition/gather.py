@@ -9,7 +9,7 @@ from torch.nn import functional
 from dpkfc.engine.batches import LossFn, forward
 from dpkfc.engine.layout import Block
 from dpkfc.engine.observe import Observer
-from dpkfc.engine.terms import Rows, row_chunks
+from dpkfc.engine.rows import Rows, row_chunks
 from dpkfc.precondition.base import ProbeBatch
 from dpkfc.precondition.moments import Moment
 

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from dpkfc.engine.layout import Block
-from dpkfc.engine.terms import EVERY, Dense, Outer, Term
+from dpkfc.engine.numerics import precise
+from dpkfc.engine.rows import EVERY, product
+from dpkfc.engine.terms import Dense, Outer, Term
 from dpkfc.engine.uses import Use, combine
 from dpkfc.precondition.factors import Constant, Factor, Last
 
@@ -29,9 +31,11 @@ class Kronecker:
         """Add up the block's uses and precondition them, as outer products where it can."""
         terms = combine(uses)
         weight = terms.get(self.block.weight)
-        if weight is not None:
-            weight = terms[self.block.weight] = weight.compact()
-        if isinstance(weight, Outer) and all(use.block == self.block for use in uses):
+        is_whole = all(use.block == self.block for use in uses)
+        # The margin of such a layer is measured on its mapped rows, whichever formula it takes.
+        if weight is not None and not (is_whole and self.block.form.is_switched_by_padding):
+            weight = weight.compact()
+        if isinstance(weight, Outer) and is_whole:
             results = self._on_rows(weight)
         else:
             results = self._on_matrices(weight, terms.get(self.block.bias or ""))
@@ -46,7 +50,7 @@ class Kronecker:
         weight = Outer(d, a, term.form)
         if last is None:
             return [weight]
-        bias = last[..., None] * d if term.positions == 1 else last[:, :, None] @ d
+        bias = precise(last[..., None]) * d if term.positions == 1 else product(last[:, :, None], d)
         return [weight, Dense(bias.flatten(1))]
 
     def _on_matrices(self, weight: Term | None, bias: Term | None) -> list[Term]:

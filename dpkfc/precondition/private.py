@@ -13,9 +13,10 @@ from dpkfc.engine.batches import Batch
 from dpkfc.engine.clipping import Clipping
 from dpkfc.engine.devices import in_float64, moved
 from dpkfc.engine.layout import Block
-from dpkfc.engine.numerics import row_squares
+from dpkfc.engine.numerics import precise, row_squares
 from dpkfc.engine.one_pass import OnePassEngine
-from dpkfc.engine.terms import Outer, Term, row_chunks
+from dpkfc.engine.rows import row_chunks
+from dpkfc.engine.terms import Outer, Term
 from dpkfc.engine.uses import Use, combine
 from dpkfc.errors import UnsupportedModelError
 from dpkfc.precondition.factors import make_factor
@@ -178,7 +179,7 @@ class _Reader:
                 "it can have no private factor. Use method=dp_kfac_pink, or freeze it."
             )
         for examples in row_chunks(term.outputs, term.inputs):
-            rows = term.inputs[examples].flatten(1, 2)
+            rows = precise(term.inputs[examples]).flatten(1, 2)
             outputs = term.outputs[examples].flatten(1, 2)
             self._add(rows, outputs.any(2))  # padding is where no gradient arrives
         return {}

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dpkfc.engine.devices import has_float64
-from dpkfc.engine.terms import join
+from dpkfc.engine.rows import join
 from dpkfc.privacy.normal import integers_for, plus_secret_normal, standard_normal
 from dpkfc.privacy.streams import Streams
 

@@ -18,7 +18,13 @@ from dpkfc.experiment.assembly.reading import Inputs, read
 from dpkfc.experiment.assembly.training import build_training
 from dpkfc.experiment.benchmark.device import check_device
 from dpkfc.experiment.benchmark.timing import Measurement, measure
-from dpkfc.experiment.benchmark.trainers import Trainer, opacus_trainer, our_trainer
+from dpkfc.experiment.benchmark.trainers import (
+    PEERS,
+    Trainer,
+    fastdp_trainer,
+    opacus_trainer,
+    our_trainer,
+)
 from dpkfc.experiment.config.identity import settings
 from dpkfc.experiment.config.schema import Config, Method
 from dpkfc.experiment.runs.folder import require_writable, timestamp
@@ -29,7 +35,7 @@ from dpkfc.registry import option, tasks
 from dpkfc.terminal import print_table
 
 _METHODS: dict[str, tuple[str | None, str | None]] = {  # (preconditioner, probes)
-    **dict.fromkeys(("nonprivate", "dp_sgd", "opacus_ghost", "opacus_hooks"), (None, None)),
+    **dict.fromkeys(("nonprivate", "dp_sgd", *PEERS), (None, None)),
     **dict.fromkeys(("dp_kfac_pink", "dp_kfac_pink_release"), ("kfac", "pink")),
     "dp_kfac_noise": ("kfac", "white"),
     "dp_kfac_public": ("kfac", "public"),
@@ -65,9 +71,9 @@ def benchmark(
     _, batch_size, epochs = size_of_run(config.model_copy(update={"fast": False}), data.train.units)
     sized = {"batch_size": batch_size, "epochs": float(epochs), "steps": None}
     config = config.model_copy(update=sized)
-    if config.has_sites or (data.train.users is not None and "opacus" in "".join(contenders)):
+    if config.has_sites or (data.train.users is not None and set(contenders) & set(PEERS)):
         raise UsageError(
-            "task=benchmark times no sites, and Opacus clips no users. Leave those out, as in "
+            "task=benchmark times no sites, and the peers clip no users. Leave those out, as in "
             "'task.contenders=[dp_sgd,dp_kfac_pink]'."
         )
     hardware = describe_device(device)
@@ -94,6 +100,8 @@ def benchmark(
     for result in results:
         if result.error:
             print(f"{result.name} fails to run: {result.error}")
+    if device.type != "cpu":  # whose formulas are not a GPU's
+        _print_estimates(results)
     path = config.sweep_folder / f"benchmark-{timestamp()}.json"
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -115,8 +123,8 @@ def _trainer(
     form: str,
     always_refreshing: bool,
 ) -> Trainer:
-    is_opacus, (preconditioner, probes) = name.startswith("opacus"), _METHODS[name]
-    data, is_private = inputs.data, not is_opacus and name != "nonprivate"
+    preconditioner, probes = _METHODS[name]
+    data, is_private = inputs.data, name not in ("nonprivate", *PEERS)
     method = Method(name=name, private=is_private, preconditioner=preconditioner, probes=probes)
     period = 1e-12 if always_refreshing else config.kfac.refresh_epochs or config.epochs
     kfac = config.kfac.model_copy(update={"refresh_epochs": period})
@@ -129,10 +137,23 @@ def _trainer(
     config = config.model_copy(update=changes | own)
     training = build_training(config, inputs, model, streams=streams)
     fetch = data.fetcher(data.train, device)
-    if is_opacus:
-        loss, ghost = build_loss(config, data), name == "opacus_ghost"
-        return opacus_trainer(training, fetch, loss, autocast_of(config), float(config.clip), ghost)
-    return our_trainer(training, fetch)
+    if name not in PEERS:
+        return our_trainer(training, fetch)
+    peer = training, fetch, build_loss(config, data), autocast_of(config), float(config.clip)
+    if name == "fastdp":
+        return fastdp_trainer(*peer)
+    return opacus_trainer(*peer, ghost=name == "opacus_ghost")
+
+
+def _print_estimates(results: list[Measurement]) -> None:
+    print("estimated from the recorded operations, and not measured:")
+    rows = [
+        [card, result.name, *(f"{1e3 * x:.1f}" for x in (own.device, own.host)), f"{ratio:.2f}"]
+        for card, plain in results[0].estimates.items()
+        for result in results
+        if (own := result.estimates.get(card)) and (ratio := own.seconds / plain.seconds)
+    ]
+    print_table(["card", "contender", "ms on the card", "ms of launches", "time ratio"], rows)
 
 
 def _row(result: Measurement, baseline: Measurement) -> dict[str, str]:

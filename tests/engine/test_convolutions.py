@@ -65,4 +65,6 @@ def test_patches_formed_in_several_chunks(channels, size, kind):
         nn.Conv2d(channels, channels, 3, padding=1),
         torch.randn(24, channels, size, size),
     )
+    if size == 7:  # Gram matrices, whose margin in float32 is past the oracle's tolerance
+        layer, images = layer.double(), images.double()
     assert_matches_with(kind, layer, squared_error, images, random_targets(layer, images))

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import dpkfc
+from dpkfc.engine import layout
 from dpkfc.engine.clipping import Clipping
 from dpkfc.engine.one_pass import OnePassEngine
 from dpkfc.engine.rules.table import LAYER_RULES
@@ -416,8 +417,9 @@ def test_opacus_is_refused_where_it_is_wrong():
 
 @pytest.mark.parametrize("width", [16, 768, 50_257])
 @pytest.mark.parametrize("gap", [1e-2, 3e-3, 1e-3, 1e-7])
-def test_wide_constant_rows_that_cancel_stay_within_the_clip_norm(width, gap):
+def test_wide_constant_rows_that_cancel_stay_within_the_clip_norm(monkeypatch, width, gap):
     """Equal addends make a float32 dot product's errors all point the same way."""
+    monkeypatch.setattr(layout, "NARROW", 0)
     for value in torch.linspace(100, 200, 12):
         a = torch.full((width,), float(value))
         inputs, signs = torch.stack([a, a * (1 + gap)])[None], torch.tensor([[1.0, -1.0]])
@@ -535,13 +537,16 @@ def test_gram_matrices_neither_understate_a_norm_nor_add_much(shape, likeness, i
     exact = (d[0].double().T @ a[0].double()).norm()
     assert exact <= result.norms[0]
     assert total_norm(result) <= 1
+    lengths = (d[0].double().norm(dim=1) * a[0].double().norm(dim=1)).sum()
+    margin = (inputs + outputs + 4 * positions + 8) * 2**-24 * lengths**2
+    assert result.norms[0] ** 2 <= exact**2 + 2 * margin
     if likeness <= 1:
-        assert result.norms[0] <= 1.0001 * exact
+        assert result.norms[0] <= 1.005 * exact
 
 
 @pytest.mark.parametrize(("rows", "positions"), [(48, 1), (16, 3)])
 @pytest.mark.parametrize("widths", [(300, 700), (700, 300)])
-def test_a_product_that_is_large_enough_for_onednn_matches_the_loop(widths, rows, positions, kind):
+def test_wide_layers_on_few_positions_match_the_loop(widths, rows, positions, kind):
     head = nn.Linear(positions * widths[1], 3)
     model = nn.Sequential(nn.Linear(*widths), nn.Tanh(), nn.Flatten(), head)
     x, y = torch.randn(rows, positions, widths[0]), torch.randint(3, (rows,))

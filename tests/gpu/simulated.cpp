@@ -97,7 +97,7 @@ static void run(const OperatorHandle& op, torch::jit::Stack* stack) {
   const size_t count = schema.arguments().size(), first = stack->size() - count;
   const bool copies = name == "copy_";
   const bool indexes = among(name, " index index_put_ _index_put_impl_ _unsafe_index ");
-  TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(DispatchKey::CUDA) || !op.hasKernelForDispatchKey(DispatchKey::CPU), name, " has no CUDA kernel");
+  TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(DispatchKey::CUDA) || name.find("flash_attention_for_cpu") != std::string::npos || !op.hasKernelForDispatchKey(DispatchKey::CPU), name, " has no CUDA kernel");
   TORCH_CHECK(fault.empty(), "CUDA error: device-side assert triggered, in an earlier ", fault);
   std::vector<Tensor> ours, all;
   std::vector<at::Generator> generators;

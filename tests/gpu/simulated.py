@@ -11,8 +11,9 @@ As CUDA does, it raises on a CPU tensor or generator among its own, on an intege
 and on an operation without a CUDA kernel. It has a generator of its own. An index out of range
 ends it for good, as a device-side assert does.
 
-Autocast is approximate. It does not model speed, memory, TF32, atomics, streams, NCCL, cuDNN or
-fused attention. It cannot run an LSTM, a GRU or a sparse tensor.
+Autocast is approximate. It does not model speed, memory, TF32, atomics, streams, NCCL or cuDNN.
+Attention is fused only in bfloat16, without a mask or dropout. It cannot run an LSTM, a GRU
+or a sparse tensor.
 """
 
 import contextlib
@@ -74,7 +75,10 @@ def install(kind):
     torch.accelerator.empty_cache = lambda: None  # it has no caching allocator
     # Or `to()` makes new parameters, which unties shared ones. On a real GPU it does not.
     torch.__future__.set_swap_module_params_on_conversion(True)
+    torch.compile = lambda function, **_: function  # Inductor has no backend for it
     _register_autocast()
+    if kind == "cuda":
+        _register_fused_kernels()
     _rewrite_imports(kind)
 
 
@@ -112,6 +116,25 @@ def _register_autocast():
                 return op(*args, **kwargs)
 
         _kept.casts.impl(name, kernel)
+
+
+def _register_fused_kernels():
+    """Stand in for those of CUDA's kernels that decide how much memory a step moves."""
+    aten, _kept.kernels = torch.ops.aten, torch.library.Library("aten", "IMPL")
+    for name in ("mm", "bmm"):
+        _kept.kernels.impl(
+            f"{name}.dtype", lambda a, b, dtype: a.to(dtype) @ b.to(dtype), "PrivateUse1"
+        )
+
+    def attention(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
+        is_plain = q.ndim == 4 and q.shape[:2] == k.shape[:2] and k.shape == v.shape
+        if attn_mask is not None or dropout_p or not is_plain or q.dtype != torch.bfloat16:
+            whole = q, k, v, attn_mask, dropout_p, is_causal
+            return aten.scaled_dot_product_attention.default.decompose(*whole, **options)
+        flash = aten._scaled_dot_product_flash_attention_for_cpu
+        return flash(q, k, v, 0.0, is_causal, scale=options.get("scale"))[0]
+
+    _kept.kernels.impl("scaled_dot_product_attention", attention, "AutogradPrivateUse1")
 
 
 def _rewrite_imports(kind):

@@ -85,17 +85,16 @@ def test_a_signal_in_mid_epoch_saves_and_the_run_resumes_exactly(
 def kill_at_random(output_root, overrides, times):
     """Each time the run has got going again, wait a random moment and kill it."""
     moments = random.Random(0)
+
+    def logged(words):
+        return sum(log.read_text().count(words) for log in output_root.glob("*/*/run.log"))
+
     for starts in range(1, times + 1):
         process = spawn(run, output_root, *RUN, overrides)
-        wait_until(
-            lambda n=starts: (
-                sum(
-                    log.read_text().count("steps on cpu") for log in output_root.glob("*/*/run.log")
-                )
-                == n
-            )
-        )
-        time.sleep(moments.uniform(0, 0.25))
+        wait_until(lambda n=starts: logged("steps on cpu") == n)
+        # A fast machine must not finish the run before the last kill.
+        end, scores = time.monotonic() + moments.uniform(0, 0.25), logged("test accuracy") + 2
+        wait_until(lambda end=end, n=scores: time.monotonic() > end or logged("test accuracy") >= n)
         process.kill()
         process.join()
         assert process.exitcode == -signal.SIGKILL

@@ -74,13 +74,13 @@ def transposed_convolution(
     form = MatrixForm(tuple(weight.shape), (*range(2, weight.ndim), 1), (0,), groups)
     return [
         Product(weight, None, form, input, partial(_pixels, groups), partial(Patches, window)),
-        Direct(bias, lambda d, batch: Dense(_pixels(1, d, batch).sum((1, 2)))),
+        Direct(bias, lambda d, batch: Dense(_pixels(1, precise(d), batch).sum((1, 2)))),
     ]
 
 
 def _pixels(groups: int, images: Tensor, batch: BatchAxis) -> Tensor:
     """[B, channels, *space] -> [B, G, T, channels / G]; a view if the images are channels-last."""
-    rows = batch.first(precise(images)).movedim(2, -1)
+    rows = batch.first(images).movedim(2, -1)
     return rows.reshape(batch.examples, -1, groups, images.shape[1] // groups).transpose(1, 2)
 
 

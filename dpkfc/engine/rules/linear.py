@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from dpkfc.engine.layout import BatchAxis, MatrixForm
-from dpkfc.engine.numerics import precise
 from dpkfc.engine.rules.table import Product, rule
 
 
@@ -40,8 +39,8 @@ def _product(input: Tensor, weight: Tensor, bias: Tensor | None, output_axis: in
 
 
 def _columns(tensor: Tensor, batch: BatchAxis) -> Tensor:
-    return batch.first(precise(tensor)).mT.reshape(batch.examples, 1, -1, tensor.shape[-2])
+    return batch.first(tensor).mT.reshape(batch.examples, 1, -1, tensor.shape[-2])
 
 
 def _rows(tensor: Tensor, batch: BatchAxis) -> Tensor:
-    return batch.first(precise(tensor)).reshape(batch.examples, 1, -1, tensor.shape[-1])
+    return batch.first(tensor).reshape(batch.examples, 1, -1, tensor.shape[-1])

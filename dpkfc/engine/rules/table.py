@@ -7,7 +7,8 @@ from typing import Any, TypeAlias, TypeVar
 from torch import Tensor, nn
 
 from dpkfc.engine.layout import BatchAxis, MatrixForm
-from dpkfc.engine.terms import Rows, Term
+from dpkfc.engine.rows import Rows
+from dpkfc.engine.terms import Term
 
 
 @dataclass

@@ -11,6 +11,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from dpkfc.experiment.benchmark.cost import Work, work_of
+
 _READ_BY_THE_HOST = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -18,13 +20,18 @@ class Operations(TorchDispatchMode):
     """Counts what torch computes on one kind of device inside a `with` block.
 
     Attributes:
-        launches: operations other than views and allocations. On a GPU each is about one kernel.
+        work: the operations other than views and allocations. On a GPU each is about one kernel.
         waits: those whose result the host needs, and so waits for on a GPU.
     """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._kind, self.launches, self.waits = device.type, 0, 0
+        self._kind, self.work, self.waits = device.type, list[Work](), 0
+
+    @property
+    def launches(self) -> int:
+        """The number of operations."""
+        return len(self.work)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
@@ -34,7 +41,7 @@ class Operations(TorchDispatchMode):
         )
         is_free = func.is_view or any(word in str(func) for word in ("empty", "unsafe_view"))
         if self._kind in read | made and not is_free:
-            self.launches += 1
+            self.work.append(work_of(func, args, kwargs, result))
             is_read = _READ_BY_THE_HOST.intersection(func.tags)
             is_lookup = func is torch.ops.aten.index.Tensor and not any(
                 x is not None and x.dtype == torch.bool for x in args[1]

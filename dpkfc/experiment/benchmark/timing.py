@@ -9,8 +9,9 @@ from statistics import median
 
 import torch
 
+from dpkfc.experiment.benchmark.cost import Estimate, estimates
 from dpkfc.experiment.benchmark.meters import Operations, peak_bytes_of, seconds_of
-from dpkfc.experiment.benchmark.trainers import Trainer
+from dpkfc.experiment.benchmark.trainers import PEERS, Trainer
 
 _FIRST_STEPS = 2  # untimed
 _TRIAL_STEPS = 8  # that choose the memory format
@@ -28,6 +29,7 @@ class Measurement:
     ratios: list[float] = field(default_factory=list)  # of `seconds` to the first trainer's, by run
     launches: int = 0  # in a step without a refresh
     waits: int = 0
+    estimates: dict[str, Estimate] = field(default_factory=dict)  # of such a step, by card
     peak_bytes: int | None = None  # weights, optimizer, set-up, a refresh and steps; not the data
     error: str | None = None
 
@@ -58,7 +60,7 @@ def measure(
         try:
             running[name, form] = start(name, form)
         except Exception as error:
-            if not name.startswith("opacus"):
+            if name not in PEERS:
                 raise
             results[name].error = f"{type(error).__name__}: {str(error).splitlines()[0]}"
     if len(formats) > 1:
@@ -81,7 +83,7 @@ def measure(
             running[name, form].step()
         seconds, share = map(median, zip(*own, strict=True))
         ratios = [x[0] / plain[0] for x, plain in zip(own, timed[entries[0]], strict=True)]
-        counts = counted.launches, counted.waits
+        counts = counted.launches, counted.waits, estimates(counted.work)
         results[name] = Measurement(name, form, seconds, share, ratios, *counts)
     running.clear()
 

@@ -1,5 +1,7 @@
 """The trainers that are compared. All take the same model, optimizer and Poisson batches."""
 
+import contextlib
+import importlib
 import itertools
 import warnings
 from collections.abc import Callable, Mapping
@@ -8,13 +10,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dpkfc.engine import numerics
-from dpkfc.engine.batches import Batch, Fetch, LossFn, device_of, even_slices, forward
+from dpkfc.engine.batches import Batch, Fetch, LossFn, device_of, even_slices, fetched, forward
 from dpkfc.extras import require
 from dpkfc.training.refresh import FromProbes
 from dpkfc.training.steps import Training
+
+PEERS = ("opacus_ghost", "opacus_hooks", "fastdp")
 
 
 @dataclass
@@ -96,8 +100,57 @@ def opacus_trainer(
     return Trainer(step)
 
 
+def fastdp_trainer(
+    plain: Training, fetch: Fetch, loss_fn: LossFn, autocast: torch.dtype | None, clip: float
+) -> Trainer:
+    """Train `plain`'s model through fastDP (Bu et al., arXiv 2210.00038), in its fastest mode.
+
+    It leaves out the parameters of layers that it does not know, which favours it.
+    """
+    with numerics.replaced(
+        torch.jit, "script", lambda function: function
+    ):  # which torch has dropped
+        fastdp = importlib.import_module("fastDP")
+    model, schedule = plain.model, plain.schedule
+    layers = [(n, x) for n, x in model.named_modules() if isinstance(x, nn.Embedding | nn.Conv2d)]
+    first = [n for n, x in layers if isinstance(x, nn.Embedding)] or [n for n, _ in layers[:1]]
+    # It saves the other layers' plain gradients if it is told where the backward pass ends.
+    origins = [f"{name}.weight" for name in first if model.get_submodule(name).weight.requires_grad]
+    with (
+        contextlib.redirect_stdout(None),
+        numerics.replaced(fastdp.transformers_support, "forward_swapper", lambda module: None),
+    ):
+        engine = fastdp.PrivacyEngine(
+            model,
+            batch_size=schedule.batch_size,
+            sample_size=schedule.dataset_size,
+            epochs=1,
+            noise_multiplier=1.0,
+            max_grad_norm=clip,
+            clipping_mode="MixOpt",
+            clipping_fn="Abadi",
+            origin_params=origins or None,
+        )
+    for name, parameter in model.named_parameters():  # it matches names by any part of them
+        parameter.requires_grad_(name in origins if origins else parameter.requires_grad)
+    engine.attach(plain.optimizer)
+    sampler, numbers = schedule.sampler(plain.gradient.streams), itertools.count()
+
+    def step() -> None:
+        rows = sampler.draw(next(numbers))
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(None):
+            for inputs, targets in fetched(fetch, rows, plain.physical_batch_size):
+                with numerics.autocast(device_of(model), autocast):
+                    loss = loss_fn(forward(model, _with_positions(inputs)), targets).mean()
+                torch.autograd.backward(loss)
+            plain.optimizer.step()
+        plain.optimizer.zero_grad()
+
+    return Trainer(step)
+
+
 def _with_positions(inputs: Batch) -> Batch:
-    """Opacus needs position ids for each example."""
+    """The peers need position ids for each example."""
     if not isinstance(inputs, Mapping):
         return inputs
     ids = inputs["input_ids"]

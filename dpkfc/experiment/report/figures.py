@@ -26,10 +26,8 @@ from dpkfc.experiment.report.cells import (
 )
 from dpkfc.experiment.report.comparison import Comparison
 from dpkfc.experiment.report.differences import Pairing
-from dpkfc.experiment.report.effects import MOST_COLUMNS, effects_figure
 from dpkfc.experiment.report.settings import PROBLEM, Settings, frozen, only, without
 from dpkfc.experiment.report.style import STYLE, render
-from dpkfc.models.effects import Effects
 from dpkfc.privacy.rounding import format_epsilon
 
 MOST_LINES = 10
@@ -117,6 +115,10 @@ def _effects_picture(title: str, cells: list[Cell]) -> Picture | None:
     runs = (x.runs[min(x.runs)] for x in sorted(cells, key=lambda cell: -cell.epsilon))
     if not (run := next((x for x in runs if x.details.get("effects")), None)):
         return None
+    # Here, since they import torch, which no other figure needs.
+    from dpkfc.experiment.report.effects import MOST_COLUMNS, effects_figure
+    from dpkfc.models.effects import Effects
+
     if not (effects := Effects(**run.details["effects"])).columns:
         return None
     caption = (
