@@ -10,8 +10,6 @@ from torch import Tensor
 from dpkfc.engine.rows import workspace
 from dpkfc.engine.terms import Dense, Scrub, Term
 
-_ALIGNMENT = 16  # values. Long rows are measured in pieces of this many at least.
-
 
 @dataclass
 class Kin:
@@ -35,8 +33,6 @@ class Row:
     def __init__(self, names: list[str], terms: list[Dense]) -> None:
         self.names, rows = names, [term.flat() for term in terms]
         self._widths = [row.shape[1] for row in rows]
-        if spare := -sum(self._widths) % _ALIGNMENT:
-            rows.append(rows[0].new_zeros(len(rows[0]), spare))
         self._whole = Dense(torch.cat(rows, 1))
         # Only their shapes are still needed.
         self._shapes = [Dense(x.values.new_empty(0, *x.values.shape[1:]), x.form) for x in terms]
@@ -47,7 +43,7 @@ class Row:
 
     def weighted_sums(self, weights: Tensor, scrub: Scrub) -> dict[str, Tensor]:
         """Compute sum_i weights_i g_i for each."""
-        sums = self._whole.weighted_sum(weights, scrub)[: sum(self._widths)].split(self._widths)
+        sums = self._whole.weighted_sum(weights, scrub).split_with_sizes(self._widths)
         return dict(zip(self.names, map(Dense.unflattened, self._shapes, sums), strict=True))
 
 

@@ -137,7 +137,8 @@ def clip_and_sum(
     squares = [bundle.squared_norms() for bundle in bundles]
     if size > 1:
         squares = [x / size**2 for x in squares]
-    norms = (torch.stack(squares).sum(0) if len(squares) > 2 else sum(squares, zeros)).sqrt()
+    first, *others = squares or [zeros]
+    norms = (torch.stack(squares).sum(0) if others[1:] else sum(others, first)).sqrt()
     if isinstance(clipping, LayerClipping):
         by_name = {bundle.names[0]: x for bundle, x in zip(bundles, squares, strict=True)}
         weights = [*clipping.weights_by_name(by_name, norms).values()]

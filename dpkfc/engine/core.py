@@ -32,6 +32,7 @@ from dpkfc.engine.devices import as_strict_as_the_cpu, drop_hub_kernels
 from dpkfc.engine.examples import CHECK_EXAMPLES, signature, synthetic_like
 from dpkfc.engine.independence import NotFiniteError, check_independence, refuse_known_layers
 from dpkfc.engine.reach import find_unreached
+from dpkfc.engine.rows import join
 from dpkfc.engine.selection import find_selections
 from dpkfc.engine.terms import Term
 from dpkfc.engine.users import ByUser, Part
@@ -96,7 +97,7 @@ class Engine(ABC, Generic[_Setup]):
         device = device_of(self.model)
         by_user = None if sizes is None else ByUser(sizes, device, clipping.weighed_rows)
         totals: dict[str, Tensor] = {}
-        norms = [torch.zeros(0, device=device)]
+        norms: list[Tensor] = []
         for inputs, targets in batches:
             if not count_examples(inputs, targets):
                 continue
@@ -111,7 +112,7 @@ class Engine(ABC, Generic[_Setup]):
                 del inputs, targets, batch  # a preconditioned first layer has no more use for them
                 norms += self._add_clipped(by_user(parts) if by_user else parts, clipping, totals)
         gradients = with_zeros(totals, trainable_parameters(self.model).items())
-        return ClippedSum(gradients, torch.cat(norms))
+        return ClippedSum(gradients, join(norms or [torch.zeros(0, device=device)]))
 
     @numerics.plain_autograd()
     def unprotected_pass(self, inputs: Batch, targets: Batch) -> tuple[Tensor, Any]:

@@ -7,7 +7,7 @@ from functools import cached_property
 from torch import Tensor
 
 # Up to these many positions, Gram matrices would save too little to pay for their margin.
-NARROW, NARROW_SIGNALS = 16, 64
+NARROW, NARROW_SIGNALS = 12, 48
 
 
 @dataclass(frozen=True)
@@ -49,10 +49,11 @@ class MatrixForm:
     def gram_positions(self) -> int:
         """The most positions for which Gram matrices are taken, and the gradient is not formed.
 
-        They cost T^2 (O + I) an example and the gradient T O I. Memory compares alike.
+        The rows hold T (O + I) values an example and the gradient O I, but their Gram matrices
+        take T^2 (O + I) products more. So the gradient is formed until it is a third larger.
         """
-        even = self.outputs * self.inputs // (self.outputs + self.inputs)
-        return even if even > (NARROW_SIGNALS if len(self.shape) == 3 else NARROW) else 1
+        most = 3 * self.outputs * self.inputs // (4 * (self.outputs + self.inputs))
+        return most if most > (NARROW_SIGNALS if len(self.shape) == 3 else NARROW) else 1
 
     @property
     def is_switched_by_padding(self) -> bool:

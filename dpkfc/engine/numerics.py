@@ -38,13 +38,9 @@ def rounding_margin(tensor: Tensor) -> float:
 
 def lengths_of(rows: Tensor) -> Tensor:
     """Compute each row's norm in float32 or better: [..., n] -> [...]."""
-    dtype = precise_dtype(rows)
-    if rows.shape[-1] > _LONG_ROW:  # in short pieces
-        size = math.gcd(rows.shape[-1], 512)
-        if size < 16:
-            return rows.to(dtype).square().sum(-1).sqrt_()  # sum() adds pairwise
-        return lengths_of(lengths_of(rows.unflatten(-1, (-1, size))))
-    lengths: Tensor = torch.linalg.vector_norm(rows, dim=-1, dtype=dtype)
+    if rows.shape[-1] > _LONG_ROW:
+        return _long_squares(rows).sqrt_()
+    lengths: Tensor = torch.linalg.vector_norm(rows, dim=-1, dtype=precise_dtype(rows))
     return lengths
 
 
@@ -53,8 +49,15 @@ def row_squares(rows: Tensor) -> Tensor:
 
     It is never zero, so that an underflow cannot hide a huge factor that it is multiplied by.
     """
-    lengths = lengths_of(rows)
-    return lengths.square().add_(torch.finfo(lengths.dtype).tiny)
+    squares = _long_squares(rows) if rows.shape[-1] > _LONG_ROW else lengths_of(rows).square()
+    return squares.add_(torch.finfo(squares.dtype).tiny)
+
+
+def _long_squares(rows: Tensor) -> Tensor:
+    """In short pieces, which sum() then adds pairwise."""
+    size = math.gcd(rows.shape[-1], 512)
+    short = lengths_of(rows.unflatten(-1, (-1, size))) if size >= 16 else precise(rows)
+    return short.square().sum(-1)
 
 
 def autocast(

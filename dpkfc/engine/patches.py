@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from dpkfc.engine.layout import BatchAxis
-from dpkfc.engine.rows import LazyRows
+from dpkfc.engine.rows import LazyRows, chunks
 
 _Axes = tuple[tuple[int, int], ...]  # a size and a stride for each axis of a strided view
 
@@ -59,7 +59,12 @@ class Patches(LazyRows):
         # With few channels, unfolding costs less than a copy of d. cuDNN is slow with many groups.
         if not (outputs.is_cpu and outputs.dtype == torch.float32 and self._channels >= 8):
             return None
-        return self._by_convolution(outputs, self._images)
+        count, groups, _, width = outputs.shape
+        results = outputs.new_empty(count, groups * width, *self._window.kernel, self._channels)
+        each = max(outputs[0].numel() + self._images[0].numel(), results[0].numel())
+        for part in chunks(count, each, self.device):
+            results[part] = self._by_convolution(outputs[part], self._images[part]).movedim(2, -1)
+        return results.view(count, groups, width, -1)
 
     def _view_of(self, images: Tensor) -> tuple[_Axes, _Axes]:
         """The axes of the positions and those of one patch, in images that are padded."""
@@ -70,18 +75,20 @@ class Patches(LazyRows):
         )
 
     def _by_convolution(self, outputs: Tensor, images: Tensor) -> Tensor:
-        """The weight gradient of one convolution that has each example as a group."""
-        window, (count, groups, _, width) = self._window, outputs.shape
+        """The weight gradient of one convolution with a group for each example: [B, O, C, ...]."""
+        window, (count, groups, _, _), frames = self._window, outputs.shape, images.shape[1]
         images = _pad(images, [(0, b - a) for a, b in window.padding])
-        images = images.movedim(0, -2).flatten(-2).movedim(-1, 1)
-        d = outputs.permute(2, 0, 1, 3).reshape(len(images), *window.places, -1).movedim(-1, 1)
-        weight = d.new_empty(d.shape[1], *window.kernel, self._channels).movedim(-1, 1)
+        # Both as [frames, examples x channels, *space].
+        images = images.movedim(-1, 2).transpose(0, 1).contiguous().flatten(1, 2)
+        d = outputs.unflatten(2, (frames, -1)).permute(2, 0, 1, 4, 3).contiguous()
+        d = d.view(frames, -1, *window.places)
+        weight = d.new_empty(d.shape[1], self._channels, *window.kernel)
         padding = [before for before, _ in window.padding]
         geometry = (window.stride, padding, window.dilation, False, [0] * len(padding))
         _, gradient, _ = torch.ops.aten.convolution_backward(
             d, images, weight, None, *geometry, count * groups, [False, True, False]
         )
-        return gradient.movedim(1, -1).reshape(count, groups, width, -1)
+        return gradient.unflatten(0, (count, -1))
 
 
 def _pad(images: Tensor, padding: Sequence[tuple[int, int]]) -> Tensor:

@@ -13,6 +13,7 @@ from typing import Self, TypeAlias
 import torch
 from torch import Tensor
 
+from dpkfc.engine import pointwise
 from dpkfc.engine.layout import MatrixForm
 from dpkfc.engine.margins import Extent, gram, single_margin
 from dpkfc.engine.numerics import lengths_of, precise, precise_dtype, row_squares
@@ -112,7 +113,7 @@ class Dense(Term):
         return Extent.joined(extents, 1).within(form.gram_positions).bound(squares, form)
 
     def weighted_sum(self, weights: Tensor, scrub: Scrub) -> Tensor:
-        return self.unflattened(weights.to(self.values.dtype) @ scrub(self.flat()))
+        return self.unflattened(scrub(self.flat()).T @ weights.to(self.values.dtype))
 
     def merged(self, examples: slice, size: int) -> Term:
         values = self.values[examples]
@@ -181,7 +182,11 @@ class Outer(Term):
     def compact(self) -> Term:
         if self.positions > self.form.gram_positions:
             return self.stored()
-        return self if self.form.gram_positions > 1 else self.precise()
+        if self.form.gram_positions > 1:
+            return self
+        # On a GPU, a tiny gradient is stored in fewer operations than it is measured and summed.
+        is_tiny = self.inputs.device.type != "cpu" and self.form.outputs * self.form.inputs <= 4096
+        return self.stored() if is_tiny else self.precise()
 
     def stored(self) -> Dense:
         if not self.form.is_switched_by_padding:
@@ -214,7 +219,7 @@ class Outer(Term):
     def weighted_sum(self, weights: Tensor, scrub: Scrub) -> Tensor:
         total = None
         for examples, d, a in self._pieces():
-            part = _weighted_products(d, a, weights[examples], scrub)
+            part = _weighted_products(d, a, weights[examples], scrub, self.form)
             total = part if total is None else total.add_(part)
         assert total is not None
         return self.form.from_matrix(total[None])[0]
@@ -241,11 +246,13 @@ class Outer(Term):
 
 
 def _sum_of_products(d: Tensor, a: Tensor) -> Tensor:
-    # Patches of few channels are stored position last, and multiply several times faster so.
-    return product(d.mT, a) if a.stride(-1) == 1 else product(a.mT, d).mT
+    # Patches of few channels are stored position last, and a CPU multiplies them faster so.
+    return product(d.mT, a) if a.stride(-1) == 1 or not a.is_cpu else product(a.mT, d).mT
 
 
-def _weighted_products(d: Tensor, a: Tensor, weights: Tensor, scrub: Scrub) -> Tensor:
+def _weighted_products(
+    d: Tensor, a: Tensor, weights: Tensor, scrub: Scrub, form: MatrixForm
+) -> Tensor:
     """sum_it weights_i d_it a_it', [G, O, I]. The weights go on the narrower side."""
 
     def weighted(rows: Tensor) -> Tensor:
@@ -254,7 +261,10 @@ def _weighted_products(d: Tensor, a: Tensor, weights: Tensor, scrub: Scrub) -> T
 
     d, a = (weighted(d), scrub(a)) if d.shape[3] <= a.shape[3] else (scrub(d), weighted(a))
     d, a = d.transpose(0, 1).flatten(1, 2), a.transpose(0, 1).flatten(1, 2)
-    return product(d[0].T, a[0])[None] if len(d) == 1 else product(d.mT, a)
+    if len(d) > 1:
+        return product(d.mT, a)
+    convolves = pointwise.suits(form, a, d.shape[2])
+    return (pointwise.sum_of_products(d[0], a[0]) if convolves else product(d[0].T, a[0]))[None]
 
 
 def gram_sums(terms: Sequence[Outer]) -> tuple[Tensor, Extent]:

@@ -4,6 +4,7 @@ The last coordinate of a layer with a bias travels apart from the others, so tha
 copied just to append it.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
@@ -22,6 +23,12 @@ class Constant(Enum):
 
 
 Last: TypeAlias = Tensor | Constant | None
+AddMm: TypeAlias = Callable[..., Tensor]
+
+
+def plain_addmm(shift: Tensor | None, rows: Tensor, matrix: Tensor, *, beta: float = 1) -> Tensor:
+    """Compute beta x shift + rows @ matrix."""
+    return rows @ matrix if shift is None else torch.addmm(shift, rows, matrix, beta=beta)
 
 
 @dataclass(frozen=True)
@@ -30,14 +37,16 @@ class DenseFactor:
 
     matrix: Tensor
 
-    def apply(self, rows: Tensor, last: Last = None) -> tuple[Tensor, Tensor | None]:
+    def apply(
+        self, rows: Tensor, last: Last = None, addmm: AddMm = plain_addmm
+    ) -> tuple[Tensor, Tensor | None]:
         """Compute [rows, last] U, and return it split the same way: [n, width] and [n]."""
         matrix = self._coarse if rows.dtype == torch.bfloat16 else self.matrix
         if last is None:
-            return rows @ matrix, None
+            return addmm(None, rows, matrix), None
         body, edge, corner = matrix[:-1, :-1], matrix[-1, :-1], matrix[-1, -1]
         tail = torch.addmv(corner if last is Constant.ONE else last * corner, rows, edge)
-        return _joint_product(rows, last, body, edge), tail
+        return _joint_product(rows, last, body, edge, addmm), tail
 
     @cached_property
     def _coarse(self) -> Tensor:
@@ -52,11 +61,13 @@ class LowRankFactor:
     vectors: Tensor
     offsets: Tensor
 
-    def apply(self, rows: Tensor, last: Last = None) -> tuple[Tensor, Tensor | None]:
+    def apply(
+        self, rows: Tensor, last: Last = None, addmm: AddMm = plain_addmm
+    ) -> tuple[Tensor, Tensor | None]:
         """Compute [rows, last] U, and return it split the same way: [n, width] and [n]."""
         into, back, one = self._coarse if rows.dtype == torch.bfloat16 else self._sides
-        along = _joint_product(rows, last, into[: rows.shape[1]], into[-1])
-        result = torch.addmm(rows, along, back[: rows.shape[1]].T, beta=self.scale)
+        along = _joint_product(rows, last, into[: rows.shape[1]], into[-1], addmm)
+        result = addmm(rows, along, back[: rows.shape[1]].T, beta=self.scale)
         last = one if last is Constant.ONE else last
         return result, None if last is None else torch.addmv(last, along, back[-1], beta=self.scale)
 
@@ -69,11 +80,10 @@ class LowRankFactor:
         return tuple(x.bfloat16() for x in self._sides)
 
 
-def _joint_product(rows: Tensor, last: Last, body: Tensor, edge: Tensor) -> Tensor:
+def _joint_product(rows: Tensor, last: Last, body: Tensor, edge: Tensor, addmm: AddMm) -> Tensor:
     """[rows, last] @ [body; edge]."""
-    if last is Constant.ONE:
-        return torch.addmm(edge, rows, body)
-    return rows @ body if last is None else (rows @ body).addr_(last, edge)
+    result = addmm(edge if last is Constant.ONE else None, rows, body)
+    return result.addr_(last, edge) if isinstance(last, Tensor) else result
 
 
 Factor: TypeAlias = DenseFactor | LowRankFactor

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
+from dpkfc.engine import pointwise
 from dpkfc.engine.layout import Block
 from dpkfc.engine.numerics import precise
 from dpkfc.engine.rows import EVERY, product
 from dpkfc.engine.terms import Dense, Outer, Term
 from dpkfc.engine.uses import Use, combine
-from dpkfc.precondition.factors import Constant, Factor, Last
+from dpkfc.precondition.factors import Constant, Factor, Last, plain_addmm
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,8 @@ class Kronecker:
         """U_G (sum_t d_t a_t') U_A = sum_t (U_G d_t)(U_A a_t)'."""
         d, a = term.outputs[EVERY], term.inputs[EVERY]
         if self.outputs is not None:
-            d, _ = _apply(self.outputs, d)
-        a, last = _apply(self.inputs, a, Constant.ONE if self.block.bias else None)
+            d, _ = self._apply(self.outputs, d)
+        a, last = self._apply(self.inputs, a, Constant.ONE if self.block.bias else None)
         weight = Outer(d, a, term.form)
         if last is None:
             return [weight]
@@ -65,15 +65,19 @@ class Kronecker:
             matrices = column.new_zeros(*column.shape, form.inputs)
         if self.block.bias and column is None:
             column = matrices.new_zeros(matrices.shape[:-1])
-        matrices, column = _apply(self.inputs, matrices, column)
+        matrices, column = self._apply(self.inputs, matrices, column)
         if self.outputs is not None:
-            matrices = _apply(self.outputs, matrices.mT)[0].mT
-            column = None if column is None else _apply(self.outputs, column)[0]
+            matrices = self._apply(self.outputs, matrices.mT)[0].mT
+            column = None if column is None else self._apply(self.outputs, column)[0]
         result = Dense(matrices, form)
         return [result] if column is None else [result, Dense(column.flatten(1))]
 
-
-def _apply(factor: Factor, rows: Tensor, last: Last = None) -> tuple[Tensor, Tensor | None]:
-    last = last.flatten() if isinstance(last, Tensor) else last
-    flat, tail = factor.apply(rows.flatten(0, -2), last)
-    return flat.view(rows.shape), None if tail is None else torch.reshape(tail, rows.shape[:-1])
+    def _apply(
+        self, factor: Factor, rows: Tensor, last: Last = None
+    ) -> tuple[Tensor, Tensor | None]:
+        last = last.flatten() if isinstance(last, Tensor) else last
+        convolves = pointwise.suits(self.block.form, rows, min(rows.shape[-1], 64))
+        flat, tail = factor.apply(
+            rows.flatten(0, -2), last, pointwise.addmm if convolves else plain_addmm
+        )
+        return flat.view(rows.shape), None if tail is None else tail.reshape(rows.shape[:-1])

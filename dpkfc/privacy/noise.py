@@ -12,13 +12,14 @@ from torch import Tensor
 
 from dpkfc.engine.devices import has_float64
 from dpkfc.engine.rows import join
+from dpkfc.privacy.keystream import Keystream
 from dpkfc.privacy.normal import integers_for, plus_secret_normal, standard_normal
 from dpkfc.privacy.streams import Streams
 
 # A step -> the weight of each numbered draw in its noise.
 Mixture: TypeAlias = Callable[[int], Mapping[int, float]]
-# (a flat tensor, a scale) -> it plus the next values times the scale, perhaps in place.
-_Source: TypeAlias = Callable[[Tensor, float], Tensor]
+# Adds its next values, times a scale, to some flat tensors in place.
+_Source: TypeAlias = Callable[[list[Tensor], float], None]
 
 
 def independent(step: int) -> dict[int, float]:
@@ -50,14 +51,14 @@ class Noise(ABC):
         draws = [(self._draw(n, device), weight) for n, weight in self.mixture(step).items()]
         # A block stays in a CPU's cache, and is modest on an accelerator.
         size = 2**24 if device.type != "cpu" else 2**17 if self.streams.secure else 2**18
+        # Finer noise is rounded into the sums once, which the fused kernel sees to by itself.
+        widens = self._dtype == torch.float64 and (len(draws) > 1 or device.type == "cpu")
         for pieces in _blocks(sums, size):
-            block = join(pieces)
-            if len(draws) > 1 or block.is_cpu:  # to round once, as the fused kernel does itself
-                block = block.to(torch.promote_types(block.dtype, self._dtype))
-            for plus_draw, weight in draws:
-                block = plus_draw(block, weight * self.deviation)
-            if block is not pieces[0]:
-                torch._foreach_copy_(pieces, block.split([len(piece) for piece in pieces]))
+            block = [join(pieces).double()] if widens else pieces
+            for add_draw, weight in draws:
+                add_draw(block, weight * self.deviation)
+            if widens:
+                torch._foreach_copy_(pieces, _split_like(pieces, block[0]))
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -87,7 +88,20 @@ def _blocks(sums: Sequence[Tensor], size: int) -> Iterator[list[Tensor]]:
 
 
 def _adding(draw: Callable[[int], Tensor]) -> _Source:
-    return lambda block, scale: block.add_(draw(len(block)), alpha=scale)
+    def add(pieces: list[Tensor], scale: float) -> None:
+        noise = draw(sum(map(len, pieces)))
+        torch._foreach_add_(pieces, _split_like(pieces, noise), alpha=scale)
+
+    return add
+
+
+def _add_fused(keystream: Keystream, pieces: list[Tensor], scale: float) -> None:
+    noised = plus_secret_normal(keystream, join(pieces), scale)
+    torch._foreach_copy_(pieces, _split_like(pieces, noised))
+
+
+def _split_like(pieces: list[Tensor], flat: Tensor) -> list[Tensor]:
+    return [*flat.split_with_sizes([len(piece) for piece in pieces])]
 
 
 class GaussianNoise(Noise):
@@ -100,7 +114,7 @@ class GaussianNoise(Noise):
         keystream = self.streams.keystream("noise", number)
         if device.type == "cpu":
             return _adding(partial(standard_normal, keystream, self._dtype))
-        return partial(plus_secret_normal, keystream)
+        return partial(_add_fused, keystream)
 
 
 @dataclass(frozen=True, kw_only=True)
