@@ -24,6 +24,7 @@ from dpkfc.data.holdout import (
 from dpkfc.data.marks import rows_group
 from dpkfc.data.source import Source
 from dpkfc.data.texts.words import BagOfWords
+from dpkfc.engine.ahead import ReadAhead
 from dpkfc.engine.batches import (
     Batch,
     Fetch,
@@ -380,12 +381,16 @@ class Data:
     def fetcher(self, split: Split, device: torch.device) -> Fetch:
         """Make the function from a split's indices to (inputs, targets), ready for the model."""
 
-        def fetch(indices: Tensor) -> tuple[Batch, Batch]:
+        def read(indices: Tensor) -> tuple[Batch, Batch]:
             rows = send(indices, split.targets.device)
-            inputs = to_device(take(split.inputs, rows), device)
-            return self.prepare(inputs), send(split.targets[rows], device)
+            return take(split.inputs, rows), split.targets[rows]
 
-        return fetch
+        def finish(inputs: Batch, targets: Batch) -> tuple[Batch, Batch]:
+            return self.prepare(to_device(inputs, device)), to_device(targets, device)
+
+        if device.type == "cuda" and split.targets.is_cpu:
+            return ReadAhead(read, finish, device)
+        return lambda indices: finish(*read(indices))
 
 
 def digest(tensors: Iterable[Tensor]) -> str:

@@ -63,7 +63,10 @@ def without_weighing(found: dict[str, Any] | None) -> dict[str, Any]:
 
 
 def _best(noisy: NoisyCounts) -> Weighing:
-    if not (users := noisy.counts * (noisy.counts > noisy.level(3))).any():
+    # A far bin stands for many rows, so one that noise alone has lifted would mislead most.
+    is_high = noisy.counts > noisy.level(3)
+    is_real = (is_high & np.r_[True, is_high[:-1]]) | (noisy.counts > noisy.level(5))
+    if not (users := noisy.counts * is_real).any():
         return Weighing()
     limits = _EDGES[:-1, None]
     weights = users * np.minimum(_SIZES / limits, 1)  # [limits, bins]

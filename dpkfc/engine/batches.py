@@ -75,11 +75,15 @@ def joined(batches: Sequence[Any]) -> Batch:
     return torch.cat(list(batches))
 
 
+def pinned(tensor: Tensor) -> Tensor:
+    """Put a tensor into host memory from which a GPU can copy it by itself."""
+    return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()  # an expanded one
+
+
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """Move a tensor without making the host wait for the device."""
     if device.type == "cuda" and tensor.device.type == "cpu":
-        whole = tensor.contiguous() if 0 in tensor.stride() else tensor  # an expanded one
-        return whole.pin_memory().to(device, non_blocking=True)
+        return pinned(tensor).to(device, non_blocking=True)
     return tensor.to(device)
 
 

@@ -232,6 +232,7 @@ class PrivateTrainer(Trainer):
                 "count": self.plan.counted and self.plan.counted.noisy,
             }
             write_json(folder / _FILE, {"format_version": _VERSION, **state}, "output_dir")
+            self._charges.give_back()
 
     @property
     def _home(self) -> Path:
@@ -261,6 +262,7 @@ class PrivateTrainer(Trainer):
                 f"{checkpoint} was saved under {saved['settings']}, not {self.plan.settings()}. "
                 "Resume with the same data size, batch size, epochs and budget."
             )
+        self._charges.give_back()
         journals = [_journal(home, saved["run"]) for home in (self._home, checkpoint.parent)]
         if not (counts := [count.steps for count in map(Journal.read, journals) if count]):
             raise UsageError(

@@ -23,9 +23,10 @@ from dpkfc.privacy.plan import History, UserLevel
 from dpkfc.privacy.streams import Seed, Streams
 from dpkfc.privacy.users import Ids, Sampling, owners_of
 from dpkfc.training.augment import Augment
+from dpkfc.training.physical import PHYSICAL_BATCH_SIZE, Limit
 from dpkfc.training.planning import Auto, Planner, plan_run, warn_if_seeded
 from dpkfc.training.private import PrivateGradient, ShardedGradient
-from dpkfc.training.steps import PHYSICAL_BATCH_SIZE, PrivateTraining, only_optimized
+from dpkfc.training.steps import PrivateTraining, only_optimized
 
 EngineName = Literal["one_pass", "opacus"]
 
@@ -45,7 +46,7 @@ def make_private(
     delta: float | None = None,
     preconditioner: Preconditioner | None = None,
     seed: Seed = None,
-    physical_batch_size: int = PHYSICAL_BATCH_SIZE,
+    physical_batch_size: int | None = None,
     clipping: ClippingStyle | ClippingRule = "flat",
     accountant: Accountant | None = None,
     autocast: torch.dtype | None = None,
@@ -84,6 +85,8 @@ def make_private(
         seed: makes the run reproducible, noise included, so it is for experiments only. Without
             it, sampling and noise are cryptographically random.
         physical_batch_size: the most examples in memory at once. It does not change the result.
+            None starts at 320, and on a GPU grows to fit the free memory. If that runs out, either
+            is halved.
         clipping: "flat", "automatic", or a `ClippingRule`, which is checked at every step.
         autocast: such as `torch.bfloat16`, for the model. Norms, sums and noise stay in float32.
         example: three or more public or synthetic `(inputs, targets)` for the engine's self-check.
@@ -149,12 +152,16 @@ def make_private(
         users=level,
     )
     checked = checked_engine(engine, model, optimizer, loss_fn, example, autocast)
-    require_count("physical_batch_size", physical_batch_size)
+    limit = (
+        Limit(PHYSICAL_BATCH_SIZE, True)
+        if physical_batch_size is None
+        else Limit(physical_batch_size)
+    )
     account, preconditioner = NamedAccount.of(ledger, budget), planner.settle(plan, lr)
     kind = ShardedGradient if is_sharded(model) else PrivateGradient
-    gradient = kind(checked, plan, preconditioner, seed, physical_batch_size, owners)
+    gradient = kind(checked, plan, preconditioner, seed, limit.rows, owners)
     gradient.charges = Charges(plan, "make_private", account) if account else None
-    return PrivateTraining(gradient, optimizer, physical_batch_size, augment, averaging)
+    return PrivateTraining(gradient, optimizer, limit, augment, averaging)
 
 
 def _units(

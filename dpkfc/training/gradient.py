@@ -23,6 +23,7 @@ from dpkfc.privacy.dropout import keyed
 from dpkfc.privacy.schedule import Schedule
 from dpkfc.privacy.streams import Seed
 from dpkfc.privacy.users import WholeUsers
+from dpkfc.training.physical import in_memory
 from dpkfc.training.spending import Spending
 
 Batches = Iterable[tuple[Batch, Batch]]
@@ -95,6 +96,18 @@ class PlainGradient(Gradient):
     def _gradients(
         self, batches: Batches, views: Sequence[View], fetch: Fetch | None, sizes: Tensor | None
     ) -> dict[str, Tensor]:
+        in_memory(batches, lambda: self._accumulate(batches, views, sizes))
+        parameters = trainable_parameters(self.model)
+        gradients = {
+            n: torch.zeros_like(p) if p.grad is None else p.grad for n, p in parameters.items()
+        }
+        if self.ranks.size > 1:
+            gradients = {name: gradient.contiguous() for name, gradient in gradients.items()}
+            self.ranks.add_up(gradients.values())
+        return gradients
+
+    def _accumulate(self, batches: Batches, views: Sequence[View], sizes: Tensor | None) -> None:
+        self.model.zero_grad()
         device, done = device_of(self.model), 0
         shares = None
         if sizes is not None:
@@ -109,14 +122,6 @@ class PlainGradient(Gradient):
                         losses = example_losses(self.model, loss_fn, view.alter(inputs), targets)
                     losses = losses if shares is None else losses * shares[rows]
                     torch.autograd.backward(losses.sum() / self.schedule.batch_size)
-        parameters = trainable_parameters(self.model)
-        gradients = {
-            n: torch.zeros_like(p) if p.grad is None else p.grad for n, p in parameters.items()
-        }
-        if self.ranks.size > 1:
-            gradients = {name: gradient.contiguous() for name, gradient in gradients.items()}
-            self.ranks.add_up(gradients.values())
-        return gradients
 
 
 def _like(parameter: Tensor, gradient: Tensor) -> Tensor:

@@ -32,6 +32,7 @@ from dpkfc.privacy.streams import Seed
 from dpkfc.training.class_weights import has_class_weights, warning_if_cancelled
 from dpkfc.training.gradient import Batches, Gradient
 from dpkfc.training.padding import PaddingCheck
+from dpkfc.training.physical import in_memory
 from dpkfc.training.refresh import Preconditioning, preconditioning
 from dpkfc.training.spending import warn_of_lost_steps
 from dpkfc.training.unaccounted import StepWatch, permitted
@@ -118,6 +119,7 @@ class PrivateGradient(Gradient):
         state = super().state_dict() | self.preconditioning.state_dict() | {"streams": self._mark}
         if self.charges:
             state["reservation"] = self.charges.reservation
+            self.charges.give_back()
         if self.watch.tripped:
             state["unaccounted_steps"] = True
         if self.filter.spent is not None and not self.streams.secure:
@@ -158,13 +160,8 @@ class PrivateGradient(Gradient):
         if self.charges:
             self.ranks.from_leader(partial(self.charges.before_step, self.steps_taken))
         self.preconditioning.before(self.steps_taken, fetch)
-        if not self.steps_taken and has_class_weights(self.engine.loss_fn):
-            transforms = self.preconditioning.transforms
-            batches = warning_if_cancelled(batches, self.engine, self.plan.clipping, transforms)
-        if not is_sharded(self.model):  # whose ranks must all make the same calls
-            batches = map(self._checked_for_padding, batches)
-        with self.filter.step(self.ranks) as clipping:
-            gradients = self.clipped_sum(batches, views, clipping, sizes).gradients
+        work = partial(self._filtered_sum, batches, views, sizes)
+        gradients = work() if is_sharded(self.model) else in_memory(batches, work)
         self.engine.advance_buffers()
         sums = self._noised([*gradients.values()])
         # By the expected batch size: the size of the batch in hand is private.
@@ -172,6 +169,17 @@ class PrivateGradient(Gradient):
         for change in self.after_noise:
             change(sums, views)
         return gradients
+
+    def _filtered_sum(
+        self, batches: Batches, views: Sequence[View], sizes: Tensor | None
+    ) -> dict[str, Tensor]:
+        if not self.steps_taken and has_class_weights(self.engine.loss_fn):
+            transforms = self.preconditioning.transforms
+            batches = warning_if_cancelled(batches, self.engine, self.plan.clipping, transforms)
+        if not is_sharded(self.model):  # whose ranks must all make the same calls
+            batches = map(self._checked_for_padding, batches)
+        with self.filter.step(self.ranks) as clipping:
+            return self.clipped_sum(batches, views, clipping, sizes).gradients
 
     def _checked_for_padding(self, batch: tuple[Batch, Batch]) -> tuple[Batch, Batch]:
         inputs, targets = batch

@@ -25,6 +25,7 @@ from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.schedule import Schedule
 from dpkfc.privacy.streams import Streams
 from dpkfc.privacy.users import Roster
+from dpkfc.training.physical import Limit
 
 _LEAST_BATCH = 8
 
@@ -120,8 +121,15 @@ class FromProbes(Preconditioning):
 
     def _estimated(self, step: int, fetch: Fetch | None) -> Any:
         model, seed = self.engine.model, self.streams.seed("probes", step // self.period)
-        arguments = model, self.engine.loss_fn, seed, self.batch_limit
-        return self._on_leader(partial(self.preconditioner.estimate, *arguments))
+        limit = Limit(self.batch_limit)
+
+        def estimate() -> Any:
+            self.batch_limit = limit.rows
+            return self.preconditioner.estimate(model, self.engine.loss_fn, seed, limit.rows)
+
+        if is_sharded(model):  # whose ranks must all make the same passes
+            return self._on_leader(estimate)
+        return self._on_leader(partial(limit.fitting, estimate, lambda: limit.rows))
 
     def _on_leader(self, compute: Callable[[], Any]) -> Any:
         if is_sharded(self.engine.model):  # its passes need every rank

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader
 
-from dpkfc.checks import require_count
-from dpkfc.engine.batches import Batch, Fetch, count_examples, even_slices, take
+from dpkfc.engine.ahead import ReadAhead
+from dpkfc.engine.batches import Batch, Fetch, count_examples, device_of, even_slices, take
 from dpkfc.engine.clipping import ClippedSum
 from dpkfc.engine.users import physical_slices
 from dpkfc.engine.views import View
@@ -24,10 +24,10 @@ from dpkfc.training.averaging import TailAverage
 from dpkfc.training.gradient import Batches, Gradient
 from dpkfc.training.loader import Draw, PrivateLoader
 from dpkfc.training.optimizers import announce_noise, views_of
+from dpkfc.training.physical import Limit, PhysicalBatches
 from dpkfc.training.private import PrivateGradient
 from dpkfc.training.unaccounted import permitted
 
-PHYSICAL_BATCH_SIZE = 320
 _SKIPPED = (
     "the last batch was drawn but not stepped on. Skipping batches, even empty ones, voids the "
     "guarantee: call step() once for each."
@@ -46,19 +46,23 @@ class Training:
         self,
         gradient: Gradient,
         optimizer: torch.optim.Optimizer,
-        physical_batch_size: int,
+        limit: Limit,
         augment: Augment | None = None,
         averaging: float = 0.0,
     ) -> None:
-        require_count("physical_batch_size", physical_batch_size)
         require_own_parameters(gradient.model, optimizer)
         self.gradient, self.model, self.optimizer = gradient, gradient.model, optimizer
         self.plan, self.schedule = gradient.plan, gradient.schedule
-        self.steps, self.physical_batch_size = self.schedule.steps, physical_batch_size
+        self.steps, self._limit = self.schedule.steps, limit
         self.base_rates = [group.get("lr", 0.0) for group in optimizer.param_groups]
         self._augment, self._average = augment, TailAverage(self.model, averaging, self.steps)
         self._drawn: Tensor | None = None
         self._stop, self._has_looped = self.steps, False  # the step at which batches() ends
+
+    @property
+    def physical_batch_size(self) -> int:
+        """The most examples in memory at once, at present."""
+        return self._limit.rows
 
     @property
     def steps_taken(self) -> int:
@@ -142,7 +146,18 @@ class Training:
             _require_size(len(indices), inputs, targets)
             return inputs, targets
 
-        self._backward(lambda rows: checked(drawn[rows]), checked)
+        def expect(part: slice | None) -> None:
+            if not isinstance(fetch, ReadAhead):
+                return
+            if part is not None:
+                fetch.expect(drawn[part])
+            elif self.steps_taken + 1 < self.steps:
+                rows = self.gradient.rows(self.steps_taken + 1)
+                sizes = self.gradient.roster.sizes(rows)
+                for first in physical_slices(len(rows), self.physical_batch_size, sizes)[:1]:
+                    fetch.expect(rows[first])
+
+        self._backward(lambda rows: checked(drawn[rows]), checked, expect)
 
     def forfeit_until(self, step: int) -> None:
         """Count steps as spent without taking them, because a lost process may have."""
@@ -193,11 +208,17 @@ class Training:
             )
         return self._drawn
 
-    def _backward(self, load: Callable[[slice], tuple[Batch, Batch]], fetch: Fetch | None) -> None:
+    def _backward(
+        self,
+        load: Callable[[slice], tuple[Batch, Batch]],
+        fetch: Fetch | None,
+        expect: Callable[[slice | None], None] = lambda part: None,
+    ) -> None:
         # If this step fails before it is charged, batches() draws the very same batch again.
         rows, self._drawn = self._require_draw(), None
         sizes = self.gradient.roster.sizes(rows)
-        batches = map(load, physical_slices(len(rows), self.physical_batch_size, sizes))
+        batches = PhysicalBatches(load, len(rows), sizes, self._limit, expect)
+        self._limit.before_step(device_of(self.model), batches.largest())
         with only_optimized(self.model, self.optimizer):
             self.gradient.backward(batches, self._views(), fetch, sizes)
 

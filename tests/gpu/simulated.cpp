@@ -5,6 +5,7 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
+#include <mutex>
 #include <set>
 using namespace c10;
 using at::Tensor;
@@ -15,14 +16,16 @@ static auto& fault = *new std::string;  // the operation that failed a device-si
 static at::CPUGeneratorImpl* own_generator = nullptr;
 
 static auto& pinned = *new std::set<const void*>;
+static auto& pinning = *new std::mutex;  // a thread reads ahead
 struct Memory : Allocator {
   bool pins;
   explicit Memory(bool p) : pins(p) {}
   DataPtr allocate(size_t n) override {
     void* p = aligned_alloc(64, n / 64 * 64 + 64);
     if (!pins) return {p, p, free, SIM};
+    std::lock_guard held(pinning);
     pinned.insert(p);
-    return {p, p, [](void* q) { pinned.erase(q); free(q); }, HOST};
+    return {p, p, [](void* q) { std::lock_guard held(pinning); pinned.erase(q); free(q); }, HOST};
   }
   void copy_data(void* to, const void* from, size_t n) const override { memcpy(to, from, n); }
 };
@@ -39,7 +42,7 @@ struct Hooks : at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(DeviceIndex) const override { return true; }
-  bool isPinnedPtr(const void* p) const override { return pinned.count(p); }
+  bool isPinnedPtr(const void* p) const override { std::lock_guard held(pinning); return pinned.count(p); }
   Allocator* getPinnedMemoryAllocator() const override { return &pinned_memory; }
   at::Generator getNewGenerator(DeviceIndex) const override { return at::make_generator<Gen>(); }
 };

@@ -61,6 +61,7 @@ def install(kind):
         get_device_name=lambda device=None: "simulated",
         mem_get_info=lambda device=None: (FREE_BYTES, FREE_BYTES),
         reset_peak_memory_stats=lambda device=None: None,
+        memory_reserved=lambda device=None: 0,
         memory_allocated=lambda device=None: 0,
         max_memory_allocated=lambda device=None: 1,
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],

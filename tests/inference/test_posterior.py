@@ -219,7 +219,7 @@ def test_a_stopped_fit_resumes_exactly(tmp_path, monkeypatch):
         stop = stop_at(25)
         patch.setattr(
             "dpkfc.experiment.runs.recorder.Recorder.before_step",
-            lambda _, n: stop(None, {"step": n}),
+            lambda _, n, planned: stop(None, {"step": n}),
         )
         with pytest.raises(SystemExit):
             run(tmp_path / "cut", *command)

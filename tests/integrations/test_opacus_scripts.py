@@ -55,7 +55,11 @@ def in_parts(module, limit):
     ],
     ids=["Opacus's parts", "with workers", "our parts", "Accelerate"],
 )
-def test_a_loader_that_is_built_around_ours_takes_the_same_steps(wrap, workers, batch_size):
+def test_a_loader_that_is_built_around_ours_takes_the_same_steps(
+    wrap, workers, batch_size, request
+):
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(torch.float64)  # 64 noisy steps would blow up float32's rounding
     start, weights = small_cnn(), []
     for wrapper in (lambda loader, _: loader, wrap):
         options = {"loader": {"num_workers": workers}, "batch_size": batch_size}

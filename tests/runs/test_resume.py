@@ -9,7 +9,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dpkfc.experiment.runs.checkpoint import load_checkpoint, save_checkpoint
+from dpkfc.errors import UsageError
+from dpkfc.experiment.runs.checkpoint import FROZEN, load_checkpoint, save_checkpoint
 from dpkfc.experiment.runs.folder import RunFolder
 from dpkfc.experiment.runs.scoring import Scorer
 from dpkfc.experiment.runs.status import states_of
@@ -348,3 +349,41 @@ TREES = st.recursive(
 def test_a_checkpoint_round_trips(tmp_path, tree):
     save_checkpoint(tmp_path, [tree])
     assert repr(load_checkpoint(tmp_path)) == repr([tree])
+
+
+def test_a_long_release_claims_blocks_and_a_signal_gives_the_rest_back(tmp_path, monkeypatch):
+    overrides = "release=true epochs=200 eval_epochs=1000 checkpoint_seconds=1000"
+    claimed, charge = [], RunFolder.charge
+    monkeypatch.setattr(
+        RunFolder, "charge", lambda *x, **k: (claimed.append(x[1]), charge(*x, **k))
+    )
+    folder = interrupted(tmp_path, monkeypatch, overrides, at=7)
+    assert [steps for steps in claimed if steps] == [5, 10, 7]
+    assert RunFolder(folder).charged().steps == 7
+    interrupted(tmp_path, monkeypatch, overrides, at=2)
+    assert result_of(folder)["steps_lost"] == 0
+    assert RunFolder(folder).charged().steps == load_checkpoint(folder)["training"]["steps"] == 9
+
+
+def test_frozen_weights_are_written_once_and_the_run_resumes_exactly(tmp_path):
+    overrides = QUICK, "model=mlp model.hidden=[600,600] trainable=bias checkpoint_seconds=0"
+    folder = train(tmp_path, *overrides)
+    whole, frozen = (folder / name for name in ("model.safetensors", FROZEN))
+    assert (folder / "checkpoint.safetensors").stat().st_size < frozen.stat().st_size / 4
+    assert frozen.stat().st_mtime_ns < (folder / "checkpoint.safetensors").stat().st_mtime_ns
+    torch.testing.assert_close(load_checkpoint(folder)["model"], weights_of(folder), rtol=0, atol=0)
+    content = whole.read_bytes()
+    whole.unlink()
+    train(tmp_path, *overrides)
+    assert whole.read_bytes() == content
+    frozen.write_bytes(frozen.read_bytes()[:-4] + b"\1\2\3\4")
+    with pytest.raises(UsageError, match=f"{FROZEN} is missing or damaged"):
+        load_checkpoint(folder)
+
+
+def test_a_frozen_weight_that_changes_after_all_is_saved(tmp_path):
+    state = {"model": {"a": torch.randn(2**18), "b": torch.randn(3)}, "frozen": ["a", "b"]}
+    save_checkpoint(tmp_path, state)
+    state["model"]["b"] += 1
+    save_checkpoint(tmp_path, state)
+    torch.testing.assert_close(load_checkpoint(tmp_path)["model"], state["model"], rtol=0, atol=0)

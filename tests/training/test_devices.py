@@ -14,9 +14,8 @@ from dpkfc.errors import UsageError
 from dpkfc.experiment.assembly import devices
 from dpkfc.experiment.assembly.assemble import build_model
 from dpkfc.experiment.assembly.devices import choose_device
+from dpkfc.experiment.benchmark.cost import LAUNCH_SECONDS, estimates
 from dpkfc.experiment.benchmark.meters import Operations
-from dpkfc.privacy.noise import GaussianNoise
-from dpkfc.privacy.streams import Streams
 from tests.commands import config_of, data_of
 from tests.engine.test_layers import CASES
 from tests.layers import random_targets
@@ -63,16 +62,15 @@ def move_to_meta(private):
 @pytest.mark.parametrize(
     ("name", "has_kfac", "most"),
     [
-        ("mlp", False, 103),
-        ("mlp", True, 124),
-        ("cnn", False, 135),
-        ("cnn", True, 153),
-        ("tiny_vit", False, 538),
-        ("tiny_vit", True, 574),
+        ("mlp", False, 61),
+        ("mlp", True, 79),
+        ("cnn", False, 74),
+        ("cnn", True, 92),
+        ("tiny_vit", False, 299),
+        ("tiny_vit", True, 326),
     ],
 )
 def test_a_step_launches_few_kernels_and_never_waits(name, has_kfac, most):
-    """ChaCha20 is counted apart, since a seeded run on a GPU does without it."""
     config = config_of(f"dataset=random_images dataset.size=8 model={name}")
     model = build_model(config, data_of(config), torch.device("cpu"), channels_last=False)
     kfac = dpkfc.Kfac(dpkfc.PinkNoise((1, 28, 28)), probes=8, refresh_epochs=None)
@@ -81,13 +79,23 @@ def test_a_step_launches_few_kernels_and_never_waits(name, has_kfac, most):
     next(private.batches())
     private.step(x, y)
     move_to_meta(private)
-    with Operations(meta := torch.device("meta")) as noise:
-        GaussianNoise(1.0, Streams.create(None)).add_to([torch.zeros(8, device=meta)], 0)
+    x, y = x.to(meta := torch.device("meta")), y.to(meta)
     with Operations(meta) as step:
-        private.step(x.to(meta), y.to(meta))
+        private.step(x, y)
     assert step.waits == 0
-    assert noise.launches <= 561
-    assert step.launches - noise.launches <= most
+    assert step.launches <= most
+
+
+def test_the_cost_of_a_product_and_of_a_copy():
+    a, b = (torch.empty(size, dtype=torch.bfloat16, device="meta") for size in ((4096, 4096),) * 2)
+    with Operations(a.device) as counted:
+        a.copy_(a @ b)
+    product, copy = counted.work
+    assert (product.flops, product.traffic) == (2 * 4096**3, 3 * 2 * 4096**2)
+    assert (copy.flops, copy.traffic) == (0, 2 * 2 * 4096**2)
+    found = estimates(counted.work)["H100"]
+    assert found.seconds == pytest.approx(2 * 4096**3 / 989e12 + 4 * 4096**2 / 3.35e12)
+    assert found.host == 2 * LAUNCH_SECONDS
 
 
 def test_the_meter_counts_launches_and_waits():

@@ -17,6 +17,7 @@ from dpkfc.errors import SlowPathWarning
 from dpkfc.privacy.schedule import Schedule
 from dpkfc.releases.sgd.pretraining import pretrain
 from dpkfc.training.gradient import PlainGradient
+from dpkfc.training.physical import Limit
 from dpkfc.training.steps import Training
 from tests.engine.test_layers import CASES
 from tests.layers import Custom, random_targets, small_cnn, small_images
@@ -97,7 +98,9 @@ def test_disk(kappa, gamma, engine):
     if engine == "plain":
         clip, training = (
             1e9,
-            Training(PlainGradient(model, cross_entropy, Schedule(60, 12, 5), 0), optimizer, 7),
+            Training(
+                PlainGradient(model, cross_entropy, Schedule(60, 12, 5), 0), optimizer, Limit(7)
+            ),
         )
     else:
         clip, training = 0.5, make(model, optimizer, engine=engine)

@@ -19,6 +19,7 @@ from dpkfc.releases.sgd.continual import Patience, reset_moments
 from dpkfc.terminal import say
 from dpkfc.training.gradient import PlainGradient
 from dpkfc.training.loop import train
+from dpkfc.training.physical import Limit
 from dpkfc.training.steps import Training
 
 _WATCHED = 0.1  # the share of the public rows whose loss patience follows
@@ -44,7 +45,7 @@ def run_public_phase(config: Config, training: Training, public: Data, steps: in
     schedule = Schedule(len(public.train), min(phase.batch_size, len(public.train)), steps)
     streams = Streams.create(config.seed).branch("public phase")
     gradient = PlainGradient(model, build_loss(config, public), schedule, streams, score.autocast)
-    plain = Training(gradient, training.optimizer, config.physical_batch_size)
+    plain = Training(gradient, training.optimizer, Limit(config.physical_batch_size))
     fetch, watched = (public.fetcher(x, device_of(model)) for x in (public.train, public.test))
     rows = torch.arange(len(public.test))
     patience = Patience(plain, lambda: score(model, watched, rows)["loss"], phase.patience)

@@ -34,6 +34,7 @@ from dpkfc.releases.posterior.variational import Variational
 from dpkfc.training.api import checked_engine
 from dpkfc.training.augment import Augment
 from dpkfc.training.gradient import PlainGradient
+from dpkfc.training.physical import Limit
 from dpkfc.training.private import PrivateGradient
 from dpkfc.training.refresh import preconditioning
 from dpkfc.training.steps import PrivateTraining, Training
@@ -51,7 +52,7 @@ def build_training(
 ) -> Training:
     """Join the optimizer, the preconditioner and the plan. `config` must have no auto left."""
     data, rows = inputs.data, inputs.data.train
-    preconditioner, limit = build_preconditioner(config, data, features), config.physical_batch_size
+    preconditioner = build_preconditioner(config, data, features)
     seed = streams or seeded_streams(config)
     loss_fn, autocast = loss_fn or build_loss(config, data, model), autocast_of(config)
     weighed_rows = weighing_of(config, data).rows
@@ -65,7 +66,7 @@ def build_training(
         users = rows.owners, level.rows, weighed_rows
         plain = PlainGradient(model, loss_fn, schedule, seed, autocast, *users)
         optimizer = _optimizer(config, model, schedule, None)
-        return Training(plain, optimizer, limit, _augment(config), config.averaging)
+        return Training(plain, optimizer, _limit(config), _augment(config), config.averaging)
     clipping = replace(build_clipping(config), weighed_rows=weighed_rows)
     plan = replace(plan or build_plan(config, inputs), clipping=clipping)
     optimizer = _optimizer(config, model, plan.schedule, plan)
@@ -105,6 +106,10 @@ def _optimizer(
     return registry.optimizers.build(config.optimizer, parameters, config.lr)
 
 
+def _limit(config: Config) -> Limit:
+    return Limit(config.physical_batch_size, "physical_batch_size" not in config._stated)
+
+
 def _augment(config: Config) -> Augment | None:
     return Augment(**dict(config.augment)) if config.augment.views else None
 
@@ -129,7 +134,9 @@ class _Private:
             raise UsageError("augment and DiSK do not work with local steps. Leave them out.")
         else:
             gradient = FedAvgGradient(*parts, local=config.fedavg, limit=limit)
-        return PrivateTraining(gradient, self.optimizer, limit, _augment(config), averaging)
+        return PrivateTraining(
+            gradient, self.optimizer, _limit(config), _augment(config), averaging
+        )
 
     def across_sites(
         self, plan: PrivacyPlan, inputs: Inputs, seed: Streams | None, federation: Federation | None
@@ -157,4 +164,6 @@ class _Private:
             sites = {n: Site(x, config.sites.bits) for n, x in trainings.items()}
             federation = Simulation(sites, kept)
         parts = self.engine.model, plan, federation, shared, config.sites, config.seed
-        return Training(FederatedGradient(*parts), self.optimizer, limit, None, config.averaging)
+        return Training(
+            FederatedGradient(*parts), self.optimizer, _limit(config), None, config.averaging
+        )

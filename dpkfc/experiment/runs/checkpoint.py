@@ -15,23 +15,64 @@ from torch import Tensor, nn
 from dpkfc.errors import UsageError
 from dpkfc.files import NewerFormatError, require_known_version, write_atomically, writing
 
-VERSION = 1
-LATEST, PREVIOUS, WEIGHTS = (
+VERSION = 2  # 1 has no separate file of frozen weights
+LATEST, PREVIOUS, FROZEN, WEIGHTS = (
     "checkpoint.safetensors",
     "checkpoint.previous.safetensors",
+    "checkpoint.frozen.safetensors",
     "model.safetensors",
 )
+_LEAST_FROZEN = 2**20  # bytes that are worth a file of their own
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
+_DAMAGE = (safetensors.SafetensorError, OSError, ValueError, KeyError, TypeError)
 
 
 def save_checkpoint(folder: Path, state: Any) -> None:
-    """Write a state of tensors and plain values atomically, and keep the checkpoint before it."""
+    """Write a state of tensors and plain values atomically, and keep the checkpoint before it.
+
+    The weights in its "model" that its "frozen" names are written once, into a file of their own.
+    """
+    if isinstance(state, dict) and "frozen" in state:
+        state = _without_frozen(folder / FROZEN, state)
+    _write(folder / LATEST, state, previous=folder / PREVIOUS)
+
+
+def _without_frozen(path: Path, state: dict[str, Any]) -> dict[str, Any]:
+    frozen = {name: state["model"][name] for name in state["frozen"]}
+    if sum(x.nbytes for x in frozen.values()) < _LEAST_FROZEN:
+        return state | {"frozen": []}
+    # A sum of their bits is quick on any device, and shows a weight that has changed after all.
+    words = {n: x.reshape(-1).view(_WORDS[x.element_size()]) for n, x in frozen.items()}
+    sums = stored = {name: int(x.sum()) for name, x in words.items()}
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            stored = json.loads(file.metadata()["sums"])
+    except _DAMAGE:
+        _write(path, frozen, sums=json.dumps(sums))
+    same = {name for name, total in sums.items() if stored.get(name) == total}
+    rest = {name: x for name, x in state["model"].items() if name not in same}
+    return state | {"model": rest, "frozen": sorted(same)}
+
+
+def _with_frozen(path: Path, state: Any) -> Any:
+    if not (isinstance(state, dict) and (names := state.pop("frozen", None))):
+        return state
+    try:
+        frozen = _read(path)
+        return state | {"model": state["model"] | {name: frozen[name] for name in names}}
+    except _DAMAGE:
+        raise UsageError(
+            f"{path} is missing or damaged, and the checkpoint needs it. Restore it from a backup, "
+            "or add rerun=true to set this run aside and start anew."
+        ) from None
+
+
+def _write(path: Path, state: Any, previous: Path | None = None, **notes: str) -> None:
     tensors: dict[str, Tensor] = {}
     tree = json.dumps(_encode(state, tensors))
     header = {"format_version": str(VERSION), "tree": tree, "sha256": _digest(tree, tensors)}
-    with writing(folder / LATEST):
-        write_atomically(
-            folder / LATEST, safetensors.torch.save(tensors, header), folder / PREVIOUS
-        )
+    with writing(path):
+        write_atomically(path, safetensors.torch.save(tensors, header | notes), previous)
 
 
 def load_checkpoint(folder: Path) -> Any:
@@ -44,7 +85,7 @@ def load_checkpoint(folder: Path) -> Any:
             state = _read(path)
         except NewerFormatError:
             raise
-        except (safetensors.SafetensorError, OSError, ValueError, KeyError, TypeError):
+        except _DAMAGE:
             damaged.append(path)
             continue
         for bad in damaged:
@@ -53,7 +94,7 @@ def load_checkpoint(folder: Path) -> Any:
             )
             with writing(bad):
                 bad.replace(bad.with_suffix(".damaged"))  # or it would displace the good one
-        return state
+        return _with_frozen(folder / FROZEN, state)
     if damaged:
         raise UsageError(
             f"{damaged[0]} is truncated or damaged, and there is no intact earlier checkpoint. "

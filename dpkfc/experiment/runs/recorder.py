@@ -26,7 +26,7 @@ from dpkfc.experiment.runs.tracker import TrackedRun, Tracker
 from dpkfc.files import write_json, write_text
 from dpkfc.models.trainable import without_adapters
 from dpkfc.privacy.ledger.account import Total
-from dpkfc.privacy.ledger.journal import Journal
+from dpkfc.privacy.ledger.journal import Journal, block_from
 from dpkfc.privacy.ledger.store import Ledger
 from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.statement import with_subject
@@ -62,6 +62,7 @@ class Recorder:
         self._is_release = self.result["secure_noise"]
         self._reservation: str | None = None
         self._counted = 0  # the steps that this process knows the ledger to have
+        self._spare = range(0)  # the steps that it has claimed and not begun
         self._tracker: Tracker | None = None
         self._display: Display | None = None
 
@@ -101,7 +102,7 @@ class Recorder:
         self._reservation, own = (charged.reservation, charged.steps) if charged else (None, 0)
         if self._reservation and (shared := self._journal("steps").read()):
             self._counted = shared.steps
-        if self._counted > own + 1:
+        if self._counted > block_from(own, result.get("steps_planned") or 0).stop:
             warn(f"a copy of this run has gone on to step {self._counted}, and spent those steps")
         return state, max(own, self._counted)
 
@@ -123,18 +124,28 @@ class Recorder:
         self._tracker = Tracker(self.tracked, folder.path, metrics)
         self._display = Display(steps, taken)
 
-    def before_step(self, step: int) -> None:
-        """Charge a release run for the step that it is about to take."""
+    def before_step(self, step: int, planned: int = 0) -> None:
+        """Charge a release run for this step, or for a block of the `planned` ones."""
         if self._is_release:  # on disk before the step has any result that could be
-            self._count(step)
+            if step not in self._spare:
+                self._claim(block_from(step, planned))
+            self._spare = range(step + 1, self._spare.stop)
         if self._display:
             self._display.advance(step + 1)
 
-    def _count(self, step: int) -> None:
-        if self._reservation and step >= self._counted:
-            self._journal("steps").claim_step(step)
-            self._counted = step + 1
-        self.folder.charge(step + 1, self._reservation)
+    def _claim(self, steps: range) -> None:
+        if self._reservation and steps.stop > self._counted:
+            self._journal("steps").claim(range(max(steps.start, self._counted), steps.stop))
+            self._counted = steps.stop
+        self.folder.charge(steps.stop, self._reservation)
+        self._spare = steps
+
+    def _give_back(self) -> None:
+        if spare := self._spare:
+            self._spare, self._counted = range(0), spare.start
+            if self._reservation:
+                self._journal("steps").give_back(spare)
+            self.folder.charge(spare.start, self._reservation)
 
     def _journal(self, purpose: str) -> Journal:
         return self.ledger.journal(str(self._reservation), self.result["run_id"][-10:], purpose)
@@ -178,6 +189,7 @@ class Recorder:
         if self._is_release:  # its checkpoints may be shared, so they hold nothing unnoised
             state = state | {"metrics": [], "seconds": 0.0}
         checkpoint.save_checkpoint(self.folder.path, state)
+        self._give_back()
 
     def save_weights(self, model: nn.Module) -> None:
         """Write the final weights, and put their hash into the statement."""
@@ -210,6 +222,8 @@ class Recorder:
 
     def abandon(self, error: BaseException) -> None:
         """Record a failure. An interrupted run stays "running", so that it resumes."""
+        with contextlib.suppress(UsageError):
+            self._give_back()
         if (
             self.folder.path.exists()
             and self.result["steps_planned"]

@@ -55,7 +55,7 @@ class Session:
 
     def _before_step(self) -> None:
         if self._recorder:
-            self._recorder.before_step(self._spending.steps_taken)
+            self._recorder.before_step(self._spending.steps_taken, self._spending.schedule.steps)
 
     def _after_step(self) -> None:
         taken, schedule = self._spending.steps_taken, self._spending.schedule

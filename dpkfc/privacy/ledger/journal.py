@@ -1,5 +1,7 @@
 """The count of a run's steps, which reaches the disk before a step has any result."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from dpkfc.errors import UsageError
 from dpkfc.files import read_versioned, write_json, writing
 
 VERSION = 2
+_BLOCKS = 200  # in a run, so a hard kill loses at most 0.5% of it unbegun
 
 
 class Count(BaseModel, strict=True):
@@ -40,23 +43,38 @@ class Journal:
         content = {"format_version": VERSION} | count.model_dump(exclude_defaults=True)
         write_json(self.path, content, self.key)
 
-    def begin_step(self, *, most: int, least: int = 0) -> bool:
-        """Count one more step, unless more than `most` are counted. `least` are known to be spent.
+    def begin_step(self, *, most: int, least: int = 0, steps: int = 1) -> bool:
+        """Count more `steps`, unless more than `most` are counted. `least` are known to be spent.
 
         Processes that went on from one checkpoint share a journal, and so the steps that are left.
         """
+        with self._locked() as count:
+            if (spent := max(count.steps, least)) <= most:
+                self.write(count.model_copy(update={"steps": spent + steps}))
+        return spent <= most
+
+    def claim(self, steps: range) -> None:
+        """Count these very steps, and raise if another process has counted one."""
+        if not self.begin_step(most=steps.start, least=steps.start, steps=len(steps)):
+            raise UsageError(
+                f"another process has taken step {steps.start + 1} of this run, and each step is "
+                "paid for once. Resume from the newest checkpoint, in one process."
+            )
+
+    def give_back(self, steps: range) -> None:
+        """Uncount steps that this process has claimed and not begun, unless another has gone on."""
+        with self._locked() as count:
+            if count.steps == steps.stop:
+                self.write(count.model_copy(update={"steps": steps.start}))
+
+    @contextmanager
+    def _locked(self) -> Iterator[Count]:
         with writing(self.path, self.key):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(self.path.with_name(f".{self.path.stem}.lock")):
-                count = self.read() or Count(steps=0)
-                if (steps := max(count.steps, least)) <= most:
-                    self.write(count.model_copy(update={"steps": steps + 1}))
-        return steps <= most
+                yield self.read() or Count(steps=0)
 
-    def claim_step(self, step: int) -> None:
-        """Count this very step, and raise if another process has."""
-        if not self.begin_step(most=step, least=step):
-            raise UsageError(
-                f"another process has taken step {step + 1} of this run, and each step is paid for "
-                "once. Resume from the newest checkpoint, in one process."
-            )
+
+def block_from(step: int, planned: int) -> range:
+    """Choose the steps to claim at once, which spares the others a wait for the disk."""
+    return range(step, max(step + 1, min(planned, step + planned // _BLOCKS)))

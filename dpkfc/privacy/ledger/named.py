@@ -8,7 +8,7 @@ from functools import partial
 from dpkfc.engine.ranks import Ranks
 from dpkfc.errors import UsageError
 from dpkfc.privacy.ledger.account import Entry
-from dpkfc.privacy.ledger.journal import Journal
+from dpkfc.privacy.ledger.journal import Journal, block_from
 from dpkfc.privacy.ledger.place import ledger_root
 from dpkfc.privacy.ledger.store import Claim, Ledger, Subject
 from dpkfc.privacy.plan import PrivacyPlan
@@ -68,18 +68,27 @@ class Charges:
         default_factory=lambda: Ranks.current().from_leader(lambda: secrets.token_hex(16))
     )
     counted: int = 0
+    _spare: range = range(0)  # the steps that this process has claimed and not begun
 
     def before_step(self, step: int) -> None:
         """Put a step on record. A run that fails before its first is free."""
-        if step < self.counted:  # it failed, and is tried again on the same batch
-            return
-        if self.account and not self.counted:
-            self.account.reserve(entry_of(self.plan, self.who, self.reservation))
-        self.journal_of(self.reservation).claim_step(step)
-        self.counted = step + 1
+        if step >= self.counted:  # else it is claimed, or failed and is tried again
+            if self.account and not self.counted:
+                self.account.reserve(entry_of(self.plan, self.who, self.reservation))
+            block = block_from(step, self.plan.schedule.steps)
+            self.journal_of(self.reservation).claim(block)
+            self.counted, self._spare = block.stop, block
+        self._spare = range(step + 1, self._spare.stop)
+
+    def give_back(self) -> None:
+        """Free the steps that are claimed and not begun, so that a resumed run can take them."""
+        if spare := self._spare:
+            self.counted, self._spare = spare.start, range(0)
+            self.journal_of(self.reservation).give_back(spare)
 
     def resume(self, reservation: str) -> int:
         """Go on under an earlier process's reservation, and return the steps that it began."""
+        self.give_back()
         ranks = Ranks.current()
         count = ranks.from_leader(self.journal_of(reservation).read)
         if self.account and count:  # which is free, unless that process named another account

@@ -23,6 +23,7 @@ from dpkfc.releases.posterior.fit import VariationalFit
 from dpkfc.releases.posterior.posterior import Posterior
 from dpkfc.releases.posterior.variational import ElboAscent, RowCopies, Variational
 from dpkfc.training.api import checked_engine
+from dpkfc.training.physical import Limit
 from dpkfc.training.planning import counted_unless_seeded, plan_run, warn_if_seeded
 from dpkfc.training.private import PrivateGradient
 from dpkfc.training.steps import PrivateTraining
@@ -169,7 +170,7 @@ def fit_posterior(
     optimizer = ElboAscent(model, partial(torch.optim.Adam, lr=lr), units, steps, seed or 0)
     engine = checked_engine("one_pass", model, optimizer, model.loss, None, None)
     gradient = PrivateGradient(engine, plan, None, seed, 2 * _BATCH, owners)
-    private = PrivateTraining(gradient, optimizer, 2 * _BATCH)
+    private = PrivateTraining(gradient, optimizer, Limit(2 * _BATCH))
     if account:
         account.reserve(entry_of(private.plan, "fit_posterior"))
     VariationalFit(private, lambda done: 1.0).fit(lambda rows: (take(columns, rows), rows))

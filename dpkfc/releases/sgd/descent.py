@@ -30,8 +30,13 @@ class Descent(Release):
         self.training.forfeit_until(step)
 
     def state_dict(self) -> dict[str, Any]:
+        weights, named = (
+            self.model.state_dict(),
+            self.model.named_parameters(remove_duplicate=False),
+        )
         return {
-            "model": self.model.state_dict(),
+            "model": weights,
+            "frozen": [name for name, p in named if not p.requires_grad and name in weights],
             "optimizer": self.training.optimizer.state_dict(),
             "training": self.training.state_dict(),
         }
