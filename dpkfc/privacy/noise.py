@@ -72,19 +72,21 @@ class Noise(ABC):
 
 
 def _blocks(sums: Sequence[Tensor], size: int) -> Iterator[list[Tensor]]:
-    """Cut long tensors and gather short ones, into lists of flat views of at most `size` values."""
-    short, held = list[Tensor](), 0
-    for piece in (piece for total in sums for piece in total.view(-1).split(size)):
-        if 2 * len(piece) >= size:
-            yield [piece]
-        elif held + len(piece) > size:
-            yield short
-            short, held = [piece], len(piece)
-        else:
-            short.append(piece)
-            held += len(piece)
-    if held:
-        yield short
+    """Cut the sums, end to end, into lists of flat views with `size` values in all.
+
+    So a value's noise depends on its place alone, and not on the device's size of a block.
+    """
+    pieces, room = list[Tensor](), size
+    for total in sums:
+        flat = total.view(-1)
+        while len(flat) >= room:
+            yield [*pieces, flat[:room]]
+            flat, pieces, room = flat[room:], [], size
+        if len(flat):
+            pieces.append(flat)
+            room -= len(flat)
+    if pieces:
+        yield pieces
 
 
 def _adding(draw: Callable[[int], Tensor]) -> _Source:

@@ -83,9 +83,9 @@ def test_every_value_gets_noise_of_its_own_once(sizes):
     sums = [torch.full((size,), 100.0, dtype=torch.float64) for size in sizes]
     GaussianNoise(1.0, STREAMS["secure"]).add_to(sums, 0)
     noise = torch.cat(sums) - 100
-    assert noise.all()
-    assert len(noise.unique()) >= len(noise) - 5  # two may round alike
-    assert all(abs(x.std() - 1) < 0.02 for x in sums if len(x) > 7)
+    stream = STREAMS["secure"].keystream("noise", 0)
+    expected = standard_normal(stream, torch.float64, len(noise)) if len(noise) else noise
+    torch.testing.assert_close(noise, expected, rtol=0, atol=1e-12)
 
 
 @pytest.mark.slow

@@ -8,9 +8,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import dpkfc
 from dpkfc.errors import UsageError
 from dpkfc.privacy.accounting import Releases, compose
 from dpkfc.privacy.ledger.account import Entry
@@ -18,6 +20,7 @@ from dpkfc.privacy.ledger.store import Claim, Ledger, Subject
 from dpkfc.privacy.rounding import format_epsilon
 from dpkfc.training import auto, sizes
 from tests.commands import PLUGINS, QUICK, drop_receipts, folders, result_of, run, train
+from tests.oracle import cross_entropy
 from tests.processes import spawn
 from tests.tables import HEADER, ROLES, patients, write_table
 
@@ -287,3 +290,26 @@ def test_the_filter_admits_what_the_closed_form_allows(tmp_path_factory, mus, bu
         order = order or ledger.accounts()[0].order
         assert ledger.accounts()[0].order == order
         assert gaussian(math.hypot(*admitted)).epsilon <= total.epsilon + 1e-6
+
+
+def test_python_claims_steps_in_blocks_and_a_saved_state_gives_the_rest_back():
+    def private():
+        model, sizes = torch.nn.Linear(2, 2), {"dataset_size": 10, "batch_size": 5, "epochs": 500}
+        optimizer, noise = torch.optim.SGD(model.parameters(), 0.1), {"noise_multiplier": 30}
+        return dpkfc.make_private(
+            model, optimizer, cross_entropy, clip=1, ledger="a", **sizes, **noise
+        )
+
+    def take(run, steps):
+        for _, rows in zip(range(steps), run.batches(), strict=False):
+            run.step(torch.randn(len(rows), 2), rows % 2)
+
+    take(first := private(), 7)
+    (second := private()).load_state_dict(state := first.state_dict())
+    assert second.steps_taken == 7
+    take(second, 1)  # which claims five, and then is killed
+    with pytest.raises(dpkfc.UsageError, match="another process has taken step 8"):
+        take(first, 1)
+    with pytest.warns(UserWarning, match="5 steps"):
+        (third := private()).load_state_dict(state)
+    assert third.steps_taken == 12
