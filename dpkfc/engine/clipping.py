@@ -126,7 +126,7 @@ def clip_and_sum(
     clipping: Clipping,
     zeros: Tensor,
     totals: dict[str, Tensor],
-    size: int = 1,
+    size: int | Tensor = 1,
 ) -> Tensor:
     """Add the clipped gradients to `totals`, and return each one's norm before clipping.
 
@@ -135,7 +135,7 @@ def clip_and_sum(
     is_by_name = isinstance(clipping, LayerClipping)
     bundles = bundled(terms, zeros.device, apart=is_by_name)
     squares = [bundle.squared_norms() for bundle in bundles]
-    if size > 1:
+    if is_divided := isinstance(size, Tensor) or size > 1:
         squares = [x / size**2 for x in squares]
     first, *others = squares or [zeros]
     norms = (torch.stack(squares).sum(0) if others[1:] else sum(others, first)).sqrt()
@@ -146,7 +146,7 @@ def clip_and_sum(
         weights = [clipping.weights(norms)] * len(bundles)
     scrub = _scrub_for(norms)
     while bundles:
-        factors = weights.pop() if size == 1 else weights.pop() / size
+        factors = weights.pop() / size if is_divided else weights.pop()
         parts = bundles.pop().weighted_sums(factors, scrub)
         if known := [name for name in parts if name in totals]:
             torch._foreach_add_([totals[name] for name in known], [*map(parts.pop, known)])

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from dpkfc.engine.layout import BatchAxis, MatrixForm
 from dpkfc.engine.numerics import precise, replaced
-from dpkfc.engine.rows import EVERY
+from dpkfc.engine.rows import EVERY, Groups
 from dpkfc.engine.terms import Outer, Scrub, Term
 
 # Each has gate_up_proj [E, 2 I, H], down_proj [E, H, I] and act_fn, and treats a token alone.
@@ -49,11 +49,12 @@ class Routed(Term):
             torch.mm(left.T, right, out=one)
         return total
 
-    def merged(self, examples: slice, size: int) -> Term:
-        kept = (self.owners >= examples.start) & (self.owners < examples.stop)
+    def merged(self, groups: Groups) -> Term:
+        kept = (self.owners >= groups.examples.start) & (self.owners < groups.examples.stop)
         counts = torch.stack([rows.sum() for rows in kept.split(self.counts)]).tolist()
-        owners, count = (self.owners[kept] - examples.start) // size, examples.stop - examples.start
-        return Routed(self.outputs[kept], self.inputs[kept], owners, counts, count // size)
+        group_of = torch.repeat_interleave(torch.tensor(groups.sizes, device=kept.device))
+        owners = group_of[self.owners[kept] - groups.examples.start]
+        return Routed(self.outputs[kept], self.inputs[kept], owners, counts, len(groups.sizes))
 
     def _by_expert(self) -> Iterator[Outer]:
         """Each example's rows at one expert, padded with zeros to the most that any has."""

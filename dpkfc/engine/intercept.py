@@ -33,6 +33,7 @@ from dpkfc.engine.uses import Use, combine
 # The n-th use of a parameter in a forward pass, or of a view that was taken at another site.
 Site: TypeAlias = tuple["str | Site", int]
 _DEEPEST = 16  # operations that a parameter is followed through
+_AUTOCAST_INPUTS = {nn.functional.linear: 0, torch.conv1d: 0, torch.conv2d: 0, torch.addmm: 1}
 
 
 @dataclass
@@ -133,6 +134,7 @@ class Interceptor(TorchFunctionMode):
                 result = REWRITES[func](*args, **kwargs)
             return func(*args, **kwargs) if result is NotImplemented else result
 
+        args = self._cast_once(func, args)
         parts = RULES[func](*args, **kwargs)
         found = [pair for part in parts if (pair := self._call(part))]
         accepted = [(call, operands) for call, operands in found if self.accepts(call)]
@@ -147,6 +149,18 @@ class Interceptor(TorchFunctionMode):
             if isinstance(part, View):
                 self._follow(part, output, attached=id(part.operand) not in taken)
         return output
+
+    def _cast_once(self, func: Any, args: Sequence[Any]) -> Sequence[Any]:
+        """Cast a product's input as autocast would, so that the rule holds that copy."""
+        place = _AUTOCAST_INPUTS.get(func, len(args))
+        if place >= len(args) or id(x := args[place]) in self._sources or x.dtype != torch.float32:
+            return args
+        if not (
+            torch.amp.is_autocast_available(kind := x.device.type)
+            and torch.is_autocast_enabled(kind)
+        ):
+            return args
+        return (*args[:place], x.to(torch.get_autocast_dtype(kind)), *args[place + 1 :])
 
     def _derive(self, func: Any, args: Sequence[Any], kwargs: Any, output: Tensor) -> None:
         """Make an operation's result a source, if it comes from one parameter and constants."""

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from dpkfc.engine.layout import MatrixForm
-from dpkfc.engine.rows import join, product
+from dpkfc.engine.rows import Groups, join, product
 
 _DEEPEST = 2048  # additions in a row. A wider product is taken in pieces.
 _BFLOAT16 = 2.0**-8  # its unit of rounding
@@ -63,10 +63,9 @@ class Extent:
             self, lengths=self.lengths + other.lengths, counts=self.counts + other.counts
         )
 
-    def merged(self, examples: slice, size: int) -> "Extent":
-        """Add up those of each `size` adjacent examples."""
-        both = (x[examples].unflatten(0, (-1, size)).sum(1) for x in (self.lengths, self.counts))
-        return Extent(next(both), next(both), self.dtype)
+    def merged(self, groups: Groups) -> "Extent":
+        """Add up those of each group's examples."""
+        return Extent(groups.summed(self.lengths), groups.summed(self.counts), self.dtype)
 
     def within(self, positions: int) -> "Extent":
         """Drop the margin of examples with more positions, which always have their g stored."""

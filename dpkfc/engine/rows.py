@@ -5,12 +5,13 @@ Axes are named B (examples), G (groups of a convolution, otherwise 1) and T (pos
 
 import functools
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-from dpkfc.engine.batches import even_slices
+from dpkfc.engine.batches import even_slices, send
 
 EVERY = slice(None)
 
@@ -31,6 +32,43 @@ class LazyRows(ABC):
 
 
 Rows: TypeAlias = Tensor | LazyRows
+
+
+class Groups:
+    """Says which adjacent examples count as one: from `start` on, so many for each of `sizes`.
+
+    Attributes:
+        ceiling: chooses the formulas. It follows from any one size, so no group depends on another.
+    """
+
+    def __init__(self, start: int, sizes: Sequence[int], device: torch.device) -> None:
+        self.examples, self.sizes = slice(start, start + sum(sizes)), sizes
+        self.size, self.ceiling = max(sizes), ceiling_of(sizes[0])
+        self._places = None
+        if min(sizes) < self.size:
+            is_filled = torch.arange(self.size) < torch.tensor(sizes)[:, None]
+            self._places = send(is_filled.flatten().nonzero()[:, 0], device)
+
+    def padded(self, values: Rows) -> Tensor:
+        """Arrange them by group, with zeros after the shorter: [B, ...] -> [groups, size, ...]."""
+        own = values[self.examples]
+        if self._places is not None:
+            whole = own.new_zeros(len(self.sizes) * self.size, *own.shape[1:])
+            own = whole.index_copy_(0, self._places, own)
+        return own.unflatten(0, (-1, self.size))
+
+    def summed(self, values: Tensor) -> Tensor:
+        """Add up each group's: [B, ...] -> [groups, ...]."""
+        own = values[self.examples]
+        if self._places is None:
+            return own if self.size == 1 else self.padded(values).sum(1)
+        total = own.new_zeros(len(self.sizes), *own.shape[1:])
+        return total.index_add_(0, self._places // self.size, own)
+
+
+def ceiling_of(size: int) -> int:
+    """Round up to a power of two. Groups with the same result may be padded to one size."""
+    return 1 << (size - 1).bit_length()
 
 
 def workspace(device: torch.device) -> int:

@@ -17,7 +17,7 @@ from dpkfc.engine import pointwise
 from dpkfc.engine.layout import MatrixForm
 from dpkfc.engine.margins import Extent, gram, single_margin
 from dpkfc.engine.numerics import lengths_of, precise, precise_dtype, row_squares
-from dpkfc.engine.rows import EVERY, LazyRows, Rows, chunks, join, product, row_chunks
+from dpkfc.engine.rows import EVERY, Groups, LazyRows, Rows, chunks, join, product, row_chunks
 
 # Makes values finite, so that a weight of zero removes an example: 0 * NaN would not.
 Scrub: TypeAlias = Callable[[Tensor], Tensor]
@@ -39,8 +39,8 @@ class Term(ABC):
         """Compute sum_i weights_i g_i, as a new tensor of the parameter's shape."""
 
     @abstractmethod
-    def merged(self, examples: slice, size: int) -> "Term":
-        """Add up the gradients of each `size` adjacent examples, which then count as one."""
+    def merged(self, groups: Groups) -> "Term":
+        """Add up the gradients of each group's examples, which then count as one."""
 
     def scaled(self, gains: Tensor) -> "Term":
         """Multiply every example's gradient by `gains`, element by element."""
@@ -115,10 +115,10 @@ class Dense(Term):
     def weighted_sum(self, weights: Tensor, scrub: Scrub) -> Tensor:
         return self.unflattened(scrub(self.flat()).T @ weights.to(self.values.dtype))
 
-    def merged(self, examples: slice, size: int) -> Term:
-        values = self.values[examples]
-        values = values if size == 1 else values.unflatten(0, (-1, size)).sum(1)
-        return Dense(values, self.form, self.extent and self.extent.merged(examples, size))
+    def merged(self, groups: Groups) -> Term:
+        return Dense(
+            groups.summed(self.values), self.form, self.extent and self.extent.merged(groups)
+        )
 
     def _shaped(self, values: Tensor) -> Tensor:
         return values if self.form is None else self.form.from_matrix(values)
@@ -148,8 +148,8 @@ class Summed(Term):
     def weighted_sum(self, weights: Tensor, scrub: Scrub) -> Tensor:
         return self.compact().weighted_sum(weights, scrub)
 
-    def merged(self, examples: slice, size: int) -> Term:
-        return self.compact().merged(examples, size)
+    def merged(self, groups: Groups) -> Term:
+        return self.compact().merged(groups)
 
 
 @dataclass
@@ -224,13 +224,17 @@ class Outer(Term):
         assert total is not None
         return self.form.from_matrix(total[None])[0]
 
-    def merged(self, examples: slice, size: int) -> Term:
-        return self.chained(examples, size).compact()
+    def merged(self, groups: Groups) -> Term:
+        whole, is_long = (
+            self.chained(groups),
+            self.positions * groups.ceiling > self.form.gram_positions,
+        )
+        return whole.stored() if is_long else whole.compact()
 
-    def chained(self, examples: slice, size: int) -> "Outer":
-        """Lay each `size` adjacent examples end to end, along the positions."""
+    def chained(self, groups: Groups) -> "Outer":
+        """Lay each group's examples end to end, along the positions."""
         d, a = (
-            rows[examples].unflatten(0, (-1, size)).transpose(1, 2).flatten(2, 3)
+            groups.padded(rows).transpose(1, 2).flatten(2, 3)
             for rows in (self.outputs, self.inputs)
         )
         return Outer(d, a, self.form)
@@ -329,11 +333,9 @@ class Lookup(Term):
         rows = scrub(self.values) * weights.to(self.values.dtype).view(-1, 1, 1)
         return table.index_add_(0, self.ids.flatten(), rows.flatten(0, 1))
 
-    def merged(self, examples: slice, size: int) -> "Lookup":
-        ids, values = (
-            x[examples].unflatten(0, (-1, size)).flatten(1, 2) for x in (self.ids, self.values)
-        )
-        return Lookup(ids, values, self.size, self.is_distinct and size == 1).compact()
+    def merged(self, groups: Groups) -> "Lookup":
+        ids, values = (groups.padded(x).flatten(1, 2) for x in (self.ids, self.values))
+        return Lookup(ids, values, self.size, self.is_distinct and groups.size == 1).compact()
 
     def scaled(self, gains: Tensor) -> Term:
         return replace(self, values=self.values * gains[self.ids])
@@ -375,8 +377,8 @@ class Tied(Term):
     def weighted_sum(self, weights: Tensor, scrub: Scrub) -> Tensor:
         return self.lookup.add_to(self.head.weighted_sum(weights, scrub), weights, scrub)
 
-    def merged(self, examples: slice, size: int) -> Term:
-        return Tied(self.lookup.merged(examples, size), self.head.chained(examples, size))
+    def merged(self, groups: Groups) -> Term:
+        return Tied(self.lookup.merged(groups), self.head.chained(groups))
 
     def scaled(self, gains: Tensor) -> Term:
         return Scaled(self, gains, len(self.lookup.ids))
@@ -410,8 +412,8 @@ class Scaled(Term):
         sums = (part.weighted_sum(weights[examples], scrub) for examples, part in self._parts())
         return functools.reduce(Tensor.add_, sums)
 
-    def merged(self, examples: slice, size: int) -> Term:
-        return self.term.merged(examples, size).scaled(self.gains)
+    def merged(self, groups: Groups) -> Term:
+        return self.term.merged(groups).scaled(self.gains)
 
     def _parts(self) -> Iterator[tuple[slice, Dense]]:
         for examples in chunks(self.examples, self.gains.numel(), self.gains.device):

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from dpkfc.engine import numerics
-from dpkfc.engine.batches import even_slices
+from dpkfc.engine.batches import even_slices, send
+from dpkfc.engine.rows import Groups, ceiling_of
 from dpkfc.engine.terms import Dense, Term
 
 
@@ -17,7 +18,7 @@ class Part(NamedTuple):
 
     units: int
     terms: dict[str, Term]
-    size: int = 1
+    size: int | Tensor = 1
 
 
 def physical_slices(count: int, limit: int, sizes: Tensor | None) -> list[slice]:
@@ -35,31 +36,44 @@ def physical_slices(count: int, limit: int, sizes: Tensor | None) -> list[slice]
 class ByUser:
     """Turns the gradients of rows, as they arrive, into those of users with these `sizes`.
 
-    Users of one size become one term, whose positions are all their rows', so the norms have their
-    cross terms. Only a user who spans physical batches has a gradient stored, until their last row.
+    Users of like sizes become one term, whose positions are all their rows', so the norms have
+    their cross terms. Only a user who spans physical batches has a gradient stored meanwhile.
     """
 
     def __init__(self, sizes: Tensor, device: torch.device, least: int = 1) -> None:
-        lengths, users = sizes.unique_consecutive(return_counts=True)
-        self._runs = deque(zip(lengths.tolist(), (lengths * users).tolist(), strict=True))
+        self._sizes, self._done = deque(sizes.tolist()), 0  # the first user's rows that have come
         self._open, self._device, self._least = dict[str, Dense](), device, least
 
     def __call__(self, parts: Iterable[tuple[int, dict[str, Term]]]) -> Iterator[Part]:
         for count, terms in parts:
             start = 0
             while start < count:
-                size, left = self._runs.popleft()  # and the rows that are left of that size
-                room = min(left, count - start)
-                taken = min(room, left % size or room // size * size or room)
-                if left > taken:
-                    self._runs.appendleft((size, left - taken))
-                rows, start = slice(start, start + taken), start + taken
+                size, whole = self._sizes[0], self._whole_users(count - start)
+                groups = Groups(
+                    start, whole or [min(size - self._done, count - start)], self._device
+                )
+                start = groups.examples.stop
                 with numerics.full_precision(self._device):
-                    merged = {n: term.merged(rows, min(size, taken)) for n, term in terms.items()}
-                    if taken < size:
-                        merged = self._completed(merged, (left - taken) % size == 0)
-                if taken >= size or (left - taken) % size == 0:
-                    yield Part(max(1, taken // size), merged, max(size, self._least))
+                    merged = {name: term.merged(groups) for name, term in terms.items()}
+                    if not whole:
+                        self._done = (self._done + groups.size) % size
+                        merged = self._completed(merged, not self._done)
+                if whole or not self._done:
+                    yield Part(
+                        len(groups.sizes), merged, self._divisors(whole or [self._sizes.popleft()])
+                    )
+
+    def _whole_users(self, room: int) -> list[int]:
+        """Take the next users of like sizes whose rows all lie in the next `room`."""
+        sizes, taken, ceiling = self._sizes, list[int](), ceiling_of(self._sizes[0])
+        while sizes and not self._done and sizes[0] <= room and ceiling_of(sizes[0]) == ceiling:
+            room -= sizes[0]
+            taken.append(sizes.popleft())
+        return taken
+
+    def _divisors(self, sizes: list[int]) -> int | Tensor:
+        divisors = [max(size, self._least) for size in sizes]
+        return divisors[0] if len({*divisors}) == 1 else send(torch.tensor(divisors), self._device)
 
     def _completed(self, piece: dict[str, Term], is_last: bool) -> dict[str, Term]:
         for name, term in piece.items():

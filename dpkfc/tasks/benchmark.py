@@ -168,6 +168,7 @@ def _row(result: Measurement, baseline: Measurement) -> dict[str, str]:
         "of which refresh": f"{1e3 * result.refresh_seconds:.2f}",
         "time ratio": f"{median(result.ratios):.2f}",
         "range of runs": f"{min(result.ratios):.2f} to {max(result.ratios):.2f}",
+        "set-up s": f"{result.setup_seconds:.1f}",
         "peak MB": peak,
         "memory ratio": ratio,
         "operations": str(result.launches),

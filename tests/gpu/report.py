@@ -23,9 +23,10 @@ BENCHMARKS = [
     "task=benchmark model=cnn",
     "experiment=benchmark_bert model.layers=12 model.width=768 precision=bfloat16 kfac.probes=32",
     "experiment=benchmark_gpt2 trainable=lora precision=bfloat16 batch_size=32",
+    "experiment=benchmark_resnet",
+    "experiment=benchmark_llama precision=bfloat16",
     "experiment=benchmark_bert kfac.probes=32",
-    "task=benchmark model=tiny_vit",
-    "task=benchmark model=mlp",
+    "experiment=benchmark_vit",
 ]
 MACHINE = (
     "import platform, torch; "

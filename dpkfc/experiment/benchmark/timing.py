@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -30,6 +31,7 @@ class Measurement:
     launches: int = 0  # in a step without a refresh
     waits: int = 0
     estimates: dict[str, Estimate] = field(default_factory=dict)  # of such a step, by card
+    setup_seconds: float = 0.0  # to build it, and for its first steps and refresh
     peak_bytes: int | None = None  # weights, optimizer, set-up, a refresh and steps; not the data
     error: str | None = None
 
@@ -49,10 +51,13 @@ def measure(
     ones, since a step's time depends on where its tensors happen to lie.
     """
 
+    setups: dict[str, float] = {}
+
     def start(name: str, form: str, always_refreshing: bool = False) -> Trainer:
-        contender = build(name, form, always_refreshing)
+        began, contender = time.perf_counter(), build(name, form, always_refreshing)
         for _ in range(_FIRST_STEPS):
             contender.step()
+        setups[name] = time.perf_counter() - began
         return contender
 
     results, running = {name: Measurement(name) for name in names}, {}
@@ -83,7 +88,7 @@ def measure(
             running[name, form].step()
         seconds, share = map(median, zip(*own, strict=True))
         ratios = [x[0] / plain[0] for x, plain in zip(own, timed[entries[0]], strict=True)]
-        counts = counted.launches, counted.waits, estimates(counted.work)
+        counts = counted.launches, counted.waits, estimates(counted.work), setups[name]
         results[name] = Measurement(name, form, seconds, share, ratios, *counts)
     running.clear()
 
