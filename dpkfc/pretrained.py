@@ -24,9 +24,19 @@ def from_hub(kind: str, source: str, **options: Any) -> Any:
     return fetched_once(source, kind, lambda: load(name, trust_remote_code=False, **options))
 
 
-def model_from_hub(kind: str, source: str, **options: Any) -> Any:
-    """Load a model as `from_hub` does, without the kernels that the hub has for it."""
-    return from_hub(kind, source, use_kernels=False, **options)
+def model_from_hub(kind: str, source: str, unused: str = "", **options: Any) -> Any:
+    """Load a model as `from_hub` does, without the kernels that the hub has for it.
+
+    Raise if any of its weights would stay random, other than those whose names begin with `unused`.
+    """
+    model, found = from_hub(kind, source, use_kernels=False, output_loading_info=True, **options)
+    if lacking := sorted(x for x in found["missing_keys"] if not (unused and x.startswith(unused))):
+        raise UsageError(
+            f"{source} lacks {len(lacking)} of the {len(model.state_dict())} weights of a "
+            f"{type(model).__name__}, such as {lacking[0]}. They would stay random. Name a model "
+            "of that kind."
+        )
+    return model
 
 
 def fetched_once(source: str, what: object, load: Callable[[], _T]) -> _T:

@@ -115,7 +115,7 @@ def _reading_paths(annotation: Any) -> Any:
     return Annotated[annotation, as_path] if Path in types_of(annotation) else annotation
 
 
-_OWN = ("tables.table", "images.folders", "images.arrays", "hub")
+_OWN = ("tables.table", "images.folders", "images.arrays", "texts.text", "hub")
 _BUILT_IN = ("builtin", "idx", "cifar", "medical", "synthetic", "corpora", "writing", "flair")
 datasets = Registry(
     "dataset",
@@ -129,6 +129,7 @@ models = Registry(
         "models.resnet",
         "models.vit",
         "models.text",
+        "models.lm",
         "models.backbones",
         "models.scattering",
         "models.wavelets",
@@ -154,12 +155,12 @@ audits = Registry(
     "audit",
     [
         f"audit.{name}"
-        for name in ("mechanism", "one_run", "clipbkd", "membership", "file", "provider")
+        for name in ("mechanism", "one_run", "clipbkd", "membership", "file", "provider", "secrets")
     ],
 )
 _TASKS = (
     *("train", "budget", "benchmark", "analyze", "tune", "select", "audit"),
-    *("status", "report", "dashboard", "ledger", "export", "predict"),
+    *("status", "report", "dashboard", "ledger", "export", "predict", "generate"),
     *("site", "coordinate", "posterior", "synthesize", "curve", "twins"),
 )
 tasks = Registry("task", [f"tasks.{name}" for name in _TASKS])

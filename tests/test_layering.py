@@ -10,7 +10,7 @@ from tests.commands import ROOT
 LAYERS = [  # from the bottom up; those on one line know nothing of each other
     "errors allocator escape version",
     "checks files extras terminal options",
-    "registry pretrained engine migrations",
+    "registry pretrained engine migrations waiting",
     "precondition privacy",
     "training data",
     "models evaluation",

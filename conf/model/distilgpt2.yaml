@@ -3,6 +3,5 @@
 model:
   name: distilgpt2
   source: distilbert/distilgpt2
-physical_batch_size: 16
 text:
   tokenizer: ${model.source}

@@ -3,6 +3,5 @@
 model:
   name: gpt2
   source: openai-community/gpt2
-physical_batch_size: 16
 text:
   tokenizer: ${model.source}

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dpkfc.data import Data, Split
 from dpkfc.data.edits import Edit
@@ -47,6 +47,12 @@ class Target(Protocol):
 
     def model(self, role: str, edit: Edit | None, path: Path | None = None) -> Any:
         """Plan a shadow model, which is an ordinary run with a `folder`, on changed rows."""
+
+    def twin(self, role: str, edit: Edit | None) -> Any:
+        """Plan the same shadow model without privacy."""
+
+    def module(self, model: Any) -> nn.Module:
+        """Load a finished model. None gives the untrained one."""
 
     def releases(self, runs: Sequence[tuple[str, Path]], roles_epsilon: float | None) -> list[Any]:
         """Plan shadow models as releases, each by its role and its file, in a ledger apart.

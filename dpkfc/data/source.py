@@ -6,6 +6,7 @@ from typing import Literal
 from dpkfc.data.spelling import MISSING, DecimalMark
 
 Layout = Literal["channels_first", "channels_last"]
+Form = Literal["text", "completion", "messages", "replies"]  # the last pairs two chats
 OTHER = "other"  # the class of all labels that are not listed
 
 
@@ -41,6 +42,8 @@ class Source:
         signs: the + or - that ends a heading, by its column's name.
         rules: what every synthetic row obeys.
         white: the value of white in images of over 8 bits.
+        form: of the rows that a model learns to write. With `is_whole`, it learns all of a row.
+        codes: the columns that synthetic texts are written to. `code_counts` are noisy.
         written: every column in order, if the table is read for synthesis. `blank` is then what an
             empty cell holds, and `outcome` the column that gets a model of its own.
     """
@@ -60,3 +63,7 @@ class Source:
     outcome: str | None = None
     signs: tuple[tuple[str, str], ...] = ()
     rules: tuple[str, ...] = ()
+    form: Form | None = None
+    is_whole: bool = False
+    codes: tuple[str, ...] = ()
+    code_counts: tuple[tuple[tuple[str, ...], int], ...] = ()

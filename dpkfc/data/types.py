@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -322,6 +322,8 @@ class Data:
     weighing: Weighing | None = None  # if users are to weigh by their rows; discovery fills it in
     objective: str = ""  # by default it follows from the targets, as above
     questions: "Questions | None" = None  # where the model is to answer from documents
+    # For synthetic texts: each combination of codes, by the tokens that a row with it begins with.
+    codes: Mapping[tuple[int, ...], tuple[str, ...]] = field(default_factory=dict)
     public: "Data | None" = None  # dpkfc puts the public rows here, if a run reads any
 
     def __post_init__(self) -> None:

@@ -113,7 +113,10 @@ def example_losses(
     model: Callable[..., Any], loss_fn: LossFn, inputs: Batch, targets: Batch
 ) -> Tensor:
     """Run the model and the loss, and raise unless that gives one loss an example."""
-    losses, count = loss_fn(forward(model, inputs), targets), count_examples(inputs)
+    of_model, count = getattr(loss_fn, "of_model", None), count_examples(inputs)  # a faster way
+    losses = (
+        of_model(model, inputs, targets) if of_model else loss_fn(forward(model, inputs), targets)
+    )
     if not isinstance(losses, Tensor) or losses.shape != (count,):
         got = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses)
         raise UsageError(

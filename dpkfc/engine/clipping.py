@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias, get_args
+from typing import ClassVar, Literal, TypeAlias, get_args
 
 import torch
 from torch import Tensor
@@ -32,6 +32,7 @@ class Clipping:
     norm: float
     style: str = "flat"
     weighed_rows: int = 1
+    needs_order: ClassVar[bool] = False  # whether it must meet a step's rows as they were drawn
 
     def __post_init__(self) -> None:
         require_number("clip", self.norm)

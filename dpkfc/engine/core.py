@@ -21,7 +21,9 @@ from dpkfc.engine.batches import (
     even_slices,
     forward,
     is_sharded,
+    send,
     take,
+    tensors_of,
     to_device,
     trainable_parameters,
 )
@@ -31,6 +33,7 @@ from dpkfc.engine.clipping import ClippedSum, Clipping, clip_and_sum, with_zeros
 from dpkfc.engine.devices import as_strict_as_the_cpu, drop_hub_kernels
 from dpkfc.engine.examples import CHECK_EXAMPLES, signature, synthetic_like
 from dpkfc.engine.independence import NotFiniteError, check_independence, refuse_known_layers
+from dpkfc.engine.lengths import CHECK_LENGTH, by_length, is_causal, resized
 from dpkfc.engine.reach import find_unreached
 from dpkfc.engine.rows import join
 from dpkfc.engine.selection import find_selections
@@ -98,9 +101,8 @@ class Engine(ABC, Generic[_Setup]):
         by_user = None if sizes is None else ByUser(sizes, device, clipping.weighed_rows)
         totals: dict[str, Tensor] = {}
         norms: list[Tensor] = []
-        for inputs, targets in batches:
-            if not count_examples(inputs, targets):
-                continue
+        order: list[int] = []  # of the rows, where they were sorted
+        for inputs, targets in self._cut(batches, sizes, clipping.needs_order, order):
             batch = to_device(inputs, device), to_device(targets, device)
             setup = self._setup_for(*batch)
             with holding(self.model, self._drifting):
@@ -112,7 +114,29 @@ class Engine(ABC, Generic[_Setup]):
                 del inputs, targets, batch  # a preconditioned first layer has no more use for them
                 norms += self._add_clipped(by_user(parts) if by_user else parts, clipping, totals)
         gradients = with_zeros(totals, trainable_parameters(self.model).items())
-        return ClippedSum(gradients, join(norms or [torch.zeros(0, device=device)]))
+        whole = join(norms or [torch.zeros(0, device=device)])
+        if order != sorted(order):
+            whole = whole[send(torch.tensor(order).argsort(), device)]
+        return ClippedSum(gradients, whole)
+
+    def _cut(
+        self,
+        batches: Iterable[tuple[Batch, Batch]],
+        sizes: Tensor | None,
+        keeps_order: bool,
+        order: list[int],
+    ) -> Iterator[tuple[Batch, Batch]]:
+        """Skip empty batches, and cut those of texts by length. It notes the rows' `order`."""
+        ends = [] if sizes is None else sizes.cumsum(0).tolist()
+        for batch in batches:
+            done, count = len(order), count_examples(*batch)
+            starts = range(count) if keeps_order else None
+            own = starts if sizes is None else [n - done for n in ends if 0 < n - done < count]
+            parts = [*by_length(self.model, self.loss_fn, *batch, own)][::-1] if count else []
+            del batch
+            while parts:
+                order += [done + row for row in parts[-1][0] or range(count)]
+                yield parts.pop()[1:]
 
     @numerics.plain_autograd()
     def unprotected_pass(self, inputs: Batch, targets: Batch) -> tuple[Tensor, Any]:
@@ -185,6 +209,16 @@ class Engine(ABC, Generic[_Setup]):
         yield count, total
 
     def _setup_for(self, inputs: Batch, targets: Batch) -> _Setup:
+        if not is_causal(self.model, self.loss_fn, inputs, targets):
+            return self._setup_at_this_shape(inputs, targets)
+        short = (resized(take(x, slice(0)), CHECK_LENGTH) for x in (inputs, targets))
+        return self._stretched(self._setup_at_this_shape(*short), tensors_of(targets)[0].shape[1])
+
+    def _stretched(self, setup: _Setup, length: int) -> _Setup:
+        """Adapt what the check on short texts has found to texts of this length."""
+        return setup
+
+    def _setup_at_this_shape(self, inputs: Batch, targets: Batch) -> _Setup:
         shapes = signature(inputs), signature(targets)
         modes = tuple(layer.training for layer in self.model.modules())
         key = shapes, modes, tuple(trainable_parameters(self.model)), self.variant

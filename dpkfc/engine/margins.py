@@ -7,7 +7,7 @@ example's positions that have a gradient:
   a row, so the sum over their products is off by (depth_d + depth_a) u L^2;
 - that sum, taken by rows and then by columns, adds (2 n + 1) u L^2;
 - the example's share of the clipped sum is off by (n + 1) u L, which is 2 (n + 1) u L^2 in |g|^2;
-- in bfloat16 the weighted d_t are rounded as well, which moves that share by 2^-8 L.
+- in bfloat16 a weighted d_t is held in two parts, which moves that share by 2^-16 L more.
 
 Padding adds zeros to L and nothing to n. So where it chooses between the formulas, both get this
 margin, and one long example cannot change the weights of the others.
@@ -23,7 +23,6 @@ from dpkfc.engine.layout import MatrixForm
 from dpkfc.engine.rows import Groups, join, product
 
 _DEEPEST = 2048  # additions in a row. A wider product is taken in pieces.
-_BFLOAT16 = 2.0**-8  # its unit of rounding
 
 
 def gram(rows: Tensor) -> Tensor:
@@ -73,20 +72,14 @@ class Extent:
 
     def bound(self, squares: Tensor, form: MatrixForm) -> Tensor:
         """Bound each example's squared norm, [B], from the computed ones of its groups, [B, G]."""
-        unit, depth = _unit(self.dtype), _depth(form)
-        share = torch.addcmul(
-            self.lengths * (depth * unit), self.lengths, self.counts, value=4 * unit
-        )
-        squares = torch.addcmul(squares.abs(), share, self.lengths)
-        if self.dtype == torch.bfloat16:
-            squares = squares.sqrt_().add_(self.lengths, alpha=_BFLOAT16).square_()
-        return squares.sum(1)
+        least, each = _least_share(form, self.dtype), 4 * _unit(self.dtype)
+        share = torch.addcmul(self.lengths * least, self.lengths, self.counts, value=each)
+        return torch.addcmul(squares.abs(), share, self.lengths).sum(1)
 
 
 def single_margin(form: MatrixForm, dtype: torch.dtype) -> float:
     """Return the factor that `bound` puts on |g|^2 for one position, where L = |g|."""
-    widened: float = (1 + (_depth(form) + 4) * _unit(dtype)) ** 0.5
-    return (widened + _BFLOAT16 * (dtype == torch.bfloat16)) ** 2
+    return 1 + _least_share(form, dtype) + 4 * _unit(dtype)
 
 
 def _unit(dtype: torch.dtype) -> float:
@@ -94,8 +87,7 @@ def _unit(dtype: torch.dtype) -> float:
     return torch.finfo(torch.float32).eps if dtype == torch.bfloat16 else torch.finfo(dtype).eps / 2
 
 
-def _depth(form: MatrixForm) -> int:
-    """Both Gram matrices' additions in a row, and 8 for the single roundings."""
-    return (
-        sum(min(width, _DEEPEST) + width // _DEEPEST for width in (form.outputs, form.inputs)) + 8
-    )
+def _least_share(form: MatrixForm, dtype: torch.dtype) -> float:
+    """The share of L^2 that does not grow with n. The 8 stands for single roundings."""
+    depth = sum(min(width, _DEEPEST) + width // _DEEPEST for width in (form.outputs, form.inputs))
+    return (depth + 8) * _unit(dtype) + 2.0**-15 * (dtype == torch.bfloat16)

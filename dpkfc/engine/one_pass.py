@@ -24,6 +24,7 @@ from dpkfc.engine.capture import Capture, Collector
 from dpkfc.engine.check import WrongGradientsError, check_gradients
 from dpkfc.engine.core import Engine
 from dpkfc.engine.independence import evaluating, tolerance
+from dpkfc.engine.lengths import CHECK_LENGTH
 from dpkfc.engine.paths import Path
 from dpkfc.engine.rules.table import LAYER_RULES
 from dpkfc.engine.selection import find_selections
@@ -71,6 +72,9 @@ class OnePassEngine(Engine[Route]):
             for cause, names in map_reduce(slow, slow.get).items():
                 self._notice(names, f"{cause}, so gradients are taken {how}")
         return route
+
+    def _stretched(self, setup: Route, length: int) -> Route:
+        return setup.stretched(CHECK_LENGTH, length)
 
     def _doubts(self, route: Route, inputs: Batch, targets: Batch) -> dict[str, str]:
         """Try a route on the self-check's examples, and say why it fails for each parameter."""

@@ -32,7 +32,7 @@ def addmm(shift: Tensor | None, rows: Tensor, matrix: Tensor, *, beta: float = 1
 def sum_of_products(d: Tensor, a: Tensor) -> Tensor:
     """Compute d.T @ a."""
     shape = (d.shape[1], a.shape[1], 1, 1)
-    found: Tensor = grad.conv2d_weight(_as_image(a), shape, _as_image(d))  # type: ignore[no-untyped-call]
+    found: Tensor = grad.conv2d_weight(_as_image(a), shape, _as_image(d))
     return found.flatten(1)
 
 

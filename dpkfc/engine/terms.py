@@ -258,17 +258,35 @@ def _weighted_products(
     d: Tensor, a: Tensor, weights: Tensor, scrub: Scrub, form: MatrixForm
 ) -> Tensor:
     """sum_it weights_i d_it a_it', [G, O, I]. The weights go on the narrower side."""
-
-    def weighted(rows: Tensor) -> Tensor:
-        # The product is taken in the weights' type, and so is rounded to bfloat16 only once.
-        return scrub(torch.mul(rows, weights.view(-1, 1, 1, 1), out=torch.empty_like(rows)))
-
-    d, a = (weighted(d), scrub(a)) if d.shape[3] <= a.shape[3] else (scrub(d), weighted(a))
+    on_outputs, is_split = d.shape[3] <= a.shape[3], d.dtype == torch.bfloat16
+    d, a = (
+        (scrub(_weighted(d, weights)), scrub(a))
+        if on_outputs
+        else (scrub(d), scrub(_weighted(a, weights)))
+    )
     d, a = d.transpose(0, 1).flatten(1, 2), a.transpose(0, 1).flatten(1, 2)
     if len(d) > 1:
-        return product(d.mT, a)
-    convolves = pointwise.suits(form, a, d.shape[2])
-    return (pointwise.sum_of_products(d[0], a[0]) if convolves else product(d[0].T, a[0]))[None]
+        total = product(d.mT, a)
+    elif pointwise.suits(form, a, d.shape[2]):
+        total = pointwise.sum_of_products(d[0], a[0])[None]
+    else:
+        total = product(d[0].T, a[0])[None]
+    return torch.add(*total.chunk(2, 1 if on_outputs else 2)) if is_split else total
+
+
+def _weighted(rows: Tensor, weights: Tensor) -> Tensor:
+    """In bfloat16 it gives the rounded rows and, beside them, what the rounding took away.
+
+    Rounding alone would show which formula the padding has chosen, and add up over like examples.
+    """
+    weights = weights.view(-1, 1, 1, 1)
+    if rows.dtype != torch.bfloat16:
+        return rows * weights.to(rows.dtype)
+    both = rows.new_empty(*rows.shape[:3], 2 * rows.shape[3])
+    high, low = both.chunk(2, 3)
+    torch.mul(rows, weights, out=high)  # which computes in the weights' type
+    torch.addcmul(high.neg(), rows, weights, out=low)
+    return both
 
 
 def gram_sums(terms: Sequence[Outer]) -> tuple[Tensor, Extent]:

@@ -5,7 +5,7 @@ same, and so do a table of positions and a batch of rows.
 """
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -45,6 +45,14 @@ class Route:
     cleared: list[Path] = field(default_factory=list)
     derived: frozenset[str] = frozenset()  # parameters that are followed through any operation
     shared: frozenset[Site] = frozenset()  # the results of those that do not grow with the batch
+
+    def stretched(self, checked: int, length: int) -> "Route":
+        """Return the route for texts of another length. A wrong guess shows as a stray use."""
+        placements = {
+            site: x._replace(rows=x.rows // checked * length) if x and not x.rows % checked else x
+            for site, x in self.placements.items()
+        }
+        return replace(self, placements=placements)
 
 
 class Tracer(Interceptor):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dpkfc.engine import numerics
-from dpkfc.engine.batches import Fetch, device_of, fetched, forward
+from dpkfc.engine.batches import Fetch, device_of, fetched
 from dpkfc.engine.independence import evaluating
 from dpkfc.engine.ranks import Ranks
 from dpkfc.training.objectives import Objective
@@ -48,6 +48,6 @@ class Evaluator:
         with evaluating(model), numerics.autocast(device_of(model), self.autocast):
             for inputs, targets in fetched(fetch, own, self.batch_limit):
                 assert isinstance(targets, Tensor)
-                kept.append([x.cpu() for x in self.objective.keep(forward(model, inputs), targets)])
+                kept.append([x.cpu() for x in self.objective.kept(model, inputs, targets)])
         everyone = [batch for batches in ranks.gather(kept) for batch in batches]
         return [torch.cat(parts) for parts in zip(*everyone, strict=True)]

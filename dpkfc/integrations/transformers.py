@@ -20,6 +20,14 @@ from dpkfc.engine.batches import Batch
 from dpkfc.engine.clipping import Clipping
 from dpkfc.errors import UsageError
 from dpkfc.files import read_versioned, write_json, write_text
+from dpkfc.integrations.writing import (
+    has_raw_rows,
+    has_usual_loss_on_texts,
+    padded,
+    texts_of,
+    tokenized,
+    writing_engine,
+)
 from dpkfc.precondition.base import Preconditioner
 from dpkfc.privacy.accounting import Accountant
 from dpkfc.privacy.counting import USUAL_DELTA, Count, delta_for
@@ -32,6 +40,7 @@ from dpkfc.training.loader import Draw, PrivateLoader, options_of
 from dpkfc.training.loop import LrSchedule
 from dpkfc.training.optimizers import announce_noise
 from dpkfc.training.planning import Auto, Planner, counted_unless_seeded, plan_run, warn_if_seeded
+from dpkfc.training.private import PrivateGradient
 from dpkfc.training.spending import warn_of_lost_steps
 from dpkfc.training.steps import only_optimized
 from dpkfc.training.user_loop import LoopGradient
@@ -48,6 +57,9 @@ class PrivateTrainer(Trainer):
     The expected batch is per_device_train_batch_size x gradient_accumulation_steps x processes, and
     the first of those is the most examples in memory. The sampling rate and the length of an epoch
     follow from a noisy count of the rows.
+
+    A causal language model also takes the raw rows of `dataset=text`, with its tokenizer as
+    `processing_class`. For TRL, derive a class from this one and then `SFTTrainer`.
 
     Args:
         epsilon: the budget for the whole run. Give this or `noise_multiplier`.
@@ -101,6 +113,11 @@ class PrivateTrainer(Trainer):
                 "PrivateTrainer samples rows, so it needs a train_dataset with a length"
             )
         Schedule(len(dataset), batch_size, 1)  # which checks that a batch fits
+        if has_raw_rows(self):
+            self.train_dataset, self.data_collator = tokenized(self, dataset), padded
+            if self.eval_dataset is not None:
+                self.eval_dataset = tokenized(self, self.eval_dataset)
+        self._writes = has_usual_loss_on_texts(self) and not log_unprotected_loss
         if lr or clip == "auto":
             self.create_optimizer()
         warn_if_seeded(noise_seed, "noise_seed")
@@ -128,8 +145,10 @@ class PrivateTrainer(Trainer):
             settled = planner.settle(self.plan, lr, _lr_schedule(args) if lr else lambda done: 1.0)
             if lr:
                 args.learning_rate = self.optimizer.param_groups[0]["lr"]
-            self.gradient = LoopGradient(
-                self.model, self.plan, settled, noise_seed, True, self._scope
+            self.gradient: PrivateGradient = (
+                PrivateGradient(writing_engine(self), self.plan, settled, noise_seed, batch_size)
+                if self._writes
+                else LoopGradient(self.model, self.plan, settled, noise_seed, True, self._scope)
             )
             self._charges = Charges(self.plan, "PrivateTrainer", account, journal)
             self.gradient.charges = self._charges
@@ -188,6 +207,16 @@ class PrivateTrainer(Trainer):
             self.control.should_training_stop = True
             return total
         self.model.train()
+        if isinstance(gradient, LoopGradient):
+            total += self._follow_the_loss(gradient)
+        else:
+            with self._scope():
+                gradient.backward([texts_of(next(self._batches), len(gradient.rows()))])
+        announce_noise(getattr(self.optimizer, "optimizer", self.optimizer), gradient.variance)
+        return total.nan_to_num()
+
+    def _follow_the_loss(self, gradient: LoopGradient) -> Tensor:
+        total = torch.zeros((), device=self.args.device)
         while not gradient.is_ready:
             batch = self._prepare_inputs(next(self._batches))
             assert gradient.draw
@@ -199,8 +228,7 @@ class PrivateTrainer(Trainer):
             loss.backward()
             total += loss.detach() * count / self.plan.schedule.batch_size * self._logs_loss
         gradient.finish()
-        announce_noise(getattr(self.optimizer, "optimizer", self.optimizer), gradient.variance)
-        return total.nan_to_num()
+        return total
 
     def log(self, logs: dict[str, float], *arguments: Any, **options: Any) -> None:
         """Log the epsilon spent too, and the training loss only if that was asked for."""
@@ -243,7 +271,11 @@ class PrivateTrainer(Trainer):
 
     def _sampled_loader(self) -> DataLoader[Any]:
         usual = self._get_dataloader(self.train_dataset, "Training", 1)  # it drops unused columns
-        drawer, limit = _Drawer(self.gradient), self.args.per_device_train_batch_size
+        # The engine cuts texts by their lengths, and for that needs them all.
+        drawer, limit = (
+            _Drawer(self.gradient),
+            None if self._writes else self.args.per_device_train_batch_size,
+        )
         return PrivateLoader(
             usual.dataset, drawer, lambda: self.args.max_steps, limit, **options_of(usual)
         )
@@ -303,8 +335,12 @@ class _Calling(nn.Module):
 
 
 class _Drawer:
-    def __init__(self, gradient: LoopGradient) -> None:
-        self._gradient, self.hand_over = gradient, gradient.hand_over
+    def __init__(self, gradient: PrivateGradient) -> None:
+        self._gradient = gradient
+
+    def hand_over(self, draw: Draw) -> None:
+        if isinstance(self._gradient, LoopGradient):
+            self._gradient.hand_over(draw)
 
     @property
     def streams(self) -> Streams:
@@ -321,7 +357,7 @@ class _Drawer:
 class _AroundTheStep(TrainerCallback):
     """Marks the optimizer's step as the private one, and ends the run with the budget."""
 
-    def __init__(self, gradient: LoopGradient) -> None:
+    def __init__(self, gradient: PrivateGradient) -> None:
         self._gradient, self._stack = gradient, contextlib.ExitStack()
 
     def on_pre_optimizer_step(self, *arguments: Any, **options: Any) -> None:
@@ -346,6 +382,8 @@ def _refuse_unsupported(args: TrainingArguments, options: dict[str, Any]) -> Non
         or args.fsdp,
         "DataParallel shares gradients before they are clipped. Start one process for each GPU "
         "with torchrun, or set CUDA_VISIBLE_DEVICES": args.n_gpu > 1,
+        "packing and padding_free put several examples into one row, which is clipped as one. "
+        "Leave them out": getattr(args, "packing", False) or getattr(args, "padding_free", False),
         "model_init makes a new model for each run. Pass model": options.get("model_init"),
     }
     if reason := next((text for text, applies in reasons.items() if applies), None):

@@ -119,7 +119,8 @@ def hub_model(
     else:
         image_shape(data, source, least_side=1)
     if pretrained:
-        encoder = model_from_hub("AutoModel", source, dtype=torch.float32)
+        unused = "pooler." * (pooling != "pooled")
+        encoder = model_from_hub("AutoModel", source, unused, dtype=torch.float32)
     else:
         encoder = require("transformers", "nlp").AutoModel.from_config(
             settings, dtype=torch.float32

@@ -5,10 +5,8 @@ from typing import Annotated
 from torch import nn
 
 from dpkfc.data import Data
-from dpkfc.errors import UsageError
 from dpkfc.extras import require
 from dpkfc.models.shapes import tokens
-from dpkfc.pretrained import from_hub, model_from_hub
 from dpkfc.registry import models, option
 
 
@@ -57,31 +55,3 @@ def small_llama(
         use_cache=False,
     )
     return transformers.LlamaForCausalLM(config)
-
-
-def _register_gpt2(name: str, published: str, layers: int) -> None:
-    @models.register(name)
-    def gpt2(
-        data: Data,
-        *,
-        source: Annotated[str, option("a GPT-2's name on the hub, or its folder")] = published,
-        pretrained: Annotated[bool, option("use the published weights")] = True,
-    ) -> nn.Module:
-        transformers = require("transformers", "nlp")
-        config = transformers.GPT2Config(n_layer=layers)  # so that it needs no download
-        if source != published:
-            config = from_hub("GPT2Config", source)
-        config.use_cache = False
-        ids = tokens(data, name, next_token=True, longest=config.n_positions)
-        if ids.vocabulary != config.vocab_size:
-            raise UsageError(
-                f"model={name} needs a vocabulary of {config.vocab_size}, not {ids.vocabulary}. "
-                "Use its own tokenizer, or set dataset.vocabulary for random tokens."
-            )
-        if not pretrained:
-            return transformers.GPT2LMHeadModel(config)
-        return model_from_hub("GPT2LMHeadModel", source, use_cache=False).train()
-
-
-_register_gpt2("gpt2", "openai-community/gpt2", layers=12)
-_register_gpt2("distilgpt2", "distilbert/distilgpt2", layers=6)

@@ -11,6 +11,8 @@ from dpkfc.errors import UsageError
 from dpkfc.extras import require
 
 Trainable: TypeAlias = Literal["all", "head", "lora", "bias", "film"]
+LORA_SCALE = 2
+_LINEAR = ("Linear", "Linear4bit")
 
 
 def set_trainable(model: nn.Module, trainable: Trainable, *, lora_rank: int = 8) -> None:
@@ -23,7 +25,7 @@ def set_trainable(model: nn.Module, trainable: Trainable, *, lora_rank: int = 8)
         trainable: "all" is every parameter, "head" the classifier, "bias" every bias, "film" the
             scales and shifts of the normalisation layers, and "lora" adapters that peft adds to the
             linear layers (to the convolutions, if there are none). The last three train the head
-            too, unless it is tied to an embedding.
+            too, unless it is tied to an embedding, or is that of a model that writes.
         lora_rank: the rank r of the adapters, which turn a weight W into W + 2 B A, where A has r
             rows and B starts at zero.
 
@@ -56,7 +58,8 @@ def set_trainable(model: nn.Module, trainable: Trainable, *, lora_rank: int = 8)
             f"trainable={trainable} finds nothing to train in this model. Use trainable=all."
         )
     model.requires_grad_(False)
-    for parameter in chosen + [p for p in in_head if counts[id(p)] == 1]:
+    is_trained = trainable != "head" and getattr(model, "can_generate", bool)()  # its head is
+    for parameter in chosen + [p for p in in_head if counts[id(p)] == 1 and not is_trained]:
         parameter.requires_grad_(True)
 
 
@@ -92,7 +95,7 @@ def _add_adapters(model: nn.Module, head: list[nn.Module], rank: int) -> list[nn
     body = {name: layer for name, layer in model.named_modules() if layer not in in_head}
     # The exact type leaves out MultiheadAttention's projection, whose forward is never called.
     transposed = [name for name, layer in body.items() if type(layer).__name__ == "Conv1D"]
-    targets = transposed + [name for name, layer in body.items() if type(layer) is nn.Linear]
+    targets = transposed + [name for name, layer in body.items() if type(layer).__name__ in _LINEAR]
     targets = targets or [
         n for n, layer in body.items() if type(layer) is nn.Conv2d and layer.groups == 1
     ]
@@ -100,7 +103,10 @@ def _add_adapters(model: nn.Module, head: list[nn.Module], rank: int) -> list[nn
         return []
     pattern = "|".join(name.replace(".", r"\.") for name in targets)  # a list would match suffixes
     config = peft.LoraConfig(
-        r=rank, lora_alpha=2 * rank, target_modules=pattern, fan_in_fan_out=bool(transposed)
+        r=rank,
+        lora_alpha=LORA_SCALE * rank,
+        target_modules=pattern,
+        fan_in_fan_out=bool(transposed),
     )
     peft.inject_adapter_in_model(config, model)
     return [p for name, p in model.named_parameters() if "lora_" in name]

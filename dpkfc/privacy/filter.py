@@ -61,6 +61,7 @@ class IndividualFilter(NoFilter):
 
 @dataclass(frozen=True, kw_only=True)
 class _Filtered(Clipping):
+    needs_order = True
     rule: Clipping
     left: Tensor  # of each row's budget
     charges: list[Tensor] = field(default_factory=list)

@@ -1,5 +1,6 @@
 """The model card of an exported model. Its scores on held-out rows are noisy ones."""
 
+import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ from dpkfc.data.schema import Schema
 from dpkfc.data.spelling import listing
 from dpkfc.data.tables.columns import Categories, Range
 from dpkfc.data.tables.encoding import table_of
+from dpkfc.data.texts.codes import code_line
+from dpkfc.data.texts.tokens import Tokenized
 from dpkfc.escape import markdown
 from dpkfc.evaluation.noisy import in_words
 from dpkfc.privacy.rounding import format_epsilon
@@ -53,6 +56,8 @@ dpkfc task=sample task.model=THIS_FOLDER task.sets=4 task.output=sets
 In Python, `dpkfc.load("THIS_FOLDER").sample()` gives a data frame. Synthetic rows keep only the
 patterns that the model has learnt, so do not take a test's p-value on them at face value.
 {risks}"""
+    if schema.objective == "next_token" and isinstance(schema.encoder, Tokenized):
+        return _language_card(schema, about, promise, risks)
     inputs = "\n".join(f"- {markdown(line)}" for line in _inputs(schema))
     effects = effects_section(schema, weights) if about["model"]["name"] == "additive" else ""
     return f"""# A model of {markdown(about["data"])}
@@ -81,6 +86,49 @@ In Python, `dpkfc.load("THIS_FOLDER")` gives an object with {methods}.
 
 Evaluate the model on your own labelled data before you rely on it. The noise that protects the
 training data hides small groups most, so check the groups that matter to you.
+"""
+
+
+def _language_card(schema: Schema, about: Mapping[str, Any], promise: str, risks: str) -> str:
+    source, is_adapter = schema.source, about["weights"] != "model.safetensors"
+    kind = f"an adapter for {markdown(about['model'].get('source', about['model']['name']))}"
+    command = (
+        "task=generate task.model=THIS_FOLDER task.input=prompts.jsonl task.output=answers.jsonl"
+    )
+    asked = (
+        '[{"role": "user", "content": "Hello"}]'
+        if source.form in ("messages", "replies")
+        else '"The"'
+    )
+    if source.is_whole:
+        command = "task=sample task.model=THIS_FOLDER task.rows=100 task.output=sets"
+        first = source.code_counts[0][0] if source.code_counts else ()
+        asked = json.dumps(code_line(source.codes, first)).replace("`", r"\x60")
+    return f"""# A language model of {markdown(about["data"])}
+
+This is {kind if is_adapter else "a whole causal language model"}, trained with dpkfc.
+{promise} [The privacy statement](privacy.md) says what that covers. The base model's own training
+data is not covered, and a fact that many rows repeat can be learnt.
+{risks}
+## How to use it
+
+With transformers{" and peft" * is_adapter} alone:
+
+```python
+from transformers import pipeline
+
+writer = pipeline("text-generation", "THIS_FOLDER")
+print(writer({asked}, max_new_tokens=40))
+```
+
+With dpkfc:
+
+```
+dpkfc {command}
+```
+
+It was trained on at most {schema.stored_shape[0]} tokens of a row.
+Like any such model, it makes things up.
 """
 
 

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -19,6 +19,7 @@ from dpkfc.files import expanded, read_versioned, write_json, write_text, writin
 from dpkfc.options import Component, names_file
 from dpkfc.pretrained import from_hub
 from dpkfc.shipping.card import model_card
+from dpkfc.shipping.language import HERE, Format, is_language_model, write_language_model
 
 VERSION = 1
 FILE, STATEMENT, CARD = "model.json", "privacy.md", "README.md"
@@ -30,6 +31,7 @@ class Manifest(BaseModel):
     """`model.json`: the builder of the model, and the figures of its guarantee."""
 
     model: dict[str, Any]
+    weights: Literal["model.safetensors", "adapter_model.safetensors"] = "model.safetensors"
     weights_sha256: str
     schema_sha256: str | None = None
     epsilon: float | None
@@ -50,12 +52,12 @@ class Parts:
     def of_export(cls, folder: Path) -> "Parts":
         """Read an exported folder."""
         manifest = Manifest(**read_versioned(folder / FILE, VERSION, Manifest))
-        if manifest.model.get("source") == PRETRAINED:
-            manifest.model["source"] = str(folder / PRETRAINED)
-        schema = _tokenizing_with(
-            intact_schema(folder, manifest.schema_sha256), str(folder / PRETRAINED)
-        )
-        return cls(manifest, schema, folder / WEIGHTS, read_statement(folder))
+        if (source := manifest.model.get("source")) in (PRETRAINED, HERE):
+            manifest.model["source"] = str(folder / source)
+        schema = intact_schema(folder, manifest.schema_sha256)
+        is_here = getattr(schema.encoder, "source", None) == HERE
+        schema = _tokenizing_with(schema, str(folder / (HERE if is_here else PRETRAINED)))
+        return cls(manifest, schema, folder / manifest.weights, read_statement(folder))
 
     def require_intact(self) -> None:
         """Raise unless the weights are those that the statement is about."""
@@ -71,7 +73,7 @@ class Parts:
                 "a run's folder, the training command writes it anew at no cost."
             )
 
-    def export(self, folder: Path, about: Mapping[str, Any]) -> None:
+    def export(self, folder: Path, about: Mapping[str, Any], form: Format = "auto") -> None:
         """Write the folder, whole or not at all.
 
         `about` has what the model card says of the run.
@@ -85,9 +87,16 @@ class Parts:
                 shutil.rmtree(partial, ignore_errors=True)
                 partial.mkdir(parents=True)
                 shutil.copyfile(self.weights, partial / WEIGHTS)
-                model = self._portable_model(partial / PRETRAINED)
-                _tokenizing_with(self.schema, PRETRAINED).save(partial, _KEY)
-                manifest = self.manifest.model_dump() | {"model": model}
+                manifest = self.manifest.model_dump()
+                if writes := is_language_model(self.manifest.model, self.schema):
+                    manifest |= write_language_model(
+                        partial, self.manifest.model, self.schema, form
+                    )
+                elif form != "auto":
+                    raise UsageError(f"task.format={form} is for a language model. Leave it out.")
+                else:
+                    manifest["model"] = self._portable_model(partial / PRETRAINED)
+                _tokenizing_with(self.schema, HERE if writes else PRETRAINED).save(partial, _KEY)
                 manifest["schema_sha256"] = Schema.load(partial).digest()
                 write_json(partial / FILE, {"format_version": VERSION} | manifest, _KEY)
                 write_text(partial / STATEMENT, self.statement, _KEY)

@@ -21,10 +21,11 @@ from dpkfc.errors import UsageError
 from dpkfc.experiment.runs.checkpoint import WEIGHTS
 from dpkfc.experiment.runs.folder import FINISHED, RunFolder
 from dpkfc.files import expanded
-from dpkfc.options import Component
+from dpkfc.models.adapters import load_weights
 from dpkfc.releases.synthesis.generator import RowGenerator, as_csv, synthetic_set
 from dpkfc.shipping.folder import FILE, Manifest, Parts, intact_schema, read_statement
 from dpkfc.shipping.inputs import NewRows, Reader
+from dpkfc.shipping.language import in_full_precision
 from dpkfc.training.objectives import OBJECTIVES
 
 _BATCH = 256
@@ -53,10 +54,12 @@ class Model:
         )
         self.objective = OBJECTIVES[schema.objective](schema.classes, True, schema.target_range)
         with torch.random.fork_rng([]):
-            self.module = registry.models.build(Component(**parts.manifest.model), schema.data())
+            self.module = registry.models.build(
+                in_full_precision(parts.manifest.model), schema.data()
+            )
         try:
-            self.module.eval().load_state_dict(safetensors.torch.load_file(parts.weights))
-        except RuntimeError:
+            load_weights(self.module.eval(), safetensors.torch.load_file(parts.weights))
+        except (RuntimeError, AttributeError):
             name = parts.manifest.model["name"]
             raise UsageError(
                 f"{parts.weights} does not fit the model {name}, whose code must have changed."

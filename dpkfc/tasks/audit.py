@@ -24,7 +24,7 @@ from dpkfc.tasks.multirun import validated
 from dpkfc.terminal import print_table
 
 CAVEAT = "An audit can refute a claim, and never prove one."
-_MANY_MODELS = ("clipbkd", "membership", "file", "provider", "memorisation")
+_MANY_MODELS = ("clipbkd", "membership", "file", "provider", "memorisation", "secrets")
 
 
 @tasks.register("audit")

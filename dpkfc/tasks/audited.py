@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dpkfc import registry
 from dpkfc.audit.target import Target
@@ -39,11 +39,11 @@ from dpkfc.experiment.assembly.objective import build_loss, evaluator_of, object
 from dpkfc.experiment.assembly.plan import delta_of
 from dpkfc.experiment.assembly.reading import read
 from dpkfc.experiment.assembly.training import build_training
-from dpkfc.experiment.config.schema import Config
+from dpkfc.experiment.config.schema import Config, Method
 from dpkfc.experiment.runs.audit_record import FOLDER
 from dpkfc.experiment.runs.checkpoint import WEIGHTS, load_checkpoint
 from dpkfc.experiment.runs.tracker import mode_of
-from dpkfc.models.trainable import without_adapters
+from dpkfc.models.adapters import stored_weights
 from dpkfc.options import Component
 from dpkfc.precondition.probes import ProbeSource
 from dpkfc.privacy.streams import Streams
@@ -123,6 +123,13 @@ class AuditedRun(Target):
 
     def model(self, role: str, edit: Edit | None, path: Path | None = None) -> PlannedRun:
         return PlannedRun.of(self._config_of(role, edit, path))
+
+    def twin(self, role: str, edit: Edit | None) -> PlannedRun:
+        plain = Method(name="nonprivate", private=False)
+        return PlannedRun.of(self._config_of(role, edit, None).model_copy(update={"method": plain}))
+
+    def module(self, model: PlannedRun | None) -> nn.Module:
+        return (self._finished(model) if model else self._assembly).model
 
     def _config_of(self, role: str, edit: Edit | None, path: Path | None) -> Config:
         config = self._config
@@ -210,7 +217,7 @@ class AuditedRun(Target):
         return assembly
 
     def answers(self, model: PlannedRun | None, questions: Split) -> dict[str, Tensor]:
-        trained = (self._finished(model) if model else self._assembly).model
+        trained = self.module(model)
         fetch, rows = self.data.fetcher(questions, self.device), torch.arange(len(questions))
         score, asked = evaluator_of(self._config, self.data), self.data.questions
         assert asked is not None
@@ -233,8 +240,8 @@ class AuditedRun(Target):
     def movement(self, model: PlannedRun) -> dict[str, Tensor]:
         saved = safetensors.torch.load_file(model.folder.path / WEIGHTS)
         data = as_trained(find(model.config))
-        initial = without_adapters(build_model(model.config, data, CPU, False)).state_dict()
-        moves = {name: saved[name].double() - x.double() for name, x in initial.items()}
+        initial = stored_weights(build_model(model.config, data, CPU, False))
+        moves = {name: saved[name].double() - x.detach().double() for name, x in initial.items()}
         facts = [f"class {name}" for name in data.class_names or ()]
         if data.discovery and (table := table_of(data.encoder)):  # features differ from run to run
             if moves[first := next(iter(moves))].shape[1:] == (table.width,):

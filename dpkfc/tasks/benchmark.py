@@ -135,11 +135,12 @@ def _trainer(
     # One key gives all of them the same batches, whose sizes would otherwise blur the ratios.
     streams = Streams(Streams.create(config.seed).key, secure=name.endswith("release"))
     config = config.model_copy(update=changes | own)
-    training = build_training(config, inputs, model, streams=streams)
+    loss = partial(build_loss(config, data, model))  # without our savings on texts, as for a peer
+    training = build_training(config, inputs, model, loss_fn=loss, streams=streams)
     fetch = data.fetcher(data.train, device)
     if name not in PEERS:
         return our_trainer(training, fetch)
-    peer = training, fetch, build_loss(config, data), autocast_of(config), float(config.clip)
+    peer = training, fetch, loss, autocast_of(config), float(config.clip)
     if name == "fastdp":
         return fastdp_trainer(*peer)
     return opacus_trainer(*peer, ghost=name == "opacus_ghost")

@@ -23,6 +23,7 @@ from dpkfc.privacy.ledger.account import Total
 from dpkfc.privacy.statement import with_subject
 from dpkfc.registry import option, tasks
 from dpkfc.shipping.folder import intact_schema
+from dpkfc.shipping.language import Format
 from dpkfc.shipping.model import finished_result, parts_of_run
 from dpkfc.terminal import warn
 
@@ -35,6 +36,9 @@ def export(
     *,
     model: Annotated[Path, option("a finished run's folder")],
     output: Annotated[Path, option("the new folder, which may be shared")],
+    format: Annotated[
+        Format, option("of a language model; auto is its adapter if it can")
+    ] = "auto",
     allow_seeded: Annotated[bool, option("export a run whose guarantee does not hold")] = False,
 ) -> None:
     """Write what may leave of a run: weights, schema, statement and model card."""
@@ -67,7 +71,7 @@ def export(
         return
     data = result.get("subject", {}).get("data", result["dataset"])
     about = {key: result.get(key) for key in _IN_THE_CARD}
-    replace(parts, statement=statement).export(output, {"data": data} | about)
+    replace(parts, statement=statement).export(output, {"data": data} | about, format)
     print(f"exported to {output}: {', '.join(sorted(path.name for path in output.iterdir()))}")
 
 

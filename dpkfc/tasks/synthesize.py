@@ -1,21 +1,25 @@
 """task=synthesize and task=sample."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from dpkfc.data.spelling import listing
 from dpkfc.errors import UsageError
-from dpkfc.experiment.assembly.finding import find
+from dpkfc.experiment.assembly.devices import choose_device
+from dpkfc.experiment.assembly.finding import Run, find
 from dpkfc.experiment.config.schema import Config
+from dpkfc.experiment.runs.findings import Findings
 from dpkfc.experiment.runs.folder import require_writable
 from dpkfc.files import private_files, write_text, writing
 from dpkfc.privacy.streams import Streams
 from dpkfc.registry import option, tasks
 from dpkfc.releases.synthesis.generator import as_csv, synthetic_set
+from dpkfc.releases.synthesis.texts import synthetic_texts
 from dpkfc.releases.synthesis.writing import in_file
-from dpkfc.shipping.folder import STATEMENT
-from dpkfc.shipping.model import load, parts_of
+from dpkfc.shipping.folder import STATEMENT, Manifest
+from dpkfc.shipping.model import Model, load, parts_of
 from dpkfc.tasks.train import trained
 from dpkfc.terminal import warn
 
@@ -34,15 +38,30 @@ def synthesize(
     rows: Rows = None,
     output: Annotated[Path | None, option("the folder to share; null is in the run's")] = None,
 ) -> None:
-    """Fit a generator to a table, write synthetic sets, and compare them with the real rows."""
-    from dpkfc.tasks.comparing import compare
+    """Fit a generator to a table or to texts, write sets, and compare them with the real rows."""
+    from dpkfc.tasks import comparing, comparing_texts
 
     if output:  # now, and not when the budget is spent
         _require_free(output, None if config.rerun else find(config).folder.path)
-    folder = (run := trained(config, "marginals", "mixture", "aim")).folder.path
-    first = _write_sets(folder, output or folder / "sets", sets, rows, config.seed)
-    with private_files():
-        compare(run, load(folder), first)
+    writes = config.dataset.name == "text"
+    run = trained(config, *(config.model.name,) if writes else ("marginals", "mixture", "aim"))
+    model, output = load(run.folder.path), output or run.folder.path / "sets"
+    if writes:
+        texts = _write_texts(
+            config,
+            model,
+            output,
+            sets,
+            rows or _units(run),
+            config.seed,
+            parts_of(run.folder.path).manifest,
+        )
+        with private_files():
+            comparing_texts.compare(run, model, texts)
+    else:
+        first = _write_sets(run.folder.path, output, sets, rows, config.seed)
+        with private_files():
+            comparing.compare(run, model, first)
 
 
 @tasks.register("sample")
@@ -62,7 +81,12 @@ def sample(
     else:
         # Its own stream, or it would repeat the sets that task=synthesize wrote.
         seed = Streams.create(config.seed).seed("further sets")
-        _write_sets(model, output, sets, rows, seed, rules)
+        if not parts_of(model).schema.source.is_whole:
+            _write_sets(model, output, sets, rows, seed, rules)
+        elif rules or not rows:
+            raise UsageError("for texts, give task.rows, and leave task.rules out")
+        else:
+            _write_texts(config, load(model), output, sets, rows, seed, parts_of(model).manifest)
 
 
 def _require_free(output: Path, model: Path | None) -> None:
@@ -72,6 +96,37 @@ def _require_free(output: Path, model: Path | None) -> None:
         if len({x.read_bytes() for x in statements}) != 1 or not statements[1:]:
             raise UsageError(f"{_KEY}={output} is in use. Name a new folder, or delete that one.")
     require_writable(output.absolute())
+
+
+def _units(run: Run) -> int:
+    """The noisy count of the units. Without one, a run takes their number as public."""
+    return sum(Findings.load(run.folder).counts or [run.inputs.data.train.units])
+
+
+def _write_texts(
+    config: Config, model: Model, output: Path, sets: int, rows: int, seed: int, manifest: Manifest
+) -> list[dict[str, Any]]:
+    """Write the files, and return the rows of the first."""
+    with writing(output, _KEY):
+        output.mkdir(parents=True, exist_ok=True)
+    write_text(output / STATEMENT, model.statement, _KEY)
+    module = model.module.to(choose_device(config))
+    for number in range(sets, 0, -1):
+        made = synthetic_texts(module, model.schema, rows, Streams.create(seed).seed("set", number))
+        lines = "".join(f"{json.dumps(row, ensure_ascii=False)}\n" for row in made)
+        write_text(output / f"set{number}.jsonl", lines, _KEY)
+        if len(made) < rows:
+            warn(
+                f"set {number} lacks {rows - len(made):,} rows, which the model kept writing wrongly"
+            )
+    _announce(output, sets, manifest)
+    return made
+
+
+def _announce(output: Path, sets: int, manifest: Manifest) -> None:
+    print(f"\nwrote {sets} synthetic set{'s' * (sets > 1)} and their statement to {output}")
+    if manifest.epsilon is None or not manifest.secure_noise:
+        warn("these sets have no guarantee, or noise from a seed. Do not share them.")
 
 
 def _write_sets(
@@ -88,7 +143,7 @@ def _write_sets(
         made = synthetic_set(generator, rows, Streams.create(seed).seed("set", number), rules=rules)
         cells = {in_file(heading): [*map(in_file, texts)] for heading, texts in made.items()}
         write_text(output / f"set{number}.csv", as_csv(cells, schema.source.separator), _KEY)
-    print(f"\nwrote {sets} synthetic set{'s' * (sets > 1)} and their statement to {output}")
+    _announce(output, sets, manifest)
     print(f"their headings count as public: {listing([x.heading for x in schema.source.written])}")
     kept = generator.writer.table.columns
     if empty := [x.heading for x in schema.source.written if not (x.name in kept or x.is_id)]:
@@ -96,6 +151,4 @@ def _write_sets(
             "these columns were ignored or have no common values, and are empty: "
             f"{listing(empty, 20)}"
         )
-    if manifest.epsilon is None or not manifest.secure_noise:
-        warn("these sets have no guarantee, or noise from a seed. Do not share them.")
     return made

@@ -34,9 +34,10 @@ from dpkfc.experiment.runs.scoring import Scorer
 from dpkfc.experiment.runs.session import Session
 from dpkfc.experiment.runs.signals import deferring_signals
 from dpkfc.files import NewerFormatError, private_files
-from dpkfc.models.trainable import without_adapters
+from dpkfc.models.adapters import stored_weights
 from dpkfc.registry import tasks
 from dpkfc.terminal import say, warn
+from dpkfc.waiting import doing
 
 Form = Callable[[], Data]  # gives data like a stored run's, to build its model again
 
@@ -53,7 +54,8 @@ def carry_out(config: Config, finder: Callable[[Config], Run]) -> Run:
         raise UsageError("sites.role is for task=site and task=coordinate to set. Leave it out.")
     device = choose_device(config, launched_as().local_rank)
     require_writable(config.sweep_folder)
-    run = finder(config)
+    with doing("reading the data"):
+        run = finder(config)
     config, folder, form = run.config, run.folder, partial(as_trained, run)
     with process_group(device), private_files(config.release), contextlib.ExitStack() as held:
         ranks, result = Ranks.current(), initial_result(config, run.hashes)
@@ -69,15 +71,18 @@ def carry_out(config: Config, finder: Callable[[Config], Run]) -> Run:
                 warn(f"this run {migrations.BY_POSITION}.")
             return run
         ranks.from_leader(lambda: require_resumable(run))
-        run = run.knowing(ranks.from_leader(partial(find_out, run)))
+        with doing("counting the rows, and calibrating the noise"):
+            run = run.knowing(ranks.from_leader(partial(find_out, run)))
         if reason := _found_nothing(run):
             ranks.from_leader(lambda: claim(config, folder, held, form) and keep(run, whole=False))
             raise UsageError(f"{reason}. Only the count and the discovery are charged.")
-        assembly = assemble(run.settled, run.inputs.with_roles(run.roles), device, run.plan)
+        with doing("building the model, and checking its gradients"):
+            assembly = assemble(run.settled, run.inputs.with_roles(run.roles), device, run.plan)
         ranks.from_leader(lambda: preview([run]))
         if not ranks.from_leader(lambda: claim(config, folder, held, form)):
             return run
-        data = assembly.prepare(resuming=ranks.from_leader((folder.path / LATEST).exists))
+        with doing("preparing the model and its inputs"):
+            data = assembly.prepare(resuming=ranks.from_leader((folder.path / LATEST).exists))
         opening, scorer = partial(open_record, run, assembly), scorer_of(assembly, data)
         recorder = recorder_of(config, folder, result, opening) if ranks.leads else None
         with deferring_signals() as signals, recorder or contextlib.nullcontext():
@@ -158,7 +163,7 @@ def _rewrite_weights(config: Config, folder: RunFolder, result: dict[str, Any], 
     model = build_model(config, data, CPU, channels_last=False)
     is_whole = state["model"].keys() >= model.state_dict().keys()  # or its backbone was frozen
     (model if is_whole else model.get_submodule("head")).load_state_dict(state["model"])
-    result["weights_sha256"] = save_weights(folder.path, without_adapters(model))
+    result["weights_sha256"] = save_weights(folder.path, stored_weights(model))
     folder.write_result(result)
     warn(
         f"{folder.path / WEIGHTS} was missing or damaged, and is written again from the checkpoint"

@@ -1,8 +1,9 @@
 """Batches go in, and a gradient comes out in `.grad`. Nothing here steps an optimizer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,7 @@ from dpkfc.engine.batches import (
     to_device,
     trainable_parameters,
 )
+from dpkfc.engine.lengths import by_length
 from dpkfc.engine.views import PLAIN, View
 from dpkfc.privacy.dropout import keyed
 from dpkfc.privacy.schedule import Schedule
@@ -108,13 +110,12 @@ class PlainGradient(Gradient):
 
     def _accumulate(self, batches: Batches, views: Sequence[View], sizes: Tensor | None) -> None:
         self.model.zero_grad()
-        device, done = device_of(self.model), 0
+        device = device_of(self.model)
         shares = None
         if sizes is not None:
             shares = (1 / sizes.clamp(min=self._weighed_rows)).repeat_interleave(sizes).to(device)
-        for batch in batches:
+        for rows, *batch in self._parts(batches):
             inputs, targets = (to_device(part, device) for part in batch)
-            rows = slice(done, done := done + count_examples(inputs))
             for view in views:
                 with view.shifted():
                     with numerics.autocast(device, self._autocast):
@@ -122,6 +123,14 @@ class PlainGradient(Gradient):
                         losses = example_losses(self.model, loss_fn, view.alter(inputs), targets)
                     losses = losses if shares is None else losses * shares[rows]
                     torch.autograd.backward(losses.sum() / self.schedule.batch_size)
+
+    def _parts(self, batches: Batches) -> Iterator[tuple[Any, Batch, Batch]]:
+        """Cut batches of texts by length. Each part comes with its rows' places in the step."""
+        done = 0
+        for batch in batches:
+            start, done = done, done + count_examples(*batch)
+            for rows, inputs, targets in by_length(self.model, self._loss_fn, *batch):
+                yield [start + n for n in rows] if rows else slice(start, done), inputs, targets
 
 
 def _like(parameter: Tensor, gradient: Tensor) -> Tensor:

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
-from dpkfc.engine.batches import IGNORED, logits_of
+from dpkfc.engine.batches import IGNORED, Batch, forward, logits_of
+from dpkfc.engine.lengths import by_length
 from dpkfc.training import metrics as scores
+from dpkfc.training.next_token import NextTokenLoss, mean_over_targets, shifted, token_scores
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,10 @@ class Objective(ABC):
     @abstractmethod
     def metrics(self, *kept: Tensor) -> dict[str, float]:
         """Score a whole split, from what `keep` has kept of each batch."""
+
+    def kept(self, model: nn.Module, inputs: Batch, targets: Tensor) -> tuple[Tensor, ...]:
+        """Run the model on a batch, and `keep` what `metrics` needs."""
+        return self.keep(forward(model, inputs), targets)
 
     def keep(self, outputs: Any, targets: Tensor) -> tuple[Tensor, ...]:
         """Reduce a batch to what `metrics` needs, with a row for each example."""
@@ -158,23 +164,27 @@ class Regression(Objective):
 class NextToken(Objective):
     """A text's targets are its own ids. Its loss is a mean, so that padding changes nothing."""
 
-    def loss(self, outputs: Any, targets: Any) -> Tensor:
-        logits, labels = logits_of(outputs), self._labels(targets)
-        losses = functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
-        return losses.view(labels.shape).sum(1) / (labels != IGNORED).sum(1).clamp(min=1)
+    loss: Any = NextTokenLoss()
 
-    def keep(self, outputs: Any, targets: Tensor) -> tuple[Tensor, ...]:
-        labels = self._labels(targets)
-        hits = (logits_of(outputs).argmax(2) == labels).sum(1)
-        return hits, self.loss(outputs, targets), (labels != IGNORED).sum(1)
+    def kept(self, model: nn.Module, inputs: Batch, targets: Tensor) -> tuple[Tensor, ...]:
+        parts, order = [], list[int]()
+        for rows, own, ids in by_length(model, self.loss, inputs, targets):
+            labels = shifted(torch.as_tensor(ids))
+            losses, hits = self.loss.scores(model, own, labels)
+            parts.append(self._sums(losses, hits, labels))
+            order += rows or range(len(targets))
+        return tuple(
+            torch.cat(x).cpu()[torch.tensor(order).argsort()] for x in zip(*parts, strict=True)
+        )
 
     def metrics(self, *kept: Tensor) -> dict[str, float]:
         hits, losses, tokens = kept
         perplexity = float(((losses.double() * tokens).sum() / tokens.sum()).exp())
         return _means(accuracy=hits / tokens.clamp(min=1), loss=losses) | {"perplexity": perplexity}
 
-    def _labels(self, ids: Tensor) -> Tensor:
-        return functional.pad(ids[:, 1:], (0, 1), value=IGNORED)
+    @staticmethod
+    def _sums(losses: Tensor, hits: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+        return hits.sum(1), mean_over_targets(losses, labels), (labels != IGNORED).sum(1)
 
 
 class Answer(NextToken):
@@ -182,12 +192,15 @@ class Answer(NextToken):
 
     names = ("accuracy", "loss", "anls", "exact_match")
 
+    def loss(self, outputs: Any, targets: Any) -> Tensor:
+        return mean_over_targets(token_scores(logits_of(outputs), targets)[0], targets)
+
+    def kept(self, model: nn.Module, inputs: Batch, targets: Tensor) -> tuple[Tensor, ...]:
+        return self._sums(*token_scores(logits_of(forward(model, inputs)), targets), targets)
+
     def metrics(self, *kept: Tensor) -> dict[str, float]:
         hits, losses, tokens = kept
         return _means(accuracy=hits == tokens, loss=losses)
-
-    def _labels(self, ids: Tensor) -> Tensor:
-        return ids
 
 
 class Density(Objective):

@@ -94,7 +94,7 @@ def test_batched_decoding_and_perplexity_equal_a_loop(small):
             losses += functional.cross_entropy(
                 logits, whole[len(prompt) :], reduction="none"
             ).tolist()
-    assert write_texts(model, prompts, 1, 8, None) == expected
+    assert write_texts(model, prompts, 1, None) == expected
     found = Evaluator(NextToken(data.classes), 3)(
         model, data.fetcher(data.test, CPU), torch.arange(4)
     )

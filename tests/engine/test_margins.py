@@ -1,6 +1,7 @@
 """Rounding never lets a clipped gradient past the clip, and padding never changes a margin."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -191,3 +192,14 @@ def test_a_clipped_sum_has_no_float64():
         engine.clipped_sum([batch], Clipping(1))
     assert torch.float32 in types.seen
     assert torch.float64 not in types.seen
+
+
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+@pytest.mark.parametrize("widths", [(64, 64), (48, 96)])
+def test_one_long_example_moves_a_sum_of_many_like_ones_by_the_clip(autocast, widths):
+    model, pad = nn.Linear(*widths, bias=False), partial(nn.functional.pad, pad=(0, 0, 0, 56))
+    short, long = ([torch.randn(1, n, width) for width in widths] for n in (8, 64))
+    alike = [x.repeat(2048, 1, 1) for x in short]
+    more = [torch.cat([pad(x), one]) for x, one in zip(alike, long, strict=True)]
+    sums = [dpkfc.clipped_sum(model, paired, *x, clip=1, autocast=autocast) for x in (alike, more)]
+    assert (sums[0].gradients["weight"] - sums[1].gradients["weight"]).norm() <= 1.005

@@ -63,7 +63,7 @@ def install(kind):
         reset_peak_memory_stats=lambda device=None: None,
         memory_reserved=lambda device=None: 0,
         memory_allocated=lambda device=None: 0,
-        max_memory_allocated=lambda device=None: 1,
+        max_memory_allocated=lambda device=None: 0,
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
         get_rng_state=lambda device=None: generator.get_state(),
         set_rng_state=lambda state, device=None: generator.set_state(state),

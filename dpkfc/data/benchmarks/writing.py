@@ -12,10 +12,9 @@ from typing import Annotated, Literal, TypeAlias
 import torch
 
 from dpkfc.data.benchmarks.download import download, reading
-from dpkfc.data.texts.tokens import PADDING, Tokenized
+from dpkfc.data.texts.chats import Piece, Template
+from dpkfc.data.texts.text import writing_data, writing_encoder
 from dpkfc.data.types import Data, DataRequest, Prompts, Split
-from dpkfc.engine.batches import IGNORED
-from dpkfc.errors import UsageError
 from dpkfc.extras import require
 from dpkfc.privacy.streams import Streams
 from dpkfc.registry import datasets, option
@@ -114,10 +113,8 @@ def _register(name: str, publisher: Publisher) -> None:
         test_split: TestSplit = "test",
         test_sources: TestSources = None,
     ) -> Data:
-        if not isinstance(encoder := request.text, Tokenized):
-            raise UsageError(f"dataset={name} needs a model that writes, such as model=distilgpt2")
-        if encoder.tokenizer.eos_token_id is None:
-            raise UsageError(f"{encoder.source} has no token to end a text. Use model=distilgpt2.")
+        encoder = writing_encoder(request, name)
+        template = Template(encoder.tokenizer, encoder.length)
         for module in ("sacrebleu", "rouge_score"):  # now, and not after training
             require(module, "nlp")
         train, references = publisher.pairs(request.folder, "train"), dict[str, list[str]]()
@@ -127,16 +124,10 @@ def _register(name: str, publisher: Publisher) -> None:
         sources = list(references)
         sources = [sources[n] for n in _some(len(sources), test_sources, request.split_seed)]
         test = [(source, text) for source in sources for text in references[source]]
-        ids, wanted = _prompt_ids(encoder, sources), [references[source] for source in sources]
-        tokens = replace(encoder.tokens, last=encoder.tokenizer.eos_token_id, next_token=True)
-        return Data(
-            _encoded(encoder, train),
-            _encoded(encoder, test),
-            classes=tokens.vocabulary,
-            tokens=tokens,
-            decode=encoder.decode,
-            encoder=encoder,
-            prompts=Prompts(sources, ids, wanted, encoder.tokenizer, encoder.length),
+        ids, wanted = [_prompt(template, x) for x in sources], [references[x] for x in sources]
+        data = writing_data(encoder, _encoded(template, train), _encoded(template, test))
+        return replace(
+            data, prompts=Prompts(sources, ids, wanted, encoder.tokenizer, encoder.length)
         )
 
 
@@ -149,26 +140,17 @@ def _some(count: int, kept: int | None, seed: int) -> list[int]:
     return sorted(torch.randperm(count, generator=generator)[:kept].tolist())
 
 
-def _ids(encoder: Tokenized, texts: Sequence[str]) -> list[list[int]]:
-    """A text that spells a special token stays text."""
-    options = {"add_special_tokens": False, "split_special_tokens": True}
-    return encoder.tokenizer(list(texts), **options)["input_ids"]
-
-
-def _prompt_ids(encoder: Tokenized, sources: Sequence[str]) -> list[list[int]]:
+def _prompt(template: Template, source: str) -> list[int]:
     """At most three quarters of a row, and then the end token."""
-    most, end = 3 * encoder.length // 4 - 1, encoder.tokenizer.eos_token_id
-    return [[*ids[:most], end] for ids in _ids(encoder, sources)]
+    return [*template.start(source)[: 3 * template.length // 4 - 1], template.end]
 
 
-def _encoded(encoder: Tokenized, pairs: Sequence[Pair]) -> Split:
+def _encoded(template: Template, pairs: Sequence[Pair]) -> Split:
     """Only the reference and its end token have a loss."""
-    sources, references = zip(*pairs, strict=True)
-    inputs = torch.full((len(pairs), encoder.length), PADDING, dtype=torch.int32)
-    targets = torch.full(inputs.shape, IGNORED)
-    parts = zip(_prompt_ids(encoder, sources), _ids(encoder, references), strict=True)
-    for row, (prompt, text) in enumerate(parts):
-        whole = torch.tensor([*prompt, *text, encoder.tokenizer.eos_token_id][: encoder.length])
-        inputs[row, : len(whole)] = whole
-        targets[row, len(prompt) : len(whole)] = whole[len(prompt) :]
-    return Split(inputs, targets)
+    rows = (
+        [Piece(_prompt(template, source)), Piece([*template.plain(text), template.end], True)]
+        for source, text in pairs
+    )
+    return Split(
+        torch.from_numpy(template.stored(map(template.row, rows))), torch.zeros(len(pairs))
+    )

@@ -5,6 +5,7 @@ take all others. `meanings` goes by plain numbers and dates alone, since it deci
 """
 
 import datetime
+import json
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -22,7 +23,7 @@ from dpkfc.errors import UsageError
 
 _Value = TypeVar("_Value")
 _CENTURY = 36_525  # days
-NESTED = "\0"  # begins a cell that held a list or an object, and is followed by its type
+NESTED = "\0"  # begins a cell that held a list or an object, and is followed by its type or JSON
 _SIMPLE_WORD = r"^(?:[A-Za-z][\w@.-]*[\w@-]|[\w@-]*)$"  # `word` would only lower its case
 _NUMBER_LIKE = r"^[^A-DF-Za-df-z]*[^A-Za-z\s][^A-DF-Za-df-z]*$"
 
@@ -194,7 +195,7 @@ def hashes(texts: list[str]) -> Keys:
 def as_text(cell: Any, source: Source) -> str:
     """Write a value from a typed file so that it reads back as itself."""
     if isinstance(cell, list | tuple | dict | bytes | np.ndarray):
-        return NESTED + type(cell).__name__
+        return NESTED + (json.dumps(cell, default=str) if source.form else type(cell).__name__)
     if isinstance(cell, float) and source.decimal == "comma":
         return repr(cell).replace(".", ",")
     text = "" if cell is None or cell != cell else str(cell)

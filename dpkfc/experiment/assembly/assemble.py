@@ -15,6 +15,7 @@ from dpkfc.engine.batches import Fetch, device_of, example_losses, trainable_par
 from dpkfc.engine.devices import as_strict_as_the_cpu
 from dpkfc.engine.examples import synthetic_like
 from dpkfc.engine.independence import evaluating
+from dpkfc.engine.lengths import CHECK_LENGTH, is_causal, resized
 from dpkfc.engine.numerics import seeded
 from dpkfc.engine.ranks import Ranks
 from dpkfc.errors import UsageError
@@ -80,6 +81,8 @@ def build_model(config: Config, data: Data, device: torch.device, channels_last:
 
 def _require_fit(config: Config, data: Data, model: nn.Module, device: torch.device) -> None:
     inputs, targets = synthetic_like(*data.example(device), varied=False)
+    if is_causal(model, objective_of(data).loss, inputs, targets):
+        inputs, targets = (resized(x, CHECK_LENGTH) for x in (inputs, targets))
     try:
         with torch.no_grad(), evaluating(model), as_strict_as_the_cpu(device):
             last = torch.full_like(targets, data.classes - 1)  # type: ignore[arg-type]

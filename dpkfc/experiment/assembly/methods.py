@@ -15,6 +15,7 @@ from dpkfc.precondition.private import PrivateKfac
 from dpkfc.precondition.probes import PinkNoise, ProbeSource, RandomTokens, WhiteNoise
 from dpkfc.registry import preconditioners, probes
 
+_WRITING_PROBES = 64  # tokens. A causal model reads a short text as it reads the start of any.
 _SHARED = {"probes", "refresh_epochs", "exponent", "damping", "damping_mode", "rescale", "repeat"}
 _KRONECKER = _SHARED | {"side", "probe_loss", "rank", "trace_damping"}
 
@@ -105,8 +106,7 @@ def build_preconditioner(
 
 
 def _random_tokens(data: Data, zipf: float) -> RandomTokens | None:
-    return (
-        RandomTokens(length=data.shape[0], zipf=zipf, **asdict(data.tokens))
-        if data.tokens
-        else None
-    )
+    if not data.tokens:
+        return None
+    length = min(data.shape[0], _WRITING_PROBES) if data.tokens.next_token else data.shape[0]
+    return RandomTokens(length=length, zipf=zipf, **asdict(data.tokens))

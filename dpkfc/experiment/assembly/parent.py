@@ -18,6 +18,7 @@ from dpkfc.experiment.config.schema import BENCHMARKS, Config
 from dpkfc.experiment.runs.checkpoint import WEIGHTS
 from dpkfc.experiment.runs.folder import FINISHED, RunFolder
 from dpkfc.files import expanded, read_versioned, write_json
+from dpkfc.models import adapters
 from dpkfc.models.trainable import head_of
 from dpkfc.options import Component
 from dpkfc.privacy.accounting import Releases
@@ -163,6 +164,11 @@ def load_weights(config: Config, model: nn.Module) -> None:
         raise UsageError(
             f"{path} cannot be read ({error}). Name a finished run as parent.path."
         ) from None
+    if adapters.adapted_layers(weights):
+        raise UsageError(
+            f"{path} holds adapters, and a run continues only from whole weights. Train with "
+            "trainable=all, or for more epochs at once."
+        )
     head = {parameter for layer in head_of(model) for parameter in layer.parameters()}
     in_head = {name for name, p in model.named_parameters(remove_duplicate=False) if p in head}
     unfit = {name for name in own if name not in weights or weights[name].shape != own[name].shape}

@@ -15,6 +15,7 @@ from dpkfc.data.labels import LabelDiscovery
 from dpkfc.data.overlap import files_of, same_origin, share_examples
 from dpkfc.data.shots import few_shot
 from dpkfc.data.spelling import listing
+from dpkfc.data.texts.codes import CodeDiscovery
 from dpkfc.data.texts.tokens import Tokenized
 from dpkfc.data.texts.words import BagOfWords, DocumentCounts
 from dpkfc.data.types import Discovery, TextEncoder, digest
@@ -88,6 +89,8 @@ class Inputs:
     def discovery(self) -> Discovery | None:
         """What has to find the roles, the labels or the users' weights, if any are open."""
         is_unpaid = self.pays and self.source.labels_unprotected
+        if self.source.codes:
+            return CodeDiscovery(self.source)
         others = self.source.discovery or (LabelDiscovery(self.source) if is_unpaid else None)
         return WeighingDiscovery(self.source, others) if self.weighs else others
 

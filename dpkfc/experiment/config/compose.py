@@ -26,6 +26,7 @@ BUDGET = ("epsilon", "noise_multiplier")
 _BETWEEN_GROUPS = (
     *(f"default_{group}" for group in DEFAULTED),
     *(
+        "writing_lr",
         "default_model_for_texts",
         "default_method_for_texts",
         "defaults_for_models",
@@ -109,6 +110,8 @@ class Composer:
             values |= placed_in(str(folder), point)
         if "epochs" in point and "steps" not in point:
             values.pop("steps", None)
+        if (values["dataset"]["name"], values["task"]["name"]) == ("text", "synthesize"):
+            values["dataset"].setdefault("objective", "density")
         config = validate(Config, _one_budget(values, point) | self._protection(values, point))
         if config.method.private and config.epsilon is None and config.noise_multiplier is None:
             raise UsageError("epsilon is null. Set it or noise_multiplier, or method=nonprivate.")

@@ -73,6 +73,8 @@ class _Composition(NamedTuple):
     def default(self, group: str, has_texts: bool) -> Any:
         """Name a group's default. A data set may have another for texts, which a task overrules."""
         key, own = f"default_{group}", self.files["dataset"].values
+        if self.tree.dataset.get("name") == "text":  # only a model that writes reads it
+            return own.get(key, self.tree[key])
         if has_texts and self.tree[key] == own.get(key, self.tree[key]):
             return self.tree.get(f"{key}_for_texts", self.tree[key])
         return self.tree[key]

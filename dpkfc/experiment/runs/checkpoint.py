@@ -10,7 +10,7 @@ from typing import Any
 import safetensors
 import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dpkfc.errors import UsageError
 from dpkfc.files import NewerFormatError, require_known_version, write_atomically, writing
@@ -108,12 +108,12 @@ def drop_previous(folder: Path) -> None:
     (folder / PREVIOUS).unlink(missing_ok=True)
 
 
-def save_weights(folder: Path, model: nn.Module) -> str:
-    """Write the model's weights, and return the file's SHA-256.
+def save_weights(folder: Path, weights: Mapping[str, Tensor]) -> str:
+    """Write a model's weights, and return the file's SHA-256.
 
     Tied weights are written under each name, so that `load_state_dict` takes the file as it is.
     """
-    tensors = {name: _copy(tensor) for name, tensor in model.state_dict().items()}
+    tensors = {name: _copy(tensor) for name, tensor in weights.items()}
     with writing(folder / WEIGHTS):
         content = safetensors.torch.save(tensors, {"format": "pt"})
         write_atomically(folder / WEIGHTS, content)

@@ -16,6 +16,7 @@ from dpkfc.privacy.ledger.account import Total
 from dpkfc.privacy.risk import percent
 from dpkfc.privacy.rounding import format_epsilon
 from dpkfc.terminal import is_quiet, say
+from dpkfc.waiting import TimeLeft
 
 WIDTH = 28  # of the names in a summary
 _IN_PROGRESS = ("accuracy", "auc", "log_loss", "rmse", "r2")
@@ -99,7 +100,7 @@ class Display:
     """Shows a run's steps and evaluations."""
 
     def __init__(self, steps: int, done: int) -> None:
-        self._steps = steps
+        self._steps, self._lines = steps, TimeLeft("step", steps, done)
         self._bar = Progress(
             BarColumn(24),
             MofNCompleteColumn(),
@@ -115,6 +116,8 @@ class Display:
     def advance(self, step: int) -> None:
         """Move the bar."""
         self._bar.update(self._task, completed=step)
+        if self._bar.disable:
+            self._lines.reached(step - 1)  # that one has only begun
 
     def show(self, row: Mapping[str, Any]) -> None:
         """Show an evaluation."""

@@ -24,7 +24,7 @@ from dpkfc.experiment.runs.progress import (
 )
 from dpkfc.experiment.runs.tracker import TrackedRun, Tracker
 from dpkfc.files import write_json, write_text
-from dpkfc.models.trainable import without_adapters
+from dpkfc.models.adapters import stored_weights
 from dpkfc.privacy.ledger.account import Total
 from dpkfc.privacy.ledger.journal import Journal, block_from
 from dpkfc.privacy.ledger.store import Ledger
@@ -193,7 +193,7 @@ class Recorder:
 
     def save_weights(self, model: nn.Module) -> None:
         """Write the final weights, and put their hash into the statement."""
-        digest = checkpoint.save_weights(self.folder.path, without_adapters(model))
+        digest = checkpoint.save_weights(self.folder.path, stored_weights(model))
         self.result["weights_sha256"] = digest
         self._state_subject()
 

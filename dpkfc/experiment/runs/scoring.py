@@ -117,7 +117,7 @@ class Scorer:
             return {}
         if self.options.fast:
             prompts = prompts.first(_FAST_PROMPTS)
-        texts = write_texts(model, prompts, self.beams, score.batch_limit, score.autocast)
+        texts = write_texts(model, prompts, self.beams, score.autocast)
         if recorder:
             pairs = zip(prompts.sources, texts, strict=True)
             recorder.save_texts([{"source": source, "text": text} for source, text in pairs])
