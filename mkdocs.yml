@@ -20,6 +20,7 @@ nav:
   - How to use your own data:
       - tables.md
       - own-data.md
+      - language.md
       - users.md
       - federated.md
   - How to share a result:

@@ -100,3 +100,31 @@ def write_gpt2(folder):
     settings = transformers.GPT2Config(vocab_size=257, **sizes, **ends)
     transformers.GPT2LMHeadModel(settings).save_pretrained(folder)
     return folder
+
+
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+
+def write_llama(folder, template=CHAT_TEMPLATE, **settings):
+    """A tiny untrained Llama for chats, whose tokens are single bytes. It pads with its end."""
+    import tokenizers
+    import torch
+    import transformers
+
+    letters = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "<|end|>", "<|start|>"]
+    ends = dict.fromkeys(("eos_token", "pad_token", "unk_token"), "<|end|>")
+    tokenizer = transformers.GPT2Tokenizer(
+        vocab={x: n for n, x in enumerate(letters)}, merges=[], bos_token="<|start|>", **ends
+    )
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2, "initializer_range": 0.2, "eos_token_id": 256}
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        config = transformers.LlamaConfig(vocab_size=258, **sizes | settings)
+        transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    return folder

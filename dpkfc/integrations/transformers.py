@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer, TrainerCallback, TrainingArguments, get_scheduler
 from transformers.trainer_utils import get_last_checkpoint
 
-from dpkfc.engine.batches import Batch
+from dpkfc.engine.batches import Batch, device_of, to_device
 from dpkfc.engine.clipping import Clipping
 from dpkfc.errors import UsageError
 from dpkfc.files import read_versioned, write_json, write_text
@@ -45,6 +45,7 @@ from dpkfc.training.spending import warn_of_lost_steps
 from dpkfc.training.steps import only_optimized
 from dpkfc.training.user_loop import LoopGradient
 from dpkfc.version import __version__
+from dpkfc.waiting import doing
 
 __all__ = ["PrivateTrainer"]
 
@@ -117,7 +118,6 @@ class PrivateTrainer(Trainer):
             self.train_dataset, self.data_collator = tokenized(self, dataset), padded
             if self.eval_dataset is not None:
                 self.eval_dataset = tokenized(self, self.eval_dataset)
-        self._writes = has_usual_loss_on_texts(self) and not log_unprotected_loss
         if lr or clip == "auto":
             self.create_optimizer()
         warn_if_seeded(noise_seed, "noise_seed")
@@ -145,6 +145,7 @@ class PrivateTrainer(Trainer):
             settled = planner.settle(self.plan, lr, _lr_schedule(args) if lr else lambda done: 1.0)
             if lr:
                 args.learning_rate = self.optimizer.param_groups[0]["lr"]
+            self._writes = has_usual_loss_on_texts(self) and not log_unprotected_loss
             self.gradient: PrivateGradient = (
                 PrivateGradient(writing_engine(self), self.plan, settled, noise_seed, batch_size)
                 if self._writes
@@ -171,6 +172,8 @@ class PrivateTrainer(Trainer):
 
         Steps that a killed run took after its checkpoint stay spent.
         """
+        if self._writes and not (self.gradient.steps_taken or has_usual_loss_on_texts(self)):
+            self._follow(self.plan.counted)  # it was given another loss since it was made
         checkpoint = resume_from_checkpoint
         if checkpoint is True and not (checkpoint := get_last_checkpoint(self._home)):
             raise UsageError(f"{self._home} has no checkpoint to resume from")
@@ -210,8 +213,14 @@ class PrivateTrainer(Trainer):
         if isinstance(gradient, LoopGradient):
             total += self._follow_the_loss(gradient)
         else:
+            texts = texts_of(next(self._batches), len(gradient.rows()))
             with self._scope():
-                gradient.backward([texts_of(next(self._batches), len(gradient.rows()))])
+                if not gradient.steps_taken:  # a model that is refused then spends nothing
+                    with doing("checking the model's gradients"):
+                        gradient.engine.checked_for(
+                            *(to_device(x, device_of(self.model)) for x in texts)
+                        )
+                gradient.backward([texts])
         announce_noise(getattr(self.optimizer, "optimizer", self.optimizer), gradient.variance)
         return total.nan_to_num()
 
@@ -233,6 +242,8 @@ class PrivateTrainer(Trainer):
     def log(self, logs: dict[str, float], *arguments: Any, **options: Any) -> None:
         """Log the epsilon spent too, and the training loss only if that was asked for."""
         hidden = () if self._logs_loss else ("loss", "train_loss")
+        if not self._logs_loss:  # SFTTrainer adds statistics of the training batches from here
+            getattr(self, "_metrics", {}).get("train", {}).clear()
         kept = {key: value for key, value in logs.items() if key not in hidden}
         super().log(kept | {"epsilon": self.epsilon()}, *arguments, **options)
 

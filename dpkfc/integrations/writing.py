@@ -58,7 +58,7 @@ def padded(rows: Sequence[Mapping[str, list[int]]]) -> dict[str, Tensor]:
 
 def has_usual_loss_on_texts(trainer: Any) -> bool:
     """Tell whether it trains a causal model on plain texts, by their cross-entropy."""
-    owner = type(trainer).compute_loss.__module__
+    owner = getattr(trainer.compute_loss, "__module__", None)
     is_usual = owner in ("transformers.trainer", "trl.trainer.sft_trainer")
     is_own = trainer.compute_loss_func or "nll" not in getattr(trainer.args, "loss_type", "nll")
     if is_own or not (is_usual and is_writer(trainer.model)):

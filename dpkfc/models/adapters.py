@@ -6,15 +6,40 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dpkfc.engine.batches import trainable_parameters
 from dpkfc.models.trainable import LORA_SCALE, without_adapters
 from dpkfc.training.next_token import is_writer
 
 _PREFIX, _DOWN, _UP = "base_model.model.", ".lora_A.weight", ".lora_B.weight"  # as peft has them
 
 
+def _has_only_adapters(model: nn.Module) -> bool:
+    return is_writer(model) and hasattr(model, "peft_config")
+
+
+def checkpoint_weights(model: nn.Module) -> dict[str, Any]:
+    """Return a checkpoint's "model", and the names of its "frozen" weights.
+
+    A language model under LoRA has its base from its source again, so that is left out.
+    """
+    if _has_only_adapters(model):
+        return {"model": {name: p.detach() for name, p in trainable_parameters(model).items()}}
+    weights, named = model.state_dict(), model.named_parameters(remove_duplicate=False)
+    return {
+        "model": weights,
+        "frozen": [n for n, p in named if not p.requires_grad and n in weights],
+    }
+
+
+def restore(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Load a checkpoint's "model"."""
+    is_partial = _has_only_adapters(model) and weights.keys() == trainable_parameters(model).keys()
+    model.load_state_dict(weights, strict=not is_partial)
+
+
 def stored_weights(model: nn.Module) -> Mapping[str, Tensor]:
     """Return the weights of the plain model, or else a language model's adapters."""
-    if not (is_writer(model) and hasattr(model, "peft_config")):
+    if not _has_only_adapters(model):
         return without_adapters(model).state_dict()
     named = ((name.replace(".default.", "."), p) for name, p in model.named_parameters())
     return {_PREFIX + name: p for name, p in named if name.endswith((_DOWN, _UP))}

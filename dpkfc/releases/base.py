@@ -8,6 +8,7 @@ from torch import nn
 
 from dpkfc.engine.batches import Fetch
 from dpkfc.errors import UsageError
+from dpkfc.models.adapters import restore
 from dpkfc.training.loop import Hook
 from dpkfc.training.spending import Spending
 
@@ -57,7 +58,10 @@ def load_parts(state: dict[str, Any], **parts: Any) -> None:
     """Load a model or an optimizer from its key of a checkpoint."""
     try:
         for key, part in parts.items():
-            part.load_state_dict(state[key])
+            if isinstance(part, nn.Module):
+                restore(part, state[key])
+            else:
+                part.load_state_dict(state[key])
     except (RuntimeError, ValueError):
         raise UsageError(
             "the checkpoint does not fit the model, whose code must have changed. Change it back, "

@@ -43,7 +43,7 @@ from dpkfc.experiment.config.schema import Config, Method
 from dpkfc.experiment.runs.audit_record import FOLDER
 from dpkfc.experiment.runs.checkpoint import WEIGHTS, load_checkpoint
 from dpkfc.experiment.runs.tracker import mode_of
-from dpkfc.models.adapters import stored_weights
+from dpkfc.models.adapters import restore, stored_weights
 from dpkfc.options import Component
 from dpkfc.precondition.probes import ProbeSource
 from dpkfc.privacy.streams import Streams
@@ -213,7 +213,7 @@ class AuditedRun(Target):
         if (state := load_checkpoint(model.folder.path)) is None:
             raise UsageError(f"{model.folder.path} has no checkpoint. Delete it to train it again.")
         assembly = assemble(model.config, read(model.config), self.device)
-        assembly.training.model.load_state_dict(state["model"])
+        restore(assembly.training.model, state["model"])
         return assembly
 
     def answers(self, model: PlannedRun | None, questions: Split) -> dict[str, Tensor]:

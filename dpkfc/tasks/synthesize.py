@@ -116,9 +116,7 @@ def _write_texts(
         lines = "".join(f"{json.dumps(row, ensure_ascii=False)}\n" for row in made)
         write_text(output / f"set{number}.jsonl", lines, _KEY)
         if len(made) < rows:
-            warn(
-                f"set {number} lacks {rows - len(made):,} rows, which the model kept writing wrongly"
-            )
+            warn(f"set {number} lacks {rows - len(made):,} rows, which kept coming out wrongly")
     _announce(output, sets, manifest)
     return made
 

@@ -34,7 +34,8 @@ from dpkfc.experiment.runs.scoring import Scorer
 from dpkfc.experiment.runs.session import Session
 from dpkfc.experiment.runs.signals import deferring_signals
 from dpkfc.files import NewerFormatError, private_files
-from dpkfc.models.adapters import stored_weights
+from dpkfc.models.adapters import restore, stored_weights
+from dpkfc.models.classifier import with_frozen_backbone
 from dpkfc.registry import tasks
 from dpkfc.terminal import say, warn
 from dpkfc.waiting import doing
@@ -161,8 +162,8 @@ def _rewrite_weights(config: Config, folder: RunFolder, result: dict[str, Any], 
             "Restore either from a backup, or add rerun=true to train, and spend, again."
         )
     model = build_model(config, data, CPU, channels_last=False)
-    is_whole = state["model"].keys() >= model.state_dict().keys()  # or its backbone was frozen
-    (model if is_whole else model.get_submodule("head")).load_state_dict(state["model"])
+    is_head = with_frozen_backbone(model) and not state["model"].keys() >= model.state_dict().keys()
+    restore(model.get_submodule("head") if is_head else model, state["model"])
     result["weights_sha256"] = save_weights(folder.path, stored_weights(model))
     folder.write_result(result)
     warn(

@@ -45,7 +45,7 @@ def text_file(
     user: Annotated[str | None, option("the column that says whose a row is")] = None,
     unit: Unit = None,
     test_path: TestPath = None,
-    test_share: TestShare = 0.05,
+    test_share: TestShare = 0.1,
     sheet: Annotated[str | None, option("of a workbook; null is the first")] = None,
     encoding: Annotated[str, option("of a file with no byte-order mark")] = "utf-8",
     quotes: Annotated[bool | None, option('whether " encloses cells or is plain text')] = None,

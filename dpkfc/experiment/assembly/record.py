@@ -248,7 +248,7 @@ def _announce(
         names = f": {listing(data.class_names, 20)}" if data.class_names else ""
         if data.target_range:
             say("a regression, from {:g} to {:g}".format(*data.target_range))
-        elif data.objective != "density":
+        elif data.objective not in ("density", "next_token"):
             say(f"{data.classes} classes{names}")
     if total:
         say(f"account {total.account} in {config.ledger_root}, with this run: {total}")

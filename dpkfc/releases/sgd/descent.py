@@ -3,6 +3,7 @@
 from typing import Any
 
 from dpkfc.engine.batches import Fetch
+from dpkfc.models.adapters import checkpoint_weights
 from dpkfc.releases.base import Release, load_parts
 from dpkfc.training.loop import Hook, LrSchedule, train
 from dpkfc.training.steps import Training
@@ -30,13 +31,7 @@ class Descent(Release):
         self.training.forfeit_until(step)
 
     def state_dict(self) -> dict[str, Any]:
-        weights, named = (
-            self.model.state_dict(),
-            self.model.named_parameters(remove_duplicate=False),
-        )
-        return {
-            "model": weights,
-            "frozen": [name for name, p in named if not p.requires_grad and name in weights],
+        return checkpoint_weights(self.model) | {
             "optimizer": self.training.optimizer.state_dict(),
             "training": self.training.state_dict(),
         }
