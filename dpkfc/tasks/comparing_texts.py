@@ -40,7 +40,7 @@ def compare(run: Run, model: Model, made: Sequence[dict[str, Any]]) -> None:
     longest = int((data.train.targets != IGNORED).sum(1).max())  # or it may never stop
     say("for comparison, the untrained model writes too")
     untrained = registry.models.build(run.config.model, data).to(device_of(model.module))
-    blind = synthetic_texts(untrained, model.schema, len(made), run.config.seed, longest)
+    blind = synthetic_texts(untrained, model.schema, len(made), run.config.seed, longest, 1)
 
     def texts(rows: Sequence[dict[str, Any]]) -> _Texts:
         contents = [_flat([row[x] for x in source.texts]) for row in rows]

@@ -172,6 +172,7 @@ def test_padding_on_the_left_changes_nothing_and_packing_is_refused(llama, tmp_p
 
 @pytest.mark.filterwarnings("ignore:release=false")
 def test_adapters_on_a_base_of_four_bits_learn_resume_and_are_exported(on, tmp_path):
+    pytest.importorskip("bitsandbytes", reason="the four-bit extra slows every import of peft")
     wide = write_llama(tmp_path / "wide", hidden_size=64, intermediate_size=128)
     command = on(chats(300), wide), LEARNS, "model.four_bit=true release=false"
     folder = train(tmp_path, *command)

@@ -22,8 +22,9 @@ _TURN = re.compile(r"(?:^|\n\n)(System|User|Assistant|Tool|Prompt|Completion): "
 
 
 def code_line(names: Sequence[str], values: Sequence[str]) -> str:
-    """Write a row's codes in ordinary words."""
-    return "".join(f"{name}: {value}\n" for name, value in zip(names, values, strict=True))
+    """Write a row's codes in ordinary words, from which an untrained model can go on too."""
+    lines = [f"{name}: {value}\n" for name, value in zip(names, values, strict=True)]
+    return "".join([*lines, "text:"])
 
 
 def whole_pieces(template: Template, row: Mapping[str, Any], line: str) -> list[Piece]:
@@ -34,7 +35,7 @@ def whole_pieces(template: Template, row: Mapping[str, Any], line: str) -> list[
         text = "\n\n".join(f"{x.title()}: {text_of(row.get(x))}" for x in ("prompt", "completion"))
     else:
         text = "\n\n".join(f"{x['role'].title()}: {x['content']}" for x in chat_of(row)[0])
-    return [Piece(template.start(line)), Piece([*template.plain(text), template.end], True)]
+    return [Piece(template.start(line)), Piece([*template.plain(f" {text}"), template.end], True)]
 
 
 def row_of(text: str, form: Form) -> dict[str, Any] | None:

@@ -12,8 +12,6 @@ from dpkfc.data.texts.tokens import Tokenized
 from dpkfc.errors import UsageError
 from dpkfc.evaluation.generation import Decoding, continuations
 
-_ROUNDS = 5  # of drawing again for the texts that are no rows
-
 
 def template_of(schema: Schema) -> Template:
     """Make the template that a language model was trained with."""
@@ -23,9 +21,9 @@ def template_of(schema: Schema) -> Template:
 
 
 def synthetic_texts(
-    model: Any, schema: Schema, count: int, seed: int, longest: int | None = None
+    model: Any, schema: Schema, count: int, seed: int, longest: int | None = None, rounds: int = 5
 ) -> list[dict[str, Any]]:
-    """Draw codes by their noisy counts, and a row for each. Fewer come if some keep failing.
+    """Draw codes by their noisy counts, and a row for each. A text that is no row is drawn again.
 
     Nothing here reads a real row, not even to remove a copy of it, which would cost privacy.
     """
@@ -34,7 +32,7 @@ def synthetic_texts(
     kinds, counts = zip(*source.code_counts or [((), 1)], strict=True)
     codes = [kinds[n] for n in chance.choice(len(kinds), count, p=np.divide(counts, sum(counts)))]
     headings, rows = dict(zip(keys_of(source.form), source.texts, strict=True)), {}
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         due = [place for place in range(count) if place not in rows]
         prompts = [template.start(code_line(source.codes, codes[place])) for place in due]
         decoding = Decoding(
