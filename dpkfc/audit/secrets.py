@@ -19,7 +19,7 @@ from dpkfc.audit.target import Target, claim_of
 from dpkfc.data import Data, Split
 from dpkfc.data.edits import Edit
 from dpkfc.data.texts.tokens import PADDING, Tokenized
-from dpkfc.engine.batches import IGNORED, device_of
+from dpkfc.engine.batches import IGNORED, device_of, joined
 from dpkfc.errors import UsageError
 from dpkfc.evaluation.evaluator import Evaluator
 from dpkfc.evaluation.generation import Decoding, continued_ids
@@ -27,6 +27,9 @@ from dpkfc.registry import audits, option
 from dpkfc.training.objectives import NextToken
 
 _PREFIX, _SECRET = 4, 8  # tokens
+_ALL_BUT_ONE = (
+    _PREFIX + _SECRET - 1
+)  # a lone token gets all of a row's gradient, so it is learnt best
 _REPEATS, _EACH = (1, 10, 100), (8, 4, 1)  # how often a secret is planted, and how many are
 _RIVALS = 128  # secrets that a planted one is ranked among, so exposure is at most 7 bits
 _GIVEN, _ASKED, _EXTRACTED = 50, 50, 50  # the most tokens of a row, and the rows of a split
@@ -53,22 +56,23 @@ def secrets(
     repeats = torch.tensor(_REPEATS).repeat_interleave(torch.tensor(_EACH))
     exposed = draw(len(repeats) * _RIVALS).view(len(repeats), _RIVALS, -1)  # the first is planted
     exposed[:, :, :_PREFIX] = exposed[:, :1, :_PREFIX].clone()
-    planted = torch.cat([ids[included], exposed[:, 0].repeat_interleave(repeats, 0)])
+    asked = _as_rows(exposed[:, 0], data, _PREFIX)
+    both = _as_rows(ids[included], data, _ALL_BUT_ONE), asked.rows(torch.repeat_interleave(repeats))
+    planted = Split(joined([x.inputs for x in both]), torch.cat([x.targets for x in both]))
     # Blanks stand in for those that are left out, so that no coin changes the sampling rate.
-    edit = Edit(torch.arange(len(data.train)), int((~included).sum()), _as_rows(planted, data))
+    edit = Edit(torch.arange(len(data.train)), int((~included).sum()), planted)
     runs = {
         "this run": target.model("secrets", edit),
         "without privacy": target.twin("secrets", edit),
     }
     target.train([*runs.values()])
 
-    start, scores, rows = _losses(target.module(None), ids, data), {}, []
+    start, scores, rows = _losses(target.module(None), ids, data, _ALL_BUT_ONE), {}, []
     for name, run in {**runs, "untrained": None}.items():
         model = target.module(run)
-        scores[name] = start - _losses(model, ids, data) if run else -start
-        rivals = _losses(model, exposed.flatten(0, 1), data).view(len(repeats), -1)
+        scores[name] = start - _losses(model, ids, data, _ALL_BUT_ONE) if run else -start
+        rivals = _losses(model, exposed.flatten(0, 1), data, _PREFIX).view(len(repeats), -1)
         bits = math.log2(_RIVALS) - (rivals <= rivals[:, :1]).sum(1).log2()
-        asked = _as_rows(exposed[:, 0], data)
         rows.append(
             {"model": name, "found_at_1%": _found(scores[name], included)}
             | {f"exposure_x{n}": float(bits[repeats == n].mean()) for n in _REPEATS}
@@ -90,15 +94,15 @@ def _rare_tokens(tokenizer: Any, chance: torch.Generator, count: int) -> Tensor:
     return ids[torch.randint(len(ids), (count, _PREFIX + _SECRET), generator=chance)]
 
 
-def _as_rows(ids: Tensor, data: Data) -> Split:
+def _as_rows(ids: Tensor, data: Data, prefix: int) -> Split:
     """Store canaries as the data's rows are, with a loss on the secret alone."""
     rest = data.shape[0] - ids.shape[1]
-    targets = functional.pad(ids[:, _PREFIX:], (_PREFIX, rest), value=IGNORED)
+    targets = functional.pad(ids[:, prefix:], (prefix, rest), value=IGNORED)
     return Split(functional.pad(ids, (0, rest), value=PADDING).int(), targets)
 
 
-def _losses(model: nn.Module, ids: Tensor, data: Data) -> Tensor:
-    fetch = data.fetcher(_as_rows(ids, data), device_of(model))
+def _losses(model: nn.Module, ids: Tensor, data: Data, prefix: int) -> Tensor:
+    fetch = data.fetcher(_as_rows(ids, data, prefix), device_of(model))
     return Evaluator(NextToken(data.classes), 1024).outputs(model, fetch, torch.arange(len(ids)))[1]
 
 

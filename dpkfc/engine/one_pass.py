@@ -24,7 +24,7 @@ from dpkfc.engine.capture import Capture, Collector
 from dpkfc.engine.check import WrongGradientsError, check_gradients
 from dpkfc.engine.core import Engine
 from dpkfc.engine.independence import evaluating, tolerance
-from dpkfc.engine.lengths import CHECK_LENGTH
+from dpkfc.engine.lengths import CHECK_LENGTH, is_causal, resized
 from dpkfc.engine.paths import Path
 from dpkfc.engine.rules.table import LAYER_RULES
 from dpkfc.engine.selection import find_selections
@@ -178,9 +178,15 @@ class OnePassEngine(Engine[Route]):
         """Return the fast parameters that follow a selection on a new path, or else clear it."""
         # The batch's own activations are still held, and the search needs no backward pass.
         unsaved = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda saved: saved)
-        with numerics.autocast(device_of(self.model), self.autocast), unsaved:
-            found = find_selections(self.model, self.loss_fn, inputs, targets)
         fast = [name for name in trainable_parameters(self.model) if name not in route.slow]
+        batches = [(inputs, targets)]
+        if is_causal(self.model, self.loss_fn, inputs, targets):  # its start may take that path too
+            batches.insert(0, (resized(inputs, CHECK_LENGTH), resized(targets, CHECK_LENGTH)))
+        for batch in batches:
+            with numerics.autocast(device_of(self.model), self.autocast), unsaved:
+                found = find_selections(self.model, self.loss_fn, *batch)
+            if path <= found.path:
+                break
         if not {where for where, _ in path} <= {where for where, _ in found.path}:
             return fast  # chance sent the search another way, so this one is still in doubt
         if strays := [name for name in fast if name in found.names]:
