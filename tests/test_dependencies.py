@@ -17,7 +17,8 @@ NODES = [
     for path in (ROOT / "dpkfc").rglob("*.py")
     for node in ast.walk(ast.parse(path.read_text("utf-8")))
 ]
-HOMES = metadata.packages_distributions()
+# The tests do without bitsandbytes, which peft would import in every process.
+HOMES = {**metadata.packages_distributions(), "bitsandbytes": ["bitsandbytes"]}
 
 
 def names(requirements):

@@ -132,6 +132,6 @@ def test_only_public_data_counts_as_a_benchmark():
         for name in registry.datasets.names()
         if registry.datasets[name].__module__.startswith(("dpkfc", "functools"))
     }
-    assert built_in - {"csv", "image_folder", "npz", "hf"} == BENCHMARKS
+    assert built_in - {"csv", "image_folder", "npz", "hf", "text"} == BENCHMARKS
     with pytest.raises(UsageError, match="is taken"):
         registry.datasets.register("mnist")(lambda request: Data(Split([], []), Split([], []), 2))
