@@ -18,6 +18,7 @@ from tests import standins
 from tests.commands import PLUGINS, drop_receipts, folders, result_of, run, train, weights_of
 from tests.data.test_flair_and_docvqa import documents, write_docvqa, write_t5
 from tests.federated.test_sites import STUDY, Study
+from tests.language.rows import chats
 from tests.tables import ROLES, STAYS, VISIT_COLUMNS, patients, stays, visits, write_table
 
 pytestmark = pytest.mark.gpu
@@ -140,9 +141,20 @@ def assert_same_guarantee(here, there):
     assert ("steps on cpu" in (there / "run.log").read_text()) == is_glm
 
 
+def test_a_language_model_learns_from_chats_and_answers_as_on_the_cpu(on_both, home):
+    standins.write_llama(home / "llama")
+    (home / "chats.jsonl").write_text("\n".join(map(json.dumps, chats(100))))
+    files = "dataset=text dataset.path=HOME/chats.jsonl model.source=HOME/llama text.length=80"
+    (here,), (there,) = map(results_of, on_both(f"{SHORT} {files} optimizer=sgd"))
+    torch.testing.assert_close(weights_of(there), weights_of(here), rtol=1e-2, atol=2e-3)
+    asking = "task.input=HOME/chats.jsonl task.output=OUT/answers.jsonl task.tokens=3"
+    roots = on_both(f"task=generate task.model={here} {asking}")
+    assert len({(folder / "answers.jsonl").read_text() for folder in roots}) == 1
+
+
 def test_no_task_is_left_out():
     here = "train posterior synthesize curve select tune audit analyze benchmark twins"
-    here += " export predict evaluate sample site coordinate"
+    here += " export predict evaluate sample generate site coordinate"
     without_a_device = "budget combine dashboard ledger report status"
     assert {*registry.tasks.names()} == {*here.split(), *without_a_device.split()}
 
