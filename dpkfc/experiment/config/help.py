@@ -20,7 +20,7 @@ Differentially private deep learning with DP-KFC.
 """
 _MAIN_KEYS = ("epsilon", "delta", "release", "seed", "lr", "clip", "batch_size", "epochs", "name")
 _MAIN_GROUPS = {
-    "dataset": "csv for your table; text, npz, image_folder, hf; or a benchmark such as mnist",
+    "dataset": "csv for your table; text, npz, image_folder, hf; or a benchmark, as mnist",
     "model": "logreg, mlp, cnn, bert, ...",
     "method": "dp_kfac_pink, dp_sgd, nonprivate, ...",
     "task": "train, export, predict, report, tune, audit, posterior, synthesize, ...",
