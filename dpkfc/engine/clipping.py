@@ -133,8 +133,7 @@ def clip_and_sum(
 
     A gradient is its term over `size`. It empties `terms`, so that memory is freed as sums appear.
     """
-    is_by_name = isinstance(clipping, LayerClipping)
-    bundles = bundled(terms, zeros.device, apart=is_by_name)
+    bundles = bundled(terms, zeros.device, apart=isinstance(clipping, LayerClipping))
     squares = [bundle.squared_norms() for bundle in bundles]
     if is_divided := isinstance(size, Tensor) or size > 1:
         squares = [x / size**2 for x in squares]

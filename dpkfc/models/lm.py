@@ -76,7 +76,7 @@ def _writer(data: Data, source: str, settings: Any, pretrained: bool, four_bit: 
     model.config.use_cache = False
     for layer in model.modules():
         if isinstance(layer, nn.Dropout):
-            layer.p = 0.0  # the noise regularises enough, and masks take a fifth of a step
+            layer.p = 0.0  # the noise regularises enough
     return model.train()
 
 
