@@ -16,18 +16,18 @@ from dpkfc.evaluation.noisy import in_words
 from dpkfc.privacy.rounding import format_epsilon
 from dpkfc.privacy.statement import attack_section
 from dpkfc.shipping.sketches import effects_section
+from dpkfc.shipping.usage import usage_sections
 
 
 def model_card(schema: Schema, weights: Path, about: Mapping[str, Any]) -> str:
     """Write `README.md`: what the model predicts, what it reads, and how to use it."""
     output = f"one of {listing(schema.class_names or range(schema.classes), 50)}"
-    methods = "`predict` and `predict_proba`"
     if schema.objective == "classification" and schema.source.labels:
         output = f"{schema.source.labels[0]}, as {output}"
     elif schema.objective == "multilabel":
         output = output.replace("one of", "any of", 1)
     elif schema.target_range:
-        ends, methods = "from {:g} to {:g}".format(*schema.target_range), "`predict`"
+        ends = "from {:g} to {:g}".format(*schema.target_range)
         output = f"the number {listing(schema.source.labels)}, which it has learnt {ends}"
     elif schema.objective == "next_token":
         output = "the next token of a text"
@@ -73,15 +73,7 @@ It was trained with dpkfc. {promise} [The privacy statement](privacy.md) says wh
 
 {_scores(about)}
 {effects}{risks}
-## How to use it
-
-```
-dpkfc task=predict  task.model=THIS_FOLDER task.input=NEW_DATA task.output=scores.csv
-dpkfc task=evaluate task.model=THIS_FOLDER task.input=LABELLED_DATA
-```
-
-In Python, `dpkfc.load("THIS_FOLDER")` gives an object with {methods}.
-
+{usage_sections(schema, about)}
 ## Limits
 
 Evaluate the model on your own labelled data before you rely on it. The noise that protects the

@@ -26,6 +26,7 @@ from dpkfc.releases.synthesis.generator import RowGenerator, as_csv, synthetic_s
 from dpkfc.shipping.folder import FILE, Manifest, Parts, intact_schema, read_statement
 from dpkfc.shipping.inputs import NewRows, Reader
 from dpkfc.shipping.language import in_full_precision
+from dpkfc.shipping.timm_keys import timm_classifier
 from dpkfc.training.objectives import OBJECTIVES
 
 _BATCH = 256
@@ -53,16 +54,19 @@ class Model:
             else None
         )
         self.objective = OBJECTIVES[schema.objective](schema.classes, True, schema.target_range)
+        model, data = parts.manifest.model, schema.data()
         with torch.random.fork_rng([]):
-            self.module = registry.models.build(
-                in_full_precision(parts.manifest.model), schema.data()
-            )
+            if refitting := parts.manifest.timm:
+                self.module: Any = timm_classifier(model["source"], refitting, data)
+            else:
+                self.module = registry.models.build(in_full_precision(model), data)
+        stored = self.module.eval()[1] if refitting else self.module.eval()
         try:
-            load_weights(self.module.eval(), safetensors.torch.load_file(parts.weights))
+            load_weights(stored, safetensors.torch.load_file(parts.weights))
         except (RuntimeError, AttributeError):
-            name = parts.manifest.model["name"]
             raise UsageError(
-                f"{parts.weights} does not fit the model {name}, whose code must have changed."
+                f"{parts.weights} does not fit the model {model['name']}, whose code must have "
+                "changed."
             ) from None
 
     def predict(self, rows: Any) -> NDArray[Any]:
@@ -107,7 +111,7 @@ class Model:
 
     def predictions(self, rows: NewRows) -> NDArray[Any]:
         """Compute the probabilities, or the numbers, of rows that are already read."""
-        return self.objective.predictions(self._outputs(rows)).numpy()
+        return self.objective.predictions(self.outputs(rows)).numpy()
 
     def decisions(self, predictions: NDArray[Any]) -> NDArray[Any]:
         """Turn `predictions` into what `predict` returns."""
@@ -120,16 +124,17 @@ class Model:
     def scores(self, rows: NewRows) -> dict[str, float]:
         """Compute the metrics of rows that are already read, with their targets."""
         assert rows.targets is not None
-        return self.objective.metrics(*self.objective.keep(self._outputs(rows), rows.targets))
+        return self.objective.metrics(*self.objective.keep(self.outputs(rows), rows.targets))
 
     @torch.no_grad()
-    def _outputs(self, rows: NewRows) -> Tensor:
+    def outputs(self, rows: NewRows) -> Tensor:
+        """Compute the logits of rows that are already read."""
         if self.schema.objective == "density":
             raise UsageError("this model writes rows, and predicts nothing. Use task=sample.")
         data, device = self.schema.data(torch.from_numpy(rows.stored)), device_of(self.module)
         batches = fetched(data.fetcher(data.train, device), torch.arange(len(rows.stored)), _BATCH)
         outputs = [logits_of(forward(self.module, inputs)).cpu() for inputs, _ in batches]
-        return torch.cat([torch.zeros(0, self.schema.classes), *outputs])
+        return torch.cat(outputs or [torch.zeros(0, self.schema.classes)])
 
 
 def load(folder: str | os.PathLike[str]) -> Model:

@@ -23,8 +23,8 @@ from dpkfc.privacy.ledger.account import Total
 from dpkfc.privacy.statement import with_subject
 from dpkfc.registry import option, tasks
 from dpkfc.shipping.folder import intact_schema
-from dpkfc.shipping.language import Format
 from dpkfc.shipping.model import finished_result, parts_of_run
+from dpkfc.shipping.writing import Format, require_exportable, write_export
 from dpkfc.terminal import warn
 
 _IN_THE_CARD = ("unit", "attack_curve", "epsilon_of_change", "noisy_scores")
@@ -37,7 +37,7 @@ def export(
     model: Annotated[Path, option("a finished run's folder")],
     output: Annotated[Path, option("the new folder, which may be shared")],
     format: Annotated[
-        Format, option("of a language model; auto is its adapter if it can")
+        Format, option("onnx adds model.onnx; adapter or whole is for a language model")
     ] = "auto",
     allow_seeded: Annotated[bool, option("export a run whose guarantee does not hold")] = False,
 ) -> None:
@@ -66,12 +66,13 @@ def export(
     statement = with_subject(parts.statement, result, _total(trained, result))
     if fault:
         statement = statement.replace("\n\n", f"\n\n**This run {fault}.**\n\n", 1)
+    require_exportable(parts, output, format)
     if config.dry_run:
         print(f"would export to {output}")
         return
     data = result.get("subject", {}).get("data", result["dataset"])
     about = {key: result.get(key) for key in _IN_THE_CARD}
-    replace(parts, statement=statement).export(output, {"data": data} | about, format)
+    write_export(replace(parts, statement=statement), output, {"data": data} | about, format)
     print(f"exported to {output}: {', '.join(sorted(path.name for path in output.iterdir()))}")
 
 

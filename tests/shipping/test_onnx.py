@@ -1,0 +1,271 @@
+"""An export runs without dpkfc, by the code in its card, and gives what dpkfc does."""
+
+import functools
+import hashlib
+import json
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import timm
+import torch
+from PIL import Image
+from torch import nn
+
+import dpkfc
+from dpkfc import registry
+from dpkfc.data import Pixels, Tokens
+from dpkfc.data.schema import Schema
+from dpkfc.data.source import Source
+from dpkfc.data.tables.columns import Buckets, Categories, Columns, Range
+from dpkfc.experiment.runs.checkpoint import WEIGHTS, save_weights
+from dpkfc.options import Component
+from dpkfc.shipping.folder import Manifest, Parts
+from dpkfc.shipping.model import Model
+from dpkfc.shipping.writing import require_exportable, write_export
+from tests.commands import PLUGINS, QUICK, ROOT, run, train
+from tests.tables import ROLES, patients, write_table
+
+pytestmark = pytest.mark.xdist_group("onnx")  # the converter's import is slow
+SHIPPED = Path("THIS_FOLDER")
+
+
+class Drifting(nn.Linear):
+    """Python's own state, which a trace takes for a constant."""
+
+    calls = 0
+
+    def forward(self, x):
+        Drifting.calls += 1
+        return super().forward(x) + Drifting.calls
+
+
+class Eigenvalues(nn.Linear):
+    def forward(self, x):
+        return super().forward(torch.linalg.eigvalsh(x.diag_embed()))
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def schema_of(shape, objective="classification", classes=3, **more):
+    rest = dict.fromkeys(("class_names", "target_range", "pixels", "tokens", "encoder"))
+    return Schema(objective, classes, stored_shape=shape, **rest | more)
+
+
+def parts_of(schema, **model):
+    """A model with random weights, since some heads start at zero."""
+    module = registry.models.build(Component(**model), schema.data())
+    for parameter in (x for x in module.parameters() if not x.any()):
+        nn.init.normal_(parameter, std=0.02)
+    digest = save_weights(Path(), module.state_dict())
+    manifest = Manifest(
+        model=model, weights_sha256=digest, epsilon=None, delta=None, secure_noise=False
+    )
+    return Parts(manifest, schema, Path(WEIGHTS), f"The weights are {digest}.")
+
+
+def ship(parts, form="onnx"):
+    require_exportable(parts, SHIPPED, form)
+    write_export(parts, SHIPPED, {"data": "nobody"}, form)
+    return Model(parts)
+
+
+def section(heading):
+    return (SHIPPED / "README.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
+
+
+def follow(heading, new=""):
+    """Run the Python under a heading of the card, and return the names that it defines."""
+    (code,) = re.findall(r"```python\n(.*?)```", section(heading), re.S)
+    assert ("import dpkfc" in code) != heading.startswith("Without dpkfc")
+    exec(re.sub("NEW_DATA|NEW_IMAGE", new, code), names := {})
+    return names
+
+
+def in_onnx(new):
+    return follow("Without dpkfc, in ONNX", new)["predictions"]
+
+
+def assert_has_no_path():
+    places = [str(x).encode() for x in (ROOT, Path.cwd(), Path(torch.__file__).parent, '.py"')]
+    files = [x.read_bytes() for x in SHIPPED.rglob("*") if x.is_file()]
+    assert not [place for place in places if any(place in content for content in files)]
+
+
+@pytest.mark.slow
+def test_every_command_in_the_card_of_a_plugins_model_works(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    table = write_table(tmp_path / "t.csv", patients())
+    plugin = [f"--config-dir={PLUGINS}", "model=scripted"]
+    folder = train(tmp_path / "out", QUICK.replace("model=logreg", ""), ROLES, table, plugin)
+    run("out", "task=export task.format=onnx", [f"task.model={folder}", f"task.output={SHIPPED}"])
+    commands = re.findall("^dpkfc (task=.*)", section("How to use it"), re.M)
+    assert len(commands) == 2
+    for command in commands:
+        assert "plugins.mine=my_parts" in command
+        run("out", shlex.split(re.sub(r"\w+_DATA", "t.csv", command)))
+    scores = pd.read_csv("scores.csv").filter(like="probability_")
+    np.testing.assert_allclose(in_onnx("t.csv"), scores, atol=1e-6)
+    names = follow("How to use it", "t.csv")
+    np.testing.assert_allclose(names["predictions"], scores, atol=1e-6)
+    assert "my_parts" in names
+    assert_has_no_path()
+    digest = hashlib.sha256((SHIPPED / "model.onnx").read_bytes()).hexdigest()
+    assert json.loads((SHIPPED / "model.json").read_text())["onnx_sha256"] == digest
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_german", [False, True])
+def test_a_table_is_read_as_dpkfc_reads_it(is_german):
+    table = Columns(
+        {
+            "grosse_cm": Range(100, 200, blanks=(999.0,), quantiles=(150.0, 170.0)),
+            "column_2nd_dose": Range(1e9, 1e9 + 1, reach=3),
+            "seen": Range(18_000, 19_000, kind="dates"),
+            "smokes": Categories(("no", "yes")),
+            "ward": Categories(("na", "007", "1.5", "east wing", "2"), other=True),
+            "town": Buckets(5),
+        }
+    )
+    cells = {
+        "Größe (cm)": ["171.5", "999", "", "N/A", "20", "-99.50", " 1e3", "True"],
+        "2nd dose": ["1000000000.25", "1000000001.5", "0", "?", "1000000000", "2e9", "", "1"],
+        "SEEN": ["2020-01-02", "2020-02-01T10:00", "", "1999-12-31", "2021-05-06 23:59"] * 2,
+        "smokes": ["Y", "no.", "TRUE", "0", "", "maybe", "1.0", "null"],
+        "ward": ["NA", "7", "1.50", " East  Wing", "mars", "", "2.0", "007"],
+        "town": ["Ulm", "ULM ", "", "Köln", "12.0", "12", "nan", "Bonn"],
+    }
+    frame = pd.DataFrame({name: x[:8] for name, x in cells.items()})
+    source = Source(missing=(*Source.missing, "-99.5"))
+    schema = schema_of(table.shape, encoder=table, source=source, class_names=(*"abc",))
+    if is_german:
+        frame = frame.replace(r"(\d)\.(\d)", r"\1,\2", regex=True)
+        frame.loc[0, "SEEN"] = "02/01/2020"
+        source = Source(missing=(*Source.missing, "-99,5"), decimal="comma", day_first=True)
+        schema = schema_of(
+            table.shape, "regression", 1, encoder=table, source=source, target_range=(5, 25)
+        )
+    model = ship(parts_of(schema, name="logreg" if is_german else "additive"))
+    frame.to_csv("new.csv", index=False)
+    wanted = model.predict("new.csv")[:, None] if is_german else model.predict_proba("new.csv")
+    np.testing.assert_allclose(in_onnx("new.csv"), wanted, atol=1e-5)
+    frame.assign(**{"Größe (cm)": "170 cm"}).to_csv("new.csv", index=False)
+    with pytest.raises(ValueError, match="170 cm"):
+        in_onnx("new.csv")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "channels", "top"),
+    [
+        ({"name": "cnn"}, 3, 255),
+        ({"name": "tanh_cnn"}, 1, 16),
+        ({"name": "tiny_vit", "layers": 1}, 3, 255),
+        ({"name": "wavelet_linear", "upright": True}, 1, 255),
+        ({"name": "timm", "source": "test_resnet", "pretrained": False, "side": 12}, 1, 255),
+    ],
+    ids=lambda x: x["name"] if isinstance(x, dict) else "",
+)
+def test_an_image_is_read_as_dpkfc_reads_it(model, channels, top):
+    model = ship(parts_of(schema_of((channels, 16, 20), pixels=Pixels(top)), **model))
+    draw = np.random.default_rng(0)
+    for shape, kind in [((30, 11, 4), np.uint8), ((9, 25), np.uint16)]:
+        Image.fromarray(draw.integers(np.iinfo(kind).max, size=shape, dtype=kind)).save("new.png")
+        np.testing.assert_allclose(in_onnx("new.png"), model.predict_proba("new.png"), atol=1e-4)
+    assert_has_no_path()
+
+
+@pytest.mark.slow
+def test_arrays_are_read_as_dpkfc_reads_them():
+    schema = schema_of((2, 4, 5), "multilabel", source=Source(layout="channels_last"))
+    model = ship(parts_of(schema, name="mlp", hidden=[8]))
+    np.savez("new.npz", x=torch.randn(7, 4, 5, 2).double())
+    np.testing.assert_allclose(in_onnx("new.npz"), model.predict_proba("new.npz"), atol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [(Drifting, "logits differ from torch's"), (Eigenvalues, "cannot express this model .*eig")],
+)
+def test_a_conversion_that_fails_leaves_nothing(layer, message, monkeypatch, capfd):
+    monkeypatch.setitem(registry.models._builders, "odd", lambda data: layer(4, data.classes))
+    with pytest.raises(dpkfc.UsageError, match=message):
+        ship(parts_of(schema_of((4,)), name="odd"))
+    assert [x.name for x in Path().iterdir()] == [WEIGHTS]
+    assert "Traceback" not in "".join(capfd.readouterr())
+
+
+@pytest.mark.parametrize(
+    ("name", "schema", "message"),
+    [
+        ("aim", schema_of((4,), "density"), "writes synthetic rows"),
+        ("glm", schema_of((4,)), "is a posterior"),
+        ("lm", schema_of((4,), "next_token", tokens=Tokens(9)), "reads texts"),
+        ("mlp", schema_of((4,), is_complete=False), "data set's own code"),
+        ("mlp", schema_of((4,)), "needs onnxscript, .*--extra onnx"),
+    ],
+)
+def test_what_onnx_is_not_for_is_refused_at_once(name, schema, message, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    parts = parts_of(schema_of((4,)), name="logreg")
+    parts.manifest.model["name"] = name
+    with pytest.raises(dpkfc.UsageError, match=message):
+        require_exportable(Parts(parts.manifest, schema, parts.weights, ""), SHIPPED, "onnx")
+
+
+def test_a_card_offers_no_command_that_the_model_refuses():
+    model = ship(parts_of(schema_of((4,), is_complete=False), name="logreg"), "auto")
+    assert "task=predict" not in section("How to use it")
+    torch.testing.assert_close(
+        follow("How to use it")["model"].state_dict(), model.module.state_dict()
+    )
+
+
+def local_timm(architecture, **sizes):
+    network = timm.create_model(architecture, **sizes)
+    Path("secret_place").mkdir()
+    timm.models._hub.save_config_for_hf(network, Path("secret_place/config.json"), None, sizes)
+    return str(Path("secret_place").absolute())
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        functools.partial(str, "test_resnet"),
+        functools.partial(local_timm, "deit_tiny_distilled_patch16_224", depth=1, img_size=32),
+        functools.partial(
+            local_timm, "crossvit_tiny_240", depth=[[1, 1, 0]], img_size=48, img_scale=[1, 1]
+        ),
+    ],
+    ids=["one head", "two heads", "a head for each branch"],
+)
+def test_a_timm_model_keeps_timms_keys(source):
+    schema, images = schema_of((1, 40, 40), pixels=Pixels()), torch.randint(256, (3, 1, 40, 40))
+    side = 48 if "crossvit_tiny_240" in source.args else 32
+    parts = parts_of(schema, name="timm", source=source(), pretrained=False, side=side)
+    wanted = ship(parts, "auto").predict_proba(stored := images.byte().numpy())
+    logits = follow("Without dpkfc, in timm")["logits_of"](images / 255)
+    np.testing.assert_allclose(logits.detach().softmax(1), wanted, atol=1e-5)
+    np.testing.assert_allclose(dpkfc.load(SHIPPED).predict_proba(stored), wanted, atol=1e-5)
+    digest = hashlib.sha256((SHIPPED / WEIGHTS).read_bytes()).hexdigest()
+    assert dpkfc.load(SHIPPED).statement == f"The weights are {digest}."
+    assert_has_no_path()
+
+
+def test_a_timm_export_of_the_first_format_still_opens():
+    schema = schema_of((3, 8, 8), pixels=Pixels())
+    parts = parts_of(schema, name="timm", source="test_resnet", pretrained=False, side=16)
+    schema.save(Path())
+    manifest = parts.manifest.model_dump(exclude={"timm", "onnx_sha256"})
+    Path("model.json").write_text(json.dumps({"format_version": 1} | manifest))
+    Path("privacy.md").touch()
+    images = torch.randint(256, (2, 3, 8, 8)).byte().numpy()
+    assert (dpkfc.load(".").predict_proba(images) == Model(parts).predict_proba(images)).all()
