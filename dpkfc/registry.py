@@ -127,6 +127,7 @@ models = Registry(
         "models.small",
         "models.additive",
         "models.resnet",
+        "models.unet",
         "models.vit",
         "models.text",
         "models.lm",

@@ -1,5 +1,5 @@
 # @package _global_
-# your own images, a folder for each class
+# your own images, by class or with masks; DICOM, NIfTI and WAV (extra: medical)
 dataset:
   name: image_folder
 default_model: cnn

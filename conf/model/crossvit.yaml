@@ -3,5 +3,6 @@
 model:
   name: crossvit
   source: crossvit_tiny_240.in1k
+  sets_size: true
 trainable: head
 physical_batch_size: 64

@@ -3,6 +3,7 @@
 model:
   name: hf
   source: ???
+  sets_size: true
 trainable: head
 physical_batch_size: 64
 text:

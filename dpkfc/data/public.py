@@ -22,7 +22,7 @@ class PublicProbes:
 
     def __post_init__(self) -> None:
         public, private = self.public, self.private
-        both_images = public.pixels and private.pixels
+        both_images = all(data.pixels and len(data.shape) == 3 for data in (public, private))
         ours, theirs = ((data.shape, data.pixels, data.tokens) for data in (private, public))
         if not (both_images or ours == theirs):
             raise UsageError(
@@ -32,9 +32,10 @@ class PublicProbes:
 
     @property
     def labels_fit(self) -> bool:
-        """Whether both sets have the same classes and objective, so that public labels apply."""
+        """Whether both sets have the same classes and form of targets, so that public ones apply."""
         names = self.public.class_names, self.private.class_names
-        kinds = {(data.classes, data.objective) for data in (self.public, self.private)}
+        both = self.public, self.private
+        kinds = {(x.classes, x.objective, x.train.targets.shape[1:]) for x in both}
         return len(kinds) == 1 and (None in names or names[0] == names[1])
 
     def draw(self, count: int, generator: torch.Generator) -> Iterator[Probes]:

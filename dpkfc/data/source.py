@@ -6,6 +6,8 @@ from typing import Literal
 from dpkfc.data.spelling import MISSING, DecimalMark
 
 Layout = Literal["channels_first", "channels_last"]
+Format = Literal["picture", "dicom", "nifti", "sound"]
+Window = tuple[float, float]
 Form = Literal["text", "completion", "messages", "replies"]  # the last pairs two chats
 OTHER = "other"  # the class of all labels that are not listed
 
@@ -42,6 +44,9 @@ class Source:
         signs: the + or - that ends a heading, by its column's name.
         rules: what every synthetic row obeys.
         white: the value of white in images of over 8 bits.
+        layout: of arrays of images. With `any_axes`, it is that of signals and volumes too.
+        format: of the files in a folder. Of a scan or a sound, `window` is the range that is kept,
+            and `rate` a sound's samples a second.
         form: of the rows that a model learns to write. With `is_whole`, it learns all of a row.
         codes: the columns that synthetic texts are written to. `code_counts` are noisy.
         written: every column in order, if the table is read for synthesis. `blank` is then what an
@@ -67,3 +72,7 @@ class Source:
     is_whole: bool = False
     codes: tuple[str, ...] = ()
     code_counts: tuple[tuple[tuple[str, ...], int], ...] = ()
+    any_axes: bool = False
+    format: Format = "picture"
+    window: Window | None = None
+    rate: int | None = None

@@ -16,6 +16,7 @@ from dpkfc.files import expanded
 Array: TypeAlias = NDArray[Any]
 
 LIMITS = {"examples": 50_000_000, "classes": 10_000, "values an example": 2**22, "bytes": 2**38}
+LIMITS["values a scan"] = 2**29  # as its file has it, which is decoded in memory
 _CHUNK = 2**22  # values in memory at once
 
 

@@ -152,6 +152,7 @@ class DataRequest:
     by_position: bool = False  # only to recognise a run whose rows were held out by position
     frame: Any = None  # Arrow's batches of a table that is in memory, in place of its file
     reach: float = 1.0  # halves of a range from its middle, at which a table's numbers are clamped
+    side: int | None = None  # of the images that the model reads, if it has one of its own
 
 
 @dataclass(frozen=True)
@@ -296,13 +297,14 @@ class Data:
 
     Targets are integers in [0, classes), or rows of 0.0 and 1.0 where several labels can hold at
     once. With `objective="regression"` they are a column of numbers, scaled so that `target_range`
-    is [-1, 1], and `classes` is 1.
+    is [-1, 1], and `classes` is 1. With `objective="segmentation"` they are uint8 masks of classes,
+    the size of the inputs, and class 0 is the background.
     """
 
     train: Split
     test: Split
     classes: int
-    pixels: Pixels | None = None  # for images, stored as [N, channels, height, width]
+    pixels: Pixels | None = None  # for images or volumes, stored as [N, channels, *space]
     tokens: Tokens | None = None  # for text that the model gets as input_ids and attention_mask
     validation: Split | None = None
     # For any other inputs: from a batch of stored rows to the model's input, row by row; and

@@ -13,9 +13,9 @@ from torch import Tensor
 from dpkfc.data.storage import Array
 from dpkfc.engine.batches import IGNORED
 from dpkfc.privacy.guarantee import NoisySum
-from dpkfc.training.objectives import Multilabel, Objective
+from dpkfc.training.objectives import Multilabel, Objective, Segmentation
 
-SCORED = ("classification", "multilabel", "regression")
+SCORED = ("classification", "multilabel", "regression", "segmentation")
 _LOGITS = np.linspace(-8, 8, 65)  # the edges of the bins, whose ends take all that lies beyond
 _ERRORS = np.geomspace(2**-9, 4, 45)  # in halves of the label's range
 _DRAWS = 400
@@ -28,7 +28,7 @@ _NAMES = {
     "mae": "MAE",
 }
 _NAMES |= {"expected_rate": "predicted event rate", "observed_rate": "observed event rate"}
-_NAMES |= {"confidence": "mean confidence"}
+_NAMES |= {"confidence": "mean confidence", "dice": "Dice"}
 
 
 class Estimate(NamedTuple):
@@ -56,7 +56,7 @@ def noisy_scores(
     # Each bin brings its own noise, so few rows get wider ones.
     signal = expected / (noisy.noise.deviation * sensitivity)
     joined = 1 if signal > 1500 else 2 if signal > 400 else 4
-    counts = counts.reshape(len(counts), 2, -1, joined).sum(-1)
+    counts = counts.reshape(len(counts), 2, -1, min(joined, counts.shape[-1])).sum(-1)
     noisy.add_noise([scaled := torch.from_numpy(counts / sensitivity)], 0)
     return estimates(objective, scaled.numpy() * sensitivity, noisy.noise.deviation * sensitivity)
 
@@ -77,7 +77,11 @@ def histogram(
     """Count the rows by what happened, and by the odds that the model gave it.
 
     Of many classes, what happens is that the likeliest is right. A regression counts its errors.
+    A segmentation has one bin, in which each row is right by the share of its Dice score.
     """
+    if isinstance(objective, Segmentation):
+        right = outputs[:, 0].double().nan_to_num(0).clamp(0, 1).numpy()
+        return (np.stack([1 - right, right]) * weights).sum(1).reshape(1, 2, 1)
     outputs, edges = outputs.double().nan_to_num(0, 1e9, -1e9), _LOGITS
     if objective.target_range:
         values, edges, happened = (outputs - targets).abs(), _ERRORS, targets != IGNORED
@@ -141,6 +145,8 @@ def _scores(objective: Objective, counts: Array) -> dict[str, Array]:
     def mean(of_no: Array | float, of_yes: Array | float) -> Array:
         return ((no * of_no + yes * of_yes).sum(-1) / (no + yes).sum(-1)).mean(-1)
 
+    if isinstance(objective, Segmentation):
+        return {"dice": mean(0, 1)}
     if ends := objective.target_range:
         errors, no = np.exp(_middles(np.log(_ERRORS), yes)) * (ends[1] - ends[0]) / 2, 0 * no
         return {"rmse": np.sqrt(mean(0, errors**2).clip(0)), "mae": mean(0, errors)}

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Annotated, Any, Literal
 
 import torch
@@ -19,12 +19,20 @@ from dpkfc.errors import UsageError
 from dpkfc.extras import require
 from dpkfc.models.classifier import Classifier
 from dpkfc.models.shapes import image_shape, tokens
+from dpkfc.options import Component
 from dpkfc.pretrained import fetched_once, from_hub, model_from_hub
 from dpkfc.registry import models, option
 
 Pooling = Literal["mean", "first", "pooled"]
 Pretrained = Annotated[bool, option("use the published weights")]
 Side = Annotated[int | None, option("images are resized to this; null is the model's own", gt=0)]
+SetsSize = Annotated[
+    bool,
+    option(
+        "an image folder is read at this side, unless its own is stated",
+        affects=lambda config: config.dataset.name == "image_folder",
+    ),
+]
 
 
 class Refit(nn.Module):
@@ -86,17 +94,14 @@ class Pooled(nn.Module):
 def timm_model(
     data: Data,
     *,
-    source: Annotated[str, option("a timm name, or a folder saved for the hub")],
+    source: Annotated[str, option("a timm name, timm/NAME, or a folder saved for the hub")],
     pretrained: Pretrained = True,
     side: Side = None,
+    sets_size: SetsSize = False,
 ) -> nn.Module:
     """Build an image classifier from a timm backbone and a new linear head."""
     image_shape(data, source, least_side=1)
-    timm, folder = require("timm", "vision"), os.path.expanduser(source)  # noqa: PTH111
-    name = f"local-dir:{folder}" if os.path.isdir(folder) else source  # noqa: PTH112
-    create = partial(timm.create_model, name, pretrained=pretrained, num_classes=0)
-    network = fetched_once(source, pretrained, create)
-    wants = timm.data.resolve_model_data_config(network)
+    network, wants = _from_timm(source, pretrained)
     refit = Refit(data, side or wants["input_size"][-1], wants["mean"], wants["std"])
     return _with_head(nn.Sequential(refit, network), data, source)
 
@@ -108,6 +113,7 @@ def hub_model(
     pooling: Annotated[Pooling, option("over positions")] = "mean",
     pretrained: Pretrained = True,
     side: Side = None,
+    sets_size: SetsSize = False,
 ) -> nn.Module:
     """Build a text or image classifier from a Hugging Face encoder and a new linear head."""
     settings = from_hub("AutoConfig", source)
@@ -130,8 +136,7 @@ def hub_model(
     backbone: nn.Module = Pooled(encoder, pooling)
     if not reads_text:
         wants = from_hub("AutoImageProcessor", source)
-        size = dict(getattr(wants, "crop_size", None) or wants.size)
-        side = side or size.get("height") or size["shortest_edge"]
+        side = side or _side_of(wants)
         backbone = nn.Sequential(Refit(data, side, wants.image_mean, wants.image_std), backbone)
     return _with_head(backbone, data, source)
 
@@ -140,6 +145,38 @@ for _name in ("timm", "crossvit", "convnext"):
     models.register(_name)(timm_model)
 for _name in ("hf", "bert", "distilbert", "roberta"):
     models.register(_name)(hub_model)
+
+
+def input_side(model: Component) -> int | None:
+    """Find the side at which a model wants a folder's images, if it is a backbone that sets one."""
+    if not (model.model_extra or {}).get("sets_size"):
+        return None
+    options = dict(models.options(model))
+    return options["side"] or _own_side(models[model.name] is timm_model, options["source"])
+
+
+@cache
+def _own_side(is_timm: bool, source: str) -> int | None:
+    if is_timm:
+        with torch.random.fork_rng([]):
+            return _from_timm(source, pretrained=False)[1]["input_size"][-1]
+    reads_text = hasattr(from_hub("AutoConfig", source), "vocab_size")
+    return None if reads_text else _side_of(from_hub("AutoImageProcessor", source))
+
+
+def _from_timm(source: str, pretrained: bool) -> tuple[nn.Module, dict[str, Any]]:
+    """A network without its head, and how it wants its images."""
+    timm, folder = require("timm", "vision"), os.path.expanduser(source)  # noqa: PTH111
+    is_here = os.path.isdir(folder)  # noqa: PTH112
+    name = f"local-dir:{folder}" if is_here else source.removeprefix("timm/")
+    create = partial(timm.create_model, name, pretrained=pretrained, num_classes=0)
+    network = fetched_once(source.removeprefix("timm/"), pretrained, create)
+    return network, timm.data.resolve_model_data_config(network)
+
+
+def _side_of(processor: Any) -> int:
+    size = dict(getattr(processor, "crop_size", None) or processor.size)
+    return size.get("height") or size["shortest_edge"]
 
 
 def _with_head(backbone: nn.Module, data: Data, source: str) -> Classifier:

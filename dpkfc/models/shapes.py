@@ -17,6 +17,17 @@ def image_shape(data: Data, model: str, least_side: int) -> tuple[int, int, int]
     return channels, height, width
 
 
+def grid_shape(data: Data, model: str, least_side: int) -> tuple[int, ...]:
+    """Return (channels, *space), and raise unless the data has signals, images or volumes."""
+    if data.tokens or len(data.shape) not in (2, 3, 4) or min(data.shape[1:]) < least_side:
+        raise UsageError(
+            f"model={model} needs signals [C, T], images [C, H, W] or volumes [C, D, H, W], with "
+            f"sides of at least {least_side}, but the data set has {_describe(data)}. Put the "
+            f"channels first, or choose another model, such as {_alternative(data)}."
+        )
+    return data.shape
+
+
 def feature_count(data: Data, model: str) -> int:
     """Count the values in one example, and raise if the data is tokens."""
     if data.tokens:
@@ -42,4 +53,4 @@ def _describe(data: Data) -> str:
 def _alternative(data: Data) -> str:
     if data.tokens:
         return "model=distilgpt2" if data.tokens.next_token else "model=distilbert"
-    return "model=mlp"
+    return "model=cnn" if len(data.shape) in (2, 4) and min(data.shape[1:]) >= 4 else "model=mlp"

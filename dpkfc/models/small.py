@@ -1,6 +1,7 @@
 """The small networks of the DP literature."""
 
 import itertools
+import math
 from typing import Annotated
 
 import torch
@@ -8,8 +9,10 @@ from pydantic import PositiveInt
 from torch import nn
 
 from dpkfc.data import Data
-from dpkfc.models.shapes import feature_count, image_shape
+from dpkfc.models.shapes import feature_count, grid_shape, image_shape
 from dpkfc.registry import models, option
+
+GROUPS = 4
 
 
 @models.register("logreg")
@@ -36,8 +39,11 @@ def cnn(
     *,
     pool_first: Annotated[bool, option("pool before ReLU: the same results, sooner")] = False,
 ) -> nn.Module:
-    """Build the DP-KFC paper's CNN."""
-    channels, height, width = image_shape(data, "cnn", least_side=4)
+    """Build the DP-KFC paper's CNN for images, or a strided one for signals or volumes."""
+    channels, *space = grid_shape(data, "cnn", least_side=4)
+    if len(space) != 2:
+        return _strided(channels, space, data.classes)
+    height, width = space
 
     def block(inputs: int, outputs: int) -> list[nn.Module]:
         after = [nn.MaxPool2d(2), nn.ReLU()] if pool_first else [nn.ReLU(), nn.MaxPool2d(2)]
@@ -49,6 +55,30 @@ def cnn(
         *(nn.Flatten(), nn.Linear(32 * (height // 4) * (width // 4), 128), nn.ReLU()),
         nn.Linear(128, data.classes),
     )
+
+
+def normalised(
+    axes: int, inputs: int, outputs: int, kernel: int = 3, stride: int = 1
+) -> list[nn.Module]:
+    """Make a convolution, a GroupNorm and a ReLU, which divide sizes by `stride`, rounding up."""
+    convolution = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[axes - 1]
+    layer = convolution(inputs, outputs, kernel, stride, kernel // 2)
+    return [layer, nn.GroupNorm(GROUPS, outputs), nn.ReLU()]
+
+
+def _strided(channels: int, space: list[int], classes: int) -> nn.Module:
+    """It shrinks any input to a few positions, or the noise in a wide head would drown it."""
+    kernel, enough = (9, 8) if len(space) == 1 else (3, 4)
+    layers: list[nn.Module] = []
+    for width in itertools.chain([16], itertools.repeat(32)):
+        layers += normalised(len(space), channels, width, kernel, stride=2)
+        channels, space = width, [-(-size // 2) for size in space]
+        if len(space) == 1 and space[0] > 64:  # a sound's pitch shows in its peaks, in any phase
+            layers.append(nn.MaxPool1d(4))
+            space = [space[0] // 4]
+        if width > 16 and max(space) <= enough:
+            break
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels * math.prod(space), classes))
 
 
 @models.register("tanh_cnn")

@@ -119,6 +119,28 @@ class PinkNoise:
 
 
 @dataclass(frozen=True)
+class WithMasks:
+    """Gives smooth random masks to those probes of `source` that have no targets."""
+
+    source: ProbeSource
+    classes: int
+
+    @property
+    def is_private(self) -> bool:
+        """Whether the source reads private rows."""
+        return getattr(self.source, "is_private", False)
+
+    def draw(self, count: int, generator: torch.Generator) -> Iterator[Probes]:
+        """Yield the source's probes. A position's class is the highest of as many pink noises."""
+        for inputs, targets in self.source.draw(count, generator):
+            if targets is None and isinstance(inputs, Tensor):
+                noise = PinkNoise((self.classes, *inputs.shape[2:]), alpha=2.0)
+                fields = (next(noise.draw(1, generator))[0] for _ in inputs)
+                targets = torch.cat([torch.as_tensor(x).argmax(1).byte() for x in fields])
+            yield inputs, targets
+
+
+@dataclass(frozen=True)
 class RandomTokens:
     """Draws random texts of random length as probes, as `input_ids` and `attention_mask`.
 

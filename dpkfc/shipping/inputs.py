@@ -1,6 +1,7 @@
 """Read new rows by a model's schema, with the code that read its training rows."""
 
 import contextlib
+import functools
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,7 +15,10 @@ from torch import Tensor
 
 from dpkfc.data.examples import Labels, report, scaled_targets
 from dpkfc.data.images import arrays
-from dpkfc.data.images import folders as images
+from dpkfc.data.images.folders import FolderReader
+from dpkfc.data.images.formats import DECODERS, Decoder
+from dpkfc.data.images.masks import MaskClasses
+from dpkfc.data.images.walking import Walk
 from dpkfc.data.schema import Schema
 from dpkfc.data.spelling import listing, word
 from dpkfc.data.storage import Array, locate, store
@@ -70,9 +74,15 @@ class Reader:
         path = locate(os.fspath(given), folder=None) if is_path else None
         if self.schema.encoder:
             return self._table(path, given)
-        if path and path.suffix.lower() != ".npz" and self.schema.pixels:
-            return self._images(path)
-        return self._arrays(path, given)
+        are_pictures = self.schema.pixels and len(self.schema.stored_shape) == 3
+        reads_files = are_pictures or self.schema.source.format != "picture"
+        if path and path.suffix.lower() != ".npz" and reads_files:
+            rows = self._files(path)
+        else:
+            rows = self._arrays(path, given)
+        if self._masks:
+            self._masks.warn()
+        return rows
 
     def _table(self, path: Path | None, given: Any) -> NewRows:
         source, table = self.schema.source, table_of(self.schema.encoder)
@@ -119,38 +129,47 @@ class Reader:
         targets = scaled_targets(whole, ends) if ends else torch.from_numpy(whole)
         return NewRows(stored, targets, kept, encode.unseen)
 
-    def _images(self, path: Path) -> NewRows:
-        strays, labels, schema = list[Path](), Labels(path), self.schema
-        if self.with_targets:
-            names, files = zip(*images.labelled_files(path, strays), strict=True)
-            for name in names:
-                labels.append(name, None)
+    @functools.cached_property
+    def _masks(self) -> MaskClasses | None:
+        has_masks = self.schema.objective == "segmentation"
+        return MaskClasses(self.schema.class_names or ()) if has_masks else None
+
+    def _files(self, path: Path) -> NewRows:
+        schema, form = self.schema, self.schema.source.format
+        reader = FolderReader(Walk(), decoder_of(schema))
+        if self.with_targets and self._masks:
+            masked = reader.masked(path, self._masks)
+            rows = NewRows(masked.inputs, masked.targets)
+        elif self.with_targets:
+            labelled = reader.labelled(path)
+            rows = NewRows(labelled.inputs, self._classes(labelled.labels))
         else:
-            files = tuple(images.images_under(path, strays)) if path.is_dir() else (path,)
-        if not files:
-            raise UsageError(f"{path} holds no images.")
-        if strays:
-            report(f"not read, since they are no images: {listing(strays)}")
-        pixels = (images.pixels_of(x, schema.stored_shape, schema.source.white, []) for x in files)
-        stored = store(pixels, schema.stored_shape, np.uint8)
+            files = [*reader.walk.files(path, form)] if path.is_dir() else [path]
+            if not files:
+                suffixes = ", ".join(reader.decoder.suffixes)
+                raise UsageError(f"{path} holds no files that the model reads: {suffixes}.")
+            examples, home = reader.decoder.examples(files), path if path.is_dir() else path.parent
+            kept = {"file": [str(files[0].relative_to(home)) for files in examples]}
+            rows = NewRows(reader.stored(examples, path), kept=kept)
+        reader.warn()
         if schema.pixels and schema.pixels.top != 255:
-            stored = stored * np.float32(schema.pixels.top / 255)
-        home = path if path.is_dir() else path.parent
-        kept = {"file": [str(x.relative_to(home)) for x in files]}
-        return NewRows(stored, self._classes(labels), kept)
+            rows.stored = rows.stored * np.float32(schema.pixels.top / 255)
+        return rows
 
     def _arrays(self, path: Path | None, given: Any) -> NewRows:
-        schema, layout, where = self.schema, self.schema.source.layout, path or "the input"
+        schema, source, where = self.schema, self.schema.source, path or "the input"
+        layout = source.layout if source.any_axes or len(schema.stored_shape) == 3 else None
+        size = schema.stored_shape[1:] if self._masks else ()
         if path is None:
             if self.with_targets:
                 raise UsageError(
                     "to evaluate on arrays, save them with their labels in a .npz file."
                 )
-            rows = NewRows(arrays.stored_inputs(np.asarray(given), layout, "the input"))
+            rows = NewRows(arrays.stored_inputs(np.asarray(given), layout, "the input", size))
         elif not self.with_targets:
-            rows = NewRows(arrays.Archive(path).inputs(layout))
+            rows = NewRows(arrays.Archive(path).inputs(layout, size))
         else:
-            names = (file := arrays.Archive(path)).pair(arrays.TEST + arrays.PLAIN)
+            names = (file := arrays.Archive(path, self._masks)).pair(arrays.TEST + arrays.PLAIN)
             if schema.objective == "classification":
                 examples = file.examples(names, layout)
                 rows = NewRows(examples.inputs, self._classes(examples.labels))
@@ -181,6 +200,11 @@ class Reader:
                 "model's classes"
             )
         return targets
+
+
+def decoder_of(schema: Schema) -> Decoder:
+    """Make what reads files as a model's training files were read."""
+    return DECODERS[schema.source.format](schema.source, schema.stored_shape)
 
 
 def _has_header(file: TableFile) -> bool:

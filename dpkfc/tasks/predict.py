@@ -19,11 +19,12 @@ from dpkfc.experiment.runs.progress import no_better_than_a_constant, score_line
 from dpkfc.files import private_files, write_json, write_text
 from dpkfc.registry import option, tasks
 from dpkfc.shipping.inputs import NewRows, Reader
+from dpkfc.shipping.masks import require_place, write_masks
 from dpkfc.shipping.model import Model, load
 from dpkfc.terminal import print_table, warn
 
 Folder = Annotated[Path, option("an exported model, or a finished run's folder")]
-Input = Annotated[Path, option("a table, a folder of images or a .npz file")]
+Input = Annotated[Path, option("a table, a .npz file, or images, scans or sounds")]
 Columns = Annotated[list[Word] | None, option("the headings, if the table has none")]
 Decimal = Annotated[DecimalMark | None, option("point or comma; null is as in training")]
 DayFirst = Annotated[bool | None, option("settles 01/02/2020; null is as in training")]
@@ -39,7 +40,7 @@ def predict(
     *,
     model: Folder,
     input: Input,
-    output: Annotated[Path, option("the CSV file to write")],
+    output: Annotated[Path, option("the CSV file to write; for masks, a folder or a .npz file")],
     keep: Annotated[list[Word], option("columns to copy into it, such as an id")] = [],  # noqa: B006
     columns: Columns = None,
     decimal: Decimal = None,
@@ -48,11 +49,14 @@ def predict(
     quotes: Quotes = None,
     sheet: Sheet = None,
 ) -> None:
-    """Write a row of predictions for each row of the input, in order."""
+    """Write a row of predictions for each row of the input, in order, or a mask for each."""
+    trained = _loaded(config, model, columns, decimal, day_first)
+    if trained.schema.objective == "segmentation":
+        _predict_masks(config, trained, input, output, model)
+        return
     _require_free(output, input, model)
     if output.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".json", ".jsonl", ".gz"):
         raise UsageError(f"task.output={output} would hold CSV. End its name in .csv.")
-    trained = _loaded(config, model, columns, decimal, day_first)
     reader = Reader(
         trained.schema, keep=[*map(str, keep)], encoding=encoding, quotes=quotes, sheet=sheet
     )
@@ -109,6 +113,17 @@ def evaluate(
         warn(doubt.partition(". More")[0])
     if output and not config.dry_run:
         write_json(output, {"format_version": 1} | finite(scores), "task.output")
+
+
+def _predict_masks(config: Config, trained: Model, source: Path, output: Path, model: Path) -> None:
+    if source.suffix.lower() == ".npz":
+        _require_free(output, source, model)
+    require_place(output, source)
+    rows = _read(Reader(trained.schema), source)
+    if not config.dry_run:
+        with private_files():
+            write_masks(trained, rows, source, output)
+    print(f"{'would write' if config.dry_run else 'wrote'} {len(rows.stored):,} masks to {output}")
 
 
 def _loaded(

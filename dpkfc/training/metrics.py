@@ -10,6 +10,8 @@ from torch.nn import functional
 
 OF_CLASSES = ("balanced_accuracy", "auc", "pr_auc", "log_loss", "brier", "calibration_error")
 _BINS = 10
+_SHARES = (0.0, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 1.0)  # from all that is ever marked, to nothing
+_VALUES_AT_ONCE = 2**24
 
 
 def of_classes(logits: Tensor, labels: Tensor, event: int | None = None) -> dict[str, float]:
@@ -79,6 +81,32 @@ def of_numbers(predicted: Tensor, observed: Tensor) -> dict[str, float]:
         "constant_mae": (observed - observed.median()).abs().mean(),
     }
     return {name: float(score) for name, score in scores.items()} | {"constant_r2": 0.0}
+
+
+def dice(predicted: Tensor, masks: Tensor, classes: int) -> Tensor:
+    """Score each mask P against the true T by 2 |P and T| / (|P| + |T|).
+
+    That is averaged over the foreground classes that either has. Two empty masks score 1.
+    """
+    total, present = torch.zeros(2, len(masks), device=masks.device)
+    for place in range(1, classes):
+        ours, theirs = ((x == place).flatten(1) for x in (predicted, masks))
+        sizes = ours.sum(1) + theirs.sum(1)
+        total += 2 * (ours & theirs).sum(1) / sizes.clamp(min=1)
+        present += sizes > 0
+    return (total / present).where(present > 0, 1)
+
+
+def constant_dice(masks: Tensor, classes: int) -> float:
+    """Score the best of several masks that are the same for all rows.
+
+    Each gives a position its commonest foreground class, if over some share of the rows have that.
+    """
+    parts = masks.split(max(1, _VALUES_AT_ONCE // masks[0].numel()))
+    counts = [torch.stack([(x == c).sum(0) for x in parts]).sum(0) for c in range(1, classes)]
+    count, commonest = torch.stack(counts).max(0, keepdim=True)
+    constants = ((commonest + 1) * (count > share * len(masks)) for share in _SHARES)
+    return max(float(torch.cat([dice(c, x, classes) for x in parts]).mean()) for c in constants)
 
 
 def forecasts(chances: Tensor, labels: Tensor, event: int | None = None) -> tuple[Tensor, Tensor]:

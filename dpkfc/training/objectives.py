@@ -11,6 +11,8 @@ from torch.nn import functional
 
 from dpkfc.engine.batches import IGNORED, Batch, forward, logits_of
 from dpkfc.engine.lengths import by_length
+from dpkfc.engine.numerics import precise_dtype
+from dpkfc.errors import UsageError
 from dpkfc.training import metrics as scores
 from dpkfc.training.next_token import NextTokenLoss, mean_over_targets, shifted, token_scores
 
@@ -161,6 +163,41 @@ class Regression(Objective):
         return low + (values.double() + 1) * (high - low) / 2
 
 
+class Segmentation(Objective):
+    """A class for each position, of which 0 is the background. Outputs are [B, classes, *space].
+
+    An example's loss is its soft Dice loss, plus its mean cross-entropy. The usual Dice loss sums
+    over a batch, and so has no gradient for one example.
+    """
+
+    names = ("dice", "loss")
+
+    def loss(self, outputs: Any, targets: Any) -> Tensor:
+        logits = logits_of(outputs).flatten(2)
+        logs = logits.to(precise_dtype(logits)).log_softmax(1)  # [B, classes, positions]
+        truth = targets.flatten(1)[:, None] == torch.arange(self.classes).to(targets)[:, None]
+        chances, found = logs[:, 1:].exp(), truth[:, 1:]
+        # The 1 makes an empty prediction of an absent class perfect.
+        dice = (2 * (chances * found).sum(2) + 1) / (chances.sum(2) + found.sum(2) + 1)
+        return 1 - dice.mean(1) - (logs * truth).sum(1).mean(1)
+
+    def keep(self, outputs: Any, targets: Tensor) -> tuple[Tensor, ...]:
+        """Keep each example's Dice score and loss, as [B, 2], and its mask."""
+        dice = scores.dice(logits_of(outputs).argmax(1), targets, self.classes)
+        return torch.stack([dice, self.loss(outputs, targets).float()], 1), targets
+
+    def metrics(self, *kept: Tensor) -> dict[str, float]:
+        own, masks = kept
+        found = _means(dice=own[:, 0], loss=own[:, 1])
+        return found | {"constant_dice": scores.constant_dice(masks, self.classes)}
+
+    def predictions(self, outputs: Tensor) -> Tensor:
+        return outputs.float().softmax(1)
+
+    def random_targets(self, count: int, generator: torch.Generator) -> Tensor:
+        raise UsageError("made-up rows have no masks. For a segmentation, use audit=membership.")
+
+
 class NextToken(Objective):
     """A text's targets are its own ids. Its loss is a mean, so that padding changes nothing."""
 
@@ -219,6 +256,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "classification": Classification,
     "multilabel": Multilabel,
     "regression": Regression,
+    "segmentation": Segmentation,
     "next_token": NextToken,
     "answer": Answer,
     "density": Density,

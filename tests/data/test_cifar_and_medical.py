@@ -113,8 +113,8 @@ def write_medmnist(folder, name, count=40):
     return folder / f"{name}.npz"
 
 
-def test_every_2d_set_is_offered():
-    assert len(medical.SETS) == 12
+def test_every_set_is_offered():
+    assert len(medical.SETS) == 18
     assert set(medical.SETS) <= set(Composer().files.options("dataset"))
 
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel, StringConstraints, TypeAdapter, ValidationError
 from torch import Tensor
 
 from dpkfc.data.examples import require_separate_users
-from dpkfc.data.images.folders import pixels_of
+from dpkfc.data.images.pictures import pixels_of
 from dpkfc.data.tables.ids import keys_of_ids
 from dpkfc.data.types import Data, DataRequest, Split
 from dpkfc.errors import UsageError

@@ -1,8 +1,9 @@
-"""The 2-D sets of MedMNIST v2 (Yang et al., 2023), at 28 x 28."""
+"""The images and volumes of MedMNIST v2 (Yang et al., 2023), in each published size."""
 
 import hashlib
 from functools import partial
 from pathlib import Path
+from typing import Annotated, Literal
 
 import numpy as np
 import torch
@@ -11,23 +12,32 @@ import yaml
 from dpkfc.data.benchmarks.download import download, reading
 from dpkfc.data.images.arrays import DAMAGE
 from dpkfc.data.types import Data, DataRequest, Pixels, Split
-from dpkfc.registry import datasets
+from dpkfc.errors import UsageError
+from dpkfc.registry import datasets, option
 
 SETS = yaml.safe_load(Path(__file__).with_name("medmnist.yaml").read_bytes())
 URL = "https://zenodo.org/records/10519652/files/{}.npz?download=1"
 MIXED = ("pathmnist", "bloodmnist", "dermamnist", "octmnist", "tissuemnist", "organamnist")
 
 
-def load(name: str, request: DataRequest) -> Data:
+def load(
+    name: str,
+    request: DataRequest,
+    *,
+    size: Annotated[Literal[28, 64, 128, 224], option("of each side; volumes have 28 or 64")] = 28,
+) -> Data:
     """Read one MedMNIST set, and download it if it is missing."""
-    info, file = SETS[name], f"{name}.npz"
+    info, ending = SETS[name], f"_{size}" * (size != 28)
+    if not (md5 := info.get(f"md5{ending}")):
+        raise UsageError(f"{name} is not published at dataset.size={size}. Choose 28 or 64.")
+    file = f"{name}{ending}.npz"
     places = [request.folder.with_name(folder) / file for folder in (name, "medmnist")]
     path = next((place for place in places if place.is_file()), None)
     if path is None:
         path = places[0]
-        download(path, [URL.format(name)], lambda x: hashlib.md5(x).hexdigest() == info["md5"])
+        download(path, [URL.format(path.stem)], lambda x: hashlib.md5(x).hexdigest() == md5)
     with reading(path, KeyError, TypeError, *DAMAGE), np.load(path, allow_pickle=False) as arrays:
-        train, validation, test = (_split(arrays, part) for part in ("train", "val", "test"))
+        train, validation, test = (_split(arrays, x, name) for x in ("train", "val", "test"))
     names = tuple(info["labels"])
     return Data(train, test, len(names), Pixels(), validation=validation, class_names=names)
 
@@ -58,11 +68,12 @@ def medmnist_mix(request: DataRequest) -> Data:
     return Data(train, test, len(names), Pixels(), validation=validation, class_names=names)
 
 
-def _split(arrays: np.lib.npyio.NpzFile, part: str) -> Split:
+def _split(arrays: np.lib.npyio.NpzFile, part: str, name: str) -> Split:
     images, labels = arrays[f"{part}_images"], arrays[f"{part}_labels"]
     if images.dtype != np.uint8 or images.ndim not in (3, 4) or len(labels) != len(images):
         raise ValueError(f"its {part} images and labels do not match")
     stored = torch.from_numpy(images)
-    channels_first = stored[:, None] if stored.ndim == 3 else stored.movedim(3, 1).contiguous()
+    is_grey = stored.ndim == 3 or name.endswith("3d")
+    channels_first = stored[:, None] if is_grey else stored.movedim(3, 1).contiguous()
     targets = torch.from_numpy(labels).reshape(len(labels), -1)
     return Split(channels_first, targets.float() if targets.shape[1] > 1 else targets[:, 0].long())

@@ -1,16 +1,16 @@
-"""`dataset=npz`: NumPy arrays of images or features."""
+"""`dataset=npz`: NumPy arrays of features, signals, images or volumes."""
 
 import contextlib
 import math
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tokenize import TokenError
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
@@ -19,7 +19,6 @@ from dpkfc.data.examples import (
     Classes,
     Examples,
     Labels,
-    Objective,
     Rows,
     TestPath,
     TestShare,
@@ -31,6 +30,7 @@ from dpkfc.data.examples import (
     stated_classes,
 )
 from dpkfc.data.holdout import Keys, keys_of_rows
+from dpkfc.data.images.masks import MaskClasses, masked_data
 from dpkfc.data.marks import array_groups, rows_group
 from dpkfc.data.source import Layout, Source
 from dpkfc.data.spelling import column_name, listing, word
@@ -44,6 +44,7 @@ from dpkfc.registry import datasets, option
 
 _INPUTS = ("x", "images", "features", "data", "inputs", "arr_0")
 _LABELS = ("y", "labels", "label", "targets", "target", "arr_1")
+_MASKS = (*_LABELS, "masks", "mask")
 TRAIN, TEST, PLAIN = ("{}_train", "train_{}"), ("{}_test", "test_{}"), ("{}",)
 DAMAGE = (OSError, EOFError, ValueError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error)
 
@@ -55,7 +56,10 @@ def npz(
     path: Annotated[str, option("a file from numpy.savez")],
     arrays: Annotated[list[str], option("names, as [X,Y] or [X,Y,TEST_X,TEST_Y]")] = [],  # noqa: B006
     layout: Annotated[Layout | None, option("channels_first or channels_last")] = None,
-    objective: Objective = "classification",
+    objective: Annotated[
+        Literal["classification", "regression", "multilabel", "segmentation"],
+        option("what the label is"),
+    ] = "classification",
     target_range: Annotated[list[float] | None, option("of a regression, as [LOW,HIGH]")] = None,
     user: Annotated[str | None, option("the array that says whose each row is")] = None,
     unit: Unit = None,
@@ -69,8 +73,9 @@ def npz(
     ends = None
     if objective == "regression":
         ends = checked_ends(target_range or [], "target_range")
-    file = Archive(locate(path))
-    test_file = file if test_path is None else Archive(locate(test_path))
+    masks = MaskClasses.stated(classes) if objective == "segmentation" else None
+    file = Archive(locate(path), masks)
+    test_file = file if test_path is None else Archive(locate(test_path), masks)
     read = Archive.examples if objective == "classification" else partial(Archive.rows, ends=ends)
     train: Any = read(file, arrays[:2] or file.pair(TRAIN + PLAIN), layout)
     if test_path is None:
@@ -91,6 +96,8 @@ def npz(
             report(f"{archive.path}: did not read {listing(archive.unread)}")
     if objective == "classification":
         data = assemble(train, test, test_share, request, classes)
+    elif masks:
+        data = masked_data(train, test, masks, test_share, request)
     else:
         count = train.targets.shape[1]
         named = None if ends else tuple(stated_classes(classes or range(count), least=1))
@@ -116,37 +123,41 @@ def npz(
     if user is None and unit is None:
         data = replace(data, objection=data.objection or file.repeated_ids(len(train.inputs)))
     pixels = Pixels() if train.inputs.dtype == np.uint8 else None
-    return replace(data, pixels=pixels, source=Source(layout=layout))
+    any_axes = layout == "channels_last" and train.inputs.ndim in (3, 5)
+    return replace(data, pixels=pixels, source=Source(layout=layout, any_axes=any_axes))
 
 
 class Archive:
-    """Read piece by piece, where `numpy.load` would bring each array into memory whole."""
+    """Read piece by piece, where `numpy.load` would bring each array into memory whole.
 
-    def __init__(self, path: Path) -> None:
+    With `masks`, its labels are masks of these classes.
+    """
+
+    def __init__(self, path: Path, masks: MaskClasses | None = None) -> None:
         try:
             with zipfile.ZipFile(path) as archive:
                 self.names = [name.removesuffix(".npy") for name in archive.namelist()]
         except DAMAGE as error:
             raise UsageError(f"{path} cannot be read: {error}. Save it with numpy.savez.") from None
-        self.path, self.unread = path, list(self.names)
+        self.path, self.masks, self.unread = path, masks, list(self.names)
 
     def pair(self, patterns: tuple[str, ...]) -> list[str]:
         """Find the names of the inputs and labels under the first pattern that fits, if any."""
         for pattern in patterns:
             inputs, labels = (
                 [name for name in self.names if name.lower() in map(pattern.format, stems)]
-                for stems in (_INPUTS, _LABELS)
+                for stems in (_INPUTS, _MASKS if self.masks else _LABELS)
             )
             if len(inputs) == len(labels) == 1:
                 return inputs + labels
         return []
 
-    def inputs(self, layout: Layout | None) -> Array:
+    def inputs(self, layout: Layout | None, size: Sequence[int] = ()) -> Array:
         """Read the inputs alone, from the only array or from the one with a usual name."""
         names = [x for x in self.names if x.lower() in _INPUTS or len(self.names) == 1]
         if len(names) != 1:
             raise UsageError(f"{self.path} holds {listing(self.names, 20)}. Name the inputs x.")
-        return stored_inputs(self._array(names[0]), layout, f"{self.path}: {names[0]}")
+        return stored_inputs(self._array(names[0]), layout, f"{self.path}: {names[0]}", size)
 
     def examples(self, names: list[str], layout: Layout | None) -> Examples:
         """Read inputs with one class each."""
@@ -159,8 +170,13 @@ class Archive:
     def rows(
         self, names: list[str], layout: Layout | None, ends: tuple[float, float] | None
     ) -> Rows:
-        """Read inputs with a number each, whose range is `ends`, or else with rows of 0 and 1."""
+        """Read inputs with masks, with a number each whose range is `ends`, or with 0s and 1s."""
         stored, labels, where = self._both(names, layout)
+        if masks := self.masks:
+            size = labels.shape[1:]
+            places = (masks.places(labels[chunk], where) for chunk in chunks(len(labels), size))
+            targets = torch.from_numpy(store(places, size, np.uint8))
+            return Rows(self.path, stored, targets, keys_of_rows([torch.from_numpy(stored)]))
         values = np.array(stored_inputs(labels.reshape(len(labels), -1), None, where))
         if not (ends or np.isin(values, (0, 1)).all()):
             raise UsageError(f"{where} must hold only 0 and 1 for dataset.objective=multilabel.")
@@ -197,7 +213,17 @@ class Archive:
         where = [f"{self.path}: {name}" for name in names]
         if len(inputs) != len(labels):
             raise UsageError(f"{where[0]} has {len(inputs)} rows, and {names[1]} {len(labels)}.")
-        return stored_inputs(inputs, layout, where[0]), labels, where[1]
+        if not self.masks:
+            return stored_inputs(inputs, layout, where[0]), labels, where[1]
+        size = tuple(length for length in labels.shape[1:] if length > 1)  # without a channel axis
+        stored = stored_inputs(inputs, layout, where[0], size)
+        if len(size) not in (2, 3) or stored.shape[2:] != size:
+            raise UsageError(
+                f"{where[1]} has shape {labels.shape}, and {names[0]} {inputs.shape}. Give each "
+                "pixel of an image or a volume one label. If the channels are last, set "
+                "dataset.layout=channels_last."
+            )
+        return stored, labels.reshape(-1, *size), where[1]
 
     def _array(self, name: str) -> Array:
         self.unread = [other for other in self.unread if other != name]
@@ -224,31 +250,35 @@ class Archive:
             raise UsageError(f"{where} is damaged: {error}. Save it again.") from None
 
 
-def stored_inputs(array: Array, layout: Layout | None, where: str) -> Array:
-    """Store uint8 images with their channels first, and any other numbers as float32."""
+def stored_inputs(
+    array: Array, layout: Layout | None, where: str, size: Sequence[int] = ()
+) -> Array:
+    """Store uint8 images and volumes as they are and other numbers as float32, channels first.
+
+    Examples of the shape `size`, which is that of their masks, lack the axis of channels.
+    """
     if array.dtype.kind in "SU":
         raise UsageError(f"{where} holds text, not numbers. For text, use dataset=csv.")
-    if array.dtype != np.uint8 or array.ndim < 3:
-        if array.ndim == 4 and layout == "channels_last":
-            array = array.transpose(0, 3, 1, 2)
-        features = array[:, None] if array.ndim == 1 else array
-        return store(_finite(features, where), features.shape[1:], np.float32)
-    if array.ndim > 4:
-        raise UsageError(f"{where} has shape {array.shape}, but images have 3 or 4 dimensions.")
-    if array.ndim == 3:
+    are_pixels = array.dtype == np.uint8 and array.ndim > 2
+    if are_pixels and array.ndim > 5:
+        raise UsageError(f"{where} has shape {array.shape}, but even volumes have only 5 axes.")
+    if array.shape[1:] == tuple(size) or (are_pixels and array.ndim == 3):
         array = array[:, None]
-    elif (layout or _evident_layout(array.shape, where)) == "channels_last":
-        array = array.transpose(0, 3, 1, 2)
+    elif array.ndim in (3, 4, 5):
+        layout = layout or (_evident_layout(array.shape, where) if are_pixels else None)
+        array = np.moveaxis(array, -1, 1) if layout == "channels_last" else array
     shape = array.shape[1:]
+    if not are_pixels:
+        return store(_finite(array, where), shape, np.float32)
     return store((array[chunk] for chunk in chunks(len(array), shape)), shape, np.uint8)
 
 
 def _evident_layout(shape: tuple[int, ...], where: str) -> Layout:
-    first, last = shape[1] <= 4, shape[3] <= 4
+    first, last = shape[1] <= 4, shape[-1] <= 4
     if first == last:
         raise UsageError(
             f"{where} has shape {shape}, which does not show where the channels are. Set "
-            "dataset.layout=channels_first or channels_last."
+            "dataset.layout=channels_first or channels_last. Save grey volumes as x[:, None]."
         )
     return "channels_first" if first else "channels_last"
 

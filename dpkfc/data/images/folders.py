@@ -1,26 +1,42 @@
-"""`dataset=image_folder`: a folder of images for each class."""
+"""`dataset=image_folder`: pictures, scans or recordings, by class or with their masks."""
 
-import io
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
+import torch
 
-from dpkfc.data.examples import Classes, Examples, Labels, TestPath, TestShare, assemble, report
-from dpkfc.data.source import Source
-from dpkfc.data.spelling import column_name, listing, word
+from dpkfc.data.examples import (
+    Classes,
+    Examples,
+    Labels,
+    Rows,
+    TestPath,
+    TestShare,
+    Unit,
+    assemble,
+)
+from dpkfc.data.holdout import Keys, key_of
+from dpkfc.data.images import dicom
+from dpkfc.data.images.formats import DECODERS, Decoder, Files, Maskable
+from dpkfc.data.images.masks import MaskClasses, masked_data, resized
+from dpkfc.data.images.sounds import HIGHEST_RATE
+from dpkfc.data.images.walking import Walk, class_folders, mask_folders, only_format
+from dpkfc.data.source import Format, Source
 from dpkfc.data.storage import Array, locate, require_within, store
 from dpkfc.data.tables.ids import keys_of_ids
+from dpkfc.data.tables.roles import checked_ends
 from dpkfc.data.types import Data, DataRequest, Pixels
 from dpkfc.errors import UsageError
 from dpkfc.registry import datasets, option
 
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-_SUFFIXES = {f".{name.lower()}" for name in (*_FORMATS, "jpg", "jfif", "tif", "pgm", "pbm")}
-_TRAIN = ("train", "training", "train_set", "training_set", "trainset")
-_TEST = ("test", "testing", "test_set", "testing_set", "testset")
+_SIDE, _MASKED_SIDE = 32, 64  # the second is for slices, which cost less than volumes
+_RATE, _SECONDS = 8000, 1.0
+Side = Annotated[int | None, option("null is a backbone's own, or 32; with 2-D masks 64", gt=0)]
+Place = Literal["folder", "prefix"]
 
 
 @datasets.register("image_folder")
@@ -28,173 +44,143 @@ def image_folder(
     request: DataRequest,
     *,
     path: Annotated[str, option("holds CLASS/*, or train/CLASS/* and test/CLASS/*")],
-    height: Annotated[int, option("every image is resized to this", gt=0)] = 32,
-    width: Annotated[int, option("every image is resized to this", gt=0)] = 32,
-    channels: Annotated[Literal[1, 3], option("1 for grey, 3 for colour")] = 3,
+    objective: Annotated[
+        Literal["classification", "segmentation"], option("the latter reads images/* and masks/*")
+    ] = "classification",
+    format: Annotated[Format | None, option("which files to read, if there are several")] = None,
+    height: Side = None,
+    width: Side = None,
+    depth: Annotated[int | None, option("null is 32, or single DICOM slices", gt=0)] = None,
+    channels: Annotated[int | None, option("null is 3 for pictures, and else 1", gt=0)] = None,
     white: Annotated[float | None, option("white's value in images of over 8 bits", gt=0)] = None,
-    user: Annotated[
-        Literal["folder", "prefix"] | None, option("CLASS/USER/*, or CLASS/USER_*")
+    window: Annotated[
+        list[float] | None, option("[LOW,HIGH] of scans or sounds; null is each file's own")
     ] = None,
+    rate: Annotated[
+        int | None, option("of sounds, in hertz; null is 8000", gt=0, le=HIGHEST_RATE)
+    ] = None,
+    seconds: Annotated[float | None, option("read of each sound; null is 1", gt=0)] = None,
+    user: Annotated[Place | None, option("CLASS/USER/*, or CLASS/USER_*")] = None,
+    unit: Unit = None,
     test_path: TestPath = None,
     test_share: TestShare = 0.2,
     classes: Classes = None,
 ) -> Data:
-    """Read a folder of images for each class."""
-    shape = (channels, height, width)
-    require_within("values an example", channels * height * width, f"an image of shape {shape}")
-    strays: list[Path] = []
-    brightest: list[float] = []
-
-    def read(folder: Path) -> Examples:
-        files, labels = labelled_files(folder, strays), Labels(folder)
-        require_within("bytes", len(files) * channels * height * width, folder)
-
-        def images() -> Iterator[Array]:
-            for name, file in files:
-                yield pixels_of(file, shape, white, brightest)
-                labels.append(name, file.read_bytes())
-
-        ids = [_user_of(file, folder, user) for _, file in files] if user else []
-        users = keys_of_ids(ids, "the paths", folder) if user else None
-        return Examples(store(images(), shape, np.uint8), labels, users)
-
-    train, test = _splits(locate(path, folder=True), test_path is None, strays)
+    """Read pictures, DICOM, NIfTI or sounds: a folder for each class, or a mask for each file."""
+    walk, has_masks = Walk(), objective == "segmentation"
+    train, test = walk.splits(locate(path, folder=True), test_path is None)
     if test_path is not None:
         test = locate(test_path, folder=True)
-    data = assemble(read(train), read(test) if test else None, test_share, request, classes)
-    if strays:
-        report(f"not read, since they are no images of a class in use: {listing(strays)}")
-    if white is None and 0 < max(brightest, default=0) < 2**14:
-        report(
-            f"no pixel of the 16-bit images is above {max(brightest):g} of 65,535, so they are all "
-            "but black. Set dataset.white to the value of white, such as 4095 for 12-bit scans."
-        )
-    return replace(data, pixels=Pixels(), source=Source(white=white))
+    form = format or only_format([mask_folders(train)[0]] if has_masks else class_folders(train))
+    stated = {"height": height, "width": width, "depth": depth, "white": white, "window": window}
+    for name, value in (stated | {"rate": rate, "seconds": seconds, "unit": unit}).items():
+        if value is not None and name not in DECODERS[form].options:
+            raise UsageError(f"dataset.{name} does not apply to {form} files. Leave it out.")
+    if form in ("picture", "dicom") and channels not in (None, 1, 3):
+        raise UsageError("dataset.channels must be 1 for grey, or 3 for colour.")
+    ends = None if window is None else checked_ends(window, "window")
+    source = Source(format=form, white=white, window=ends)
+    if form == "sound":
+        source = replace(source, rate=(rate := rate or _RATE))
+        space = [max(1, round(rate * (seconds or _SECONDS)))]
+    elif depth or form == "nifti":
+        space = [size or _SIDE for size in (depth, height, width)]
+    else:
+        side = _MASKED_SIDE if has_masks else request.side or _SIDE
+        space = [height or side, width or side]
+    shape = (channels or (3 if form == "picture" else 1), *space)
+    require_within("values an example", math.prod(shape), f"an example of shape {shape}")
+    decoder = DECODERS[form](source, shape)
+    reader = FolderReader(walk, decoder, user, by_patient=form == "dicom" and unit is None)
+    if has_masks:
+        labels = MaskClasses.stated(classes)
+        rows = reader.masked(train, labels), reader.masked(test, labels) if test else None
+        data = masked_data(*rows, labels, test_share, request)
+    else:
+        examples = reader.labelled(train), reader.labelled(test) if test else None
+        data = assemble(*examples, test_share, request, classes)
+    reader.warn()
+    return replace(data, pixels=Pixels() if decoder.dtype is np.uint8 else None, source=source)
 
 
-def _user_of(file: Path, root: Path, place: str) -> str:
-    _, *below = file.relative_to(root).parts
-    user, *rest = below if place == "folder" else file.name.split("_", 1)
-    if not (user and rest):
-        form = "USER/1.png" if place == "folder" else "USER_1.png"
-        raise UsageError(
-            f"{file} names no user. With dataset.user={place}, put it as CLASS/{form}."
-        )
-    return user
+@dataclass(frozen=True)
+class FolderReader:
+    """Stores a folder's examples.
 
-
-def _splits(root: Path, with_test: bool, strays: list[Path]) -> tuple[Path, Path | None]:
-    folders = _folders(root)
-    if len(folders) == 1 and _folders(only := next(iter(folders.values()))):
-        strays += [entry for entry in _entries(root) if entry != only]
-        return _splits(only, with_test, strays)  # one class would be of no use, so it is a wrapping
-    train, test = (
-        next((folders[x] for x in names if x in folders), None) for names in (_TRAIN, _TEST)
-    )
-    if not (train and _folders(train)):  # a folder of pictures of trains is a class
-        return root, None
-    test = test if with_test else None
-    strays += [entry for entry in _entries(root) if entry not in (train, test)]
-    return train, test
-
-
-def _folders(root: Path) -> dict[str, Path]:
-    return {
-        column_name(x.name) or x.name: x for x in _entries(root) if x.is_dir() and not _is_hidden(x)
-    }
-
-
-def images_under(folder: Path, strays: list[Path]) -> Iterator[Path]:
-    """List the image files in and below a folder, in order. All else is added to `strays`."""
-    if not (entries := _entries(folder)):
-        strays.append(folder)
-    for entry in entries:
-        if _is_hidden(entry):
-            strays.append(entry)
-        elif entry.is_dir() and not entry.is_symlink():  # a link could repeat examples
-            yield from images_under(entry, strays)
-        elif entry.suffix.lower() in _SUFFIXES:
-            yield entry
-        else:
-            strays.append(entry)
-
-
-def labelled_files(root: Path, strays: list[Path]) -> list[tuple[str, Path]]:
-    """List each image with the name of its class's folder."""
-    classes = _folders(root)
-    for name, folder in classes.items():
-        inner = _folders(folder).keys()
-        if len(inner & classes.keys() - {name}) > 1 or (
-            inner and name in (*_TEST, "val", "valid", "validation")
-        ):
-            raise UsageError(
-                f"{folder} holds class folders itself ({listing(sorted(inner))}), so it is a "
-                "copy or "
-                "a split, and no class. Move it away, or name it as dataset.path or "
-                "dataset.test_path."
-            )
-    files = []
-    for entry in sorted(_entries(root), key=lambda entry: word(entry.name)):
-        if entry.is_dir() and not _is_hidden(entry):
-            files += [(word(entry.name), file) for file in images_under(entry, strays)]
-        else:
-            strays.append(entry)
-    if not files:
-        raise UsageError(
-            f"{root} has no images in class folders, such as {root / 'cat' / '1.png'}. "
-            f"The formats are {', '.join(_FORMATS)}."
-        )
-    return files
-
-
-def _entries(folder: Path) -> list[Path]:
-    try:
-        return sorted(folder.iterdir())
-    except OSError as error:
-        raise UsageError(f"{folder} cannot be read: {error.strerror}.") from None
-
-
-def _is_hidden(entry: Path) -> bool:
-    return entry.name.startswith(".") or entry.name in ("__MACOSX", "@eaDir")
-
-
-def pixels_of(
-    file: Path, shape: Sequence[int], white: float | None, brightest: list[float]
-) -> Array:
-    """Read an image upright, on white, and stretched to `shape`, so that nothing is cropped away.
-
-    If it has over 8 bits, its highest value is added to `brightest`.
+    Attributes:
+        user: where a path names its user.
+        by_patient: without that, DICOM's PatientID does.
     """
-    from PIL import Image, ImageOps, UnidentifiedImageError
 
-    channels, height, width = shape
-    image: Image.Image
-    try:
-        # From memory: Pillow maps an uncompressed file with its width and height already swapped.
-        with Image.open(io.BytesIO(file.read_bytes()), formats=_FORMATS) as image:
-            # A camera's MPO is a JPEG with previews.
-            if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":
-                raise ValueError("it has several frames")
-            sixteen_bits = image.mode.startswith("I;16") or image.format in ("PNG", "PPM")
-            image = ImageOps.exif_transpose(image)
-        if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
-            brightest.append(float(np.asarray(image).max()))
-            image = Image.fromarray(_eight_bits(np.asarray(image), white, sixteen_bits))
-        if image.has_transparency_data:
-            paper = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(paper, image.convert("RGBA"))
-        image = image.convert("RGB" if channels == 3 else "L")
-    except UnidentifiedImageError:
-        raise UsageError(f"{file} is no image in a known format. Mend or remove it.") from None
-    except Exception as error:  # each of Pillow's decoders fails in ways of its own
-        raise UsageError(f"{file} cannot be read: {error}. Mend or remove it.") from None
-    resized = image.resize((width, height), Image.Resampling.BILINEAR)
-    return np.atleast_3d(np.asarray(resized)).transpose(2, 0, 1)
+    walk: Walk
+    decoder: Decoder
+    user: Place | None = None
+    by_patient: bool = False
+
+    def labelled(self, folder: Path) -> Examples:
+        """Read the examples in a folder for each class."""
+        names, examples = zip(*self.walk.labelled(folder, self.decoder), strict=True)
+        users, labels = self._users(examples, folder), Labels(folder)
+        inputs = self.stored(examples, folder)
+        for name, files in zip(names, examples, strict=True):
+            labels.append(name, _content(files))
+        return Examples(inputs, labels, users)
+
+    def masked(self, folder: Path, classes: MaskClasses) -> Rows:
+        """Read examples with their masks. One's key is of its input alone."""
+        decoder = self.decoder
+        if not (isinstance(decoder, Maskable) and len(decoder.shape) == decoder.mask_axes + 1):
+            raise UsageError(
+                "masks go with pictures, single DICOM slices and NIfTI volumes. Convert a series "
+                "to NIfTI, or leave dataset.depth out."
+            )
+        pairs, size = self.walk.masked(folder, decoder), decoder.shape[1:]
+        examples = [(file,) for file, _ in pairs]
+        users, inputs = self._users(examples, folder), self.stored(examples, folder)
+
+        def masks() -> Iterator[Array]:
+            for file, mask in pairs:
+                yield resized(classes.places(decoder.mask_of(mask, file), mask), size)
+
+        targets = torch.from_numpy(store(masks(), size, np.uint8))
+        keys = np.array([key_of(_content(files)) for files in examples], np.uint64)
+        return Rows(folder, inputs, targets, keys, users=users)
+
+    def stored(self, examples: Sequence[Files], folder: Path) -> Array:
+        """Read the inputs alone."""
+        shape, dtype = self.decoder.shape, np.dtype(self.decoder.dtype)
+        require_within("bytes", len(examples) * math.prod(shape) * dtype.itemsize, folder)
+        return store(map(self.decoder.read, examples), shape, dtype)
+
+    def warn(self) -> None:
+        """Report what it has passed over, or has doubts about."""
+        self.walk.warn()
+        self.decoder.warn()
+
+    def _users(self, examples: Sequence[Files], folder: Path) -> Keys | None:
+        if self.user:
+            ids = [_user_of(files, folder, self.user) for files in examples]
+            return keys_of_ids(ids, "the paths", folder)
+        if self.by_patient:
+            return keys_of_ids([dicom.patient_of(x[0]) for x in examples], "PatientID", folder)
+        return None
 
 
-def _eight_bits(values: Array, white: float | None, sixteen_bits: bool) -> Array:
-    if white is None and not sixteen_bits:
-        raise ValueError("its pixels have no fixed range unless dataset.white is set")
-    if not np.isfinite(values).all():
-        raise ValueError("it has pixels that are not finite")
-    return (values * (255 / (white or 65535))).clip(0, 255).round().astype(np.uint8)
+def _content(files: Files) -> object:
+    """What decides an example's side of a split."""
+    return files[0].read_bytes() if len(files) == 1 else [key_of(x.read_bytes()) for x in files]
+
+
+def _user_of(files: Files, root: Path, place: Place) -> str:
+    users = set()
+    for file in files:
+        _, *below = file.relative_to(root).parts
+        user, *rest = below if place == "folder" else file.name.split("_", 1)
+        users.add(user)
+        if not (user and rest) or len(users) > 1:
+            form = "USER/1.png" if place == "folder" else "USER_1.png"
+            fault = "another user than the rest of its series" if user and rest else "no user"
+            raise UsageError(
+                f"{file} names {fault}. With dataset.user={place}, put it as CLASS/{form}."
+            )
+    return users.pop()

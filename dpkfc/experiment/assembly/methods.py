@@ -12,7 +12,7 @@ from dpkfc.precondition.adadps import AdaDps
 from dpkfc.precondition.base import Preconditioner
 from dpkfc.precondition.kfac import Kfac
 from dpkfc.precondition.private import PrivateKfac
-from dpkfc.precondition.probes import PinkNoise, ProbeSource, RandomTokens, WhiteNoise
+from dpkfc.precondition.probes import PinkNoise, ProbeSource, RandomTokens, WhiteNoise, WithMasks
 from dpkfc.registry import preconditioners, probes
 
 _WRITING_PROBES = 64  # tokens. A causal model reads a short text as it reads the start of any.
@@ -24,12 +24,15 @@ _KRONECKER = _SHARED | {"side", "probe_loss", "rank", "trace_damping"}
 def pink(config: Config, data: Data) -> ProbeSource:
     """Build pink-noise probes, or random tokens for text, or those that the data set brings."""
     kfac, pixels = config.kfac, data.pixels
+    # Each octave has the same power, as in images, if that falls as f^-axes. Only these two models
+    # tell that an array's axes are time or space.
+    alpha = kfac.alpha * ((len(data.shape) - 1) / 2 if config.model.name in ("cnn", "unet") else 1)
     if kfac.brightness is None:
-        return data.probes or _random_tokens(data, kfac.zipf) or PinkNoise(data.shape, kfac.alpha)
+        return data.probes or _random_tokens(data, kfac.zipf) or PinkNoise(data.shape, alpha)
     if pixels is None:
         raise UsageError(f"kfac.brightness is for images, and {config.dataset.name} has none")
     black, white, mean = ((x - pixels.mean) / pixels.deviation for x in (0, 1, kfac.brightness))
-    return PinkNoise(data.shape, kfac.alpha, kfac.contrast / pixels.deviation, mean, (black, white))
+    return PinkNoise(data.shape, alpha, kfac.contrast / pixels.deviation, mean, (black, white))
 
 
 @probes.register("white")
@@ -82,6 +85,8 @@ def build_source(
 ) -> ProbeSource:
     """Build the probe source of this name, behind the frozen backbone if `features` is given."""
     source: ProbeSource = build(config, probes, name, config, data)
+    if data.objective == "segmentation":
+        source = WithMasks(source, data.classes)
     return source if features is None else FeatureProbes(source, features)
 
 

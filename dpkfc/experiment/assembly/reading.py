@@ -25,6 +25,7 @@ from dpkfc.errors import UsageError
 from dpkfc.experiment.config.identity import Fingerprints
 from dpkfc.experiment.config.schema import Config, Text
 from dpkfc.files import expanded
+from dpkfc.models.backbones import input_side
 from dpkfc.options import Component
 
 _REACHES = {"glm": 1e4, "marginals": 1e4}  # these bound a row in ways of their own
@@ -126,8 +127,9 @@ def read(
     """
     text = _encoder(config)
     request = DataRequest(Path(str(config.data_root)), config.split_seed, text, by_position, frame)
-    request = replace(request, reach=_REACHES.get(config.model.name, 1.0))
+    request = replace(request, reach=_REACHES.get(config.model.name, 1.0), side=_side(config))
     source = _load(config.dataset.reader, request, config.rgb)
+    _require_suited(config, source)
     if config.shots or config.edit_path or config.parent.path:
         Inputs(source, source).require_roles("shots, parent.path or an audit's edit")
     if config.shots and source.train.users is not None:
@@ -149,7 +151,7 @@ def named_public(config: Config, is_wanted: bool | None = None) -> Data | None:
     if not (config.text.reads_public or (is_wanted and not config.public_share)):
         return None
     request = DataRequest(Path(str(config.data_root)), 0, _encoder(config), by_position=True)
-    if (public := _load(public_part(config), request)).discovery:
+    if (public := _load(public_part(config), replace(request, side=_side(config)))).discovery:
         raise UsageError(
             "a public table needs a role for each column, the same as the private one's. State "
             "them, or use an earlier run's with dataset.roles=RUN_FOLDER/roles.yaml."
@@ -190,6 +192,22 @@ def public_part(config: Config) -> Component:
         f"{reader} needs public data, and public={config.public or 'null'} {problem}. Set public "
         f"to another of {', '.join(names)}, or name other files with public_options.path."
     )
+
+
+def _side(config: Config) -> int | None:
+    """Only a folder's reader asks, and the answer may take the loading of a backbone."""
+    return input_side(config.model) if config.dataset.name == "image_folder" else None
+
+
+def _require_suited(config: Config, source: Data) -> None:
+    """Refuse the options that are for flat images with one label each."""
+    has_masks = source.objective == "segmentation"
+    if has_masks and config.augment.views:
+        raise UsageError("augment would move the images and not their masks. Leave it out.")
+    if has_masks and config.metrics:
+        raise UsageError("metrics need all outputs at once, too many for masks. Leave them out.")
+    if config.pretrain_steps and source.pixels and len(source.shape) != 3:
+        raise UsageError("pretrain_steps makes flat images, and no volumes. Leave it out.")
 
 
 def _weighs(config: Config, source: Data) -> bool:
@@ -247,7 +265,7 @@ def _build(part_json: str, request: DataRequest, rgb: bool, stamps: object) -> D
     part = Component.model_validate_json(part_json)
     data: Data = registry.datasets.build(part, request)
     if rgb:
-        if data.pixels is None:
+        if data.pixels is None or len(data.shape) != 3:
             raise UsageError(f"rgb=true is for images, and dataset={part.name} has none")
         data = replace(data, pixels=replace(data.pixels, rgb=True))
     if not data.train:
@@ -257,7 +275,10 @@ def _build(part_json: str, request: DataRequest, rgb: bool, stamps: object) -> D
         is_index = labels.dtype == torch.int64 and bool(
             ((labels >= 0) & (labels < data.classes) | (labels == IGNORED)).all()
         )
-        if not (is_index or (labels.is_floating_point() and labels.shape[1:] == (data.classes,))):
+        if data.objective == "segmentation":
+            if labels.dtype != torch.uint8 or int(labels.max()) >= data.classes:
+                raise UsageError(f"dataset={part.name} needs uint8 masks below {data.classes}")
+        elif not (is_index or (labels.is_floating_point() and labels.shape[1:] == (data.classes,))):
             raise UsageError(f"dataset={part.name} needs int64 labels from 0 to {data.classes - 1}")
         stored = [tuple(tensors_of(s.inputs)[0].shape[1:]) for s in (split, data.train)]
         if stored[0] != stored[1]:

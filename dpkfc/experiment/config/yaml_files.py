@@ -70,11 +70,13 @@ class _Composition(NamedTuple):
     tree: DictConfig
     files: dict[str, ConfigFile]  # by group
 
-    def default(self, group: str, has_texts: bool) -> Any:
+    def default(self, group: str, has_texts: bool, has_masks: bool) -> Any:
         """Name a group's default. A data set may have another for texts, which a task overrules."""
         key, own = f"default_{group}", self.files["dataset"].values
         if self.tree.dataset.get("name") == "text":  # only a model that writes reads it
             return own.get(key, self.tree[key])
+        if has_masks and group == "model":
+            return "unet"
         if has_texts and self.tree[key] == own.get(key, self.tree[key]):
             return self.tree.get(f"{key}_for_texts", self.tree[key])
         return self.tree[key]
@@ -140,7 +142,9 @@ class ConfigFiles:
         for groups in (DEFAULTED[:1], DEFAULTED[1:]):  # Hydra lets no group choose a later one
             composed = self._compose((*choices, *later.items()))
             has_texts = bool(own.get("dataset.text", composed.tree.dataset.get("text")))
-            later |= {x: composed.default(x, has_texts) for x in groups if chosen[x] is None}
+            objective = own.get("dataset.objective", composed.tree.dataset.get("objective"))
+            kinds = has_texts, objective == "segmentation"
+            later |= {x: composed.default(x, *kinds) for x in groups if chosen[x] is None}
         launcher = stated.get("hydra/launcher", chosen["hydra/launcher"])
         if launcher != "basic" and "launcher" not in stated:
             later |= translated("hydra/launcher", launcher)

@@ -19,7 +19,7 @@ from dpkfc.terminal import is_quiet, say
 from dpkfc.waiting import TimeLeft
 
 WIDTH = 28  # of the names in a summary
-_IN_PROGRESS = ("accuracy", "auc", "log_loss", "rmse", "r2")
+_IN_PROGRESS = ("accuracy", "auc", "log_loss", "rmse", "r2", "dice")
 _ELSEWHERE = ("loss", "perplexity", "bleu", "rouge_l", "expected_events", "observed_events")
 _FORMS = {"rmse": "{:#.4g}", "mae": "{:#.4g}"}  # these are in the label's unit, of any size
 _NEIGHBOURS = {"zero-out": ", for zero-out neighbours", "replace-one": ", for replacing one"}
@@ -62,9 +62,9 @@ def score_lines(result: Mapping[str, Any], split: str) -> dict[str, str]:
 
 def no_better_than_a_constant(result: Mapping[str, Any]) -> str | None:
     """Word the warning for a model whose outputs are worse than none, or return None."""
-    for split, name in itertools.product(("test", "validation"), ("log_loss", "rmse")):
-        constant = result.get(f"{split}_constant_{name}")
-        if constant is not None and not (result[f"{split}_{name}"] or 0) < constant:
+    for split, name in itertools.product(("test", "validation"), ("log_loss", "rmse", "dice")):
+        constant, sign = result.get(f"{split}_constant_{name}"), -1 if name == "dice" else 1
+        if constant is not None and not sign * (result[f"{split}_{name}"] or 0) < sign * constant:
             score = f"{split} {METRIC_NAMES[name]} is {_score(result, split, name, True)}"
             if name == "log_loss" and _chooses_well(result, split):
                 return (
