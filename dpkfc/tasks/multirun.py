@@ -2,7 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from shlex import quote
 from typing import Protocol
@@ -19,7 +20,10 @@ from dpkfc.experiment.assembly.plugins import warn_of_changed_code
 from dpkfc.experiment.config.compose import KEYS, typed_overrides
 from dpkfc.experiment.config.identity import label, settings
 from dpkfc.experiment.config.schema import Config
+from dpkfc.experiment.report.comparison import advice, compare
+from dpkfc.experiment.report.runs import load_runs
 from dpkfc.experiment.report.settings import differing, shown
+from dpkfc.experiment.report.tables import show, summary_table
 from dpkfc.experiment.runs.folder import RunFolder, require_writable
 from dpkfc.experiment.runs.group import launched_as
 from dpkfc.experiment.runs.status import SUBMISSIONS, RunState, inspect
@@ -27,7 +31,7 @@ from dpkfc.experiment.sweep.submission import Submission, freeze
 from dpkfc.files import private_files
 from dpkfc.tasks import worker
 from dpkfc.tasks.train import needs_weights, set_aside
-from dpkfc.terminal import print_table
+from dpkfc.terminal import print_table, warn
 
 
 class Launcher(Protocol):
@@ -88,6 +92,8 @@ def launch(configs: Sequence[Config], advise: bool = True) -> None:
         if due and not _start(launcher, due):
             print(f"follow it with: dpkfc task=status {_address(first)}")
             return
+    if advise:
+        _summarise(folder, runs)
     _conclude(states(), first)
     if advise:
         print(f"compare them with: dpkfc task=report {_address(first)}")
@@ -107,7 +113,7 @@ def validated(configs: Sequence[Config]) -> dict[str, Config]:
             if (kind := repr(settings(run.config) | {"seed": None})) not in built:
                 built.add(kind)
                 inputs = rehearsed(run, shows=config.dry_run and len(built) == 1)
-                assemble(run.settled, inputs, CPU, run.plan)
+                assemble(run.settled, inputs, CPU, run.plan_for)
         except UsageError as error:
             if len(configs) == 1:
                 raise
@@ -154,6 +160,18 @@ def _start(launcher: Launcher, due: Mapping[str, Config]) -> bool:
                 with contextlib.suppress(OSError):
                     old.rename(home)
         raise
+
+
+def _summarise(folder: Path, ids: Collection[str]) -> None:
+    """Print the report's table of this command's runs, and not of others under the same name."""
+    runs = [run for run in load_runs([folder], may_be_empty=True) if run.run_id in ids]
+    if panels := compare(runs).panels:
+        print()
+    for panel in panels:
+        show(summary_table(panel))
+        if reason := advice(panel):
+            sys.stdout.flush()
+            warn(plain(f"{panel.title}: {reason}."))
 
 
 def _conclude(runs: list[RunState], config: Config) -> None:

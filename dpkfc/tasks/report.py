@@ -10,11 +10,10 @@ from dpkfc.experiment.config.schema import Config
 from dpkfc.experiment.report.audits import load_audits
 from dpkfc.experiment.report.comparison import Comparison, compare
 from dpkfc.experiment.report.runs import load_runs
-from dpkfc.experiment.report.tables import MINUS, audit_tables, panel_tables, summary_table
+from dpkfc.experiment.report.tables import audit_tables, panel_tables, show, summary_table
 from dpkfc.experiment.report.view import View
 from dpkfc.files import private_files
 from dpkfc.registry import option, tasks
-from dpkfc.terminal import print_table
 
 _MOST_FLAGS = 10
 
@@ -26,7 +25,7 @@ Pair = Annotated[list[float], Field(min_length=2, max_length=2)]
 def report(
     configs: Sequence[Config],
     *,
-    metric: Annotated[str | None, option("such as auc; null is accuracy, or else rmse")] = None,
+    metric: Annotated[str | None, option("such as auc; null suits the data")] = None,
     lower_is_better: Annotated[bool | None, option("for a metric of your own")] = None,
     baseline: Annotated[str | None, option("the method to compare with; null is dp_sgd")] = None,
     names: Annotated[dict[str, str], option("display names, as names.dp_sgd=DP-SGD")] = {},  # noqa: B006
@@ -75,13 +74,7 @@ def _show(comparison: Comparison) -> None:
         else:
             tables.append(summary_table(panel))
     for table in (*tables, *audit_tables(comparison)):
-        print(plain(table.title))
-        rows = (
-            [plain(cell).replace("±", "+/-").replace(MINUS, "-") for cell in row]
-            for row in table.rows
-        )
-        print_table(table.header, rows)  # in ASCII, which every locale can print
-        print()
+        show(table)
     print(comparison.tally)
     for flag in comparison.flags[:_MOST_FLAGS]:
         print(" ", plain(f"{flag.subject} ({flag.kind}): {flag.reason}"))

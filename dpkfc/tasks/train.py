@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from dpkfc import migrations
 from dpkfc.data import Data
 from dpkfc.engine.ranks import Ranks
 from dpkfc.errors import UsageError
-from dpkfc.experiment.assembly.assemble import Assembly, assemble, build_model
+from dpkfc.experiment.assembly.assemble import Assembly, assemble, build_model, count_weights
 from dpkfc.experiment.assembly.charging import preview
 from dpkfc.experiment.assembly.devices import CPU, choose_device
 from dpkfc.experiment.assembly.discovery import as_trained, find_out, keep
@@ -29,7 +30,7 @@ from dpkfc.experiment.runs.checkpoint import (
 from dpkfc.experiment.runs.folder import FINISHED, RunFolder, require_writable
 from dpkfc.experiment.runs.group import launched_as, process_group
 from dpkfc.experiment.runs.options import SessionOptions
-from dpkfc.experiment.runs.progress import WIDTH, summary
+from dpkfc.experiment.runs.progress import WIDTH, no_better_than_a_constant, summary
 from dpkfc.experiment.runs.scoring import Scorer
 from dpkfc.experiment.runs.session import Session
 from dpkfc.experiment.runs.signals import deferring_signals
@@ -78,7 +79,8 @@ def carry_out(config: Config, finder: Callable[[Config], Run]) -> Run:
             ranks.from_leader(lambda: claim(config, folder, held, form) and keep(run, whole=False))
             raise UsageError(f"{reason}. Only the count and the discovery are charged.")
         with doing("building the model, and checking its gradients"):
-            assembly = assemble(run.settled, run.inputs.with_roles(run.roles), device, run.plan)
+            assembly = assemble(run.settled, run.inputs.with_roles(run.roles), device, run.plan_for)
+        run = replace(run, weights=count_weights(assembly.model))
         ranks.from_leader(lambda: preview([run]))
         if not ranks.from_leader(lambda: claim(config, folder, held, form)):
             return run
@@ -145,6 +147,8 @@ def is_complete(config: Config, folder: RunFolder, form: Form) -> bool:
     cost = ", and spends its budget again" * config.release
     say(f"already complete; rerun=true trains it again{cost}\n\n{summary(result)}")
     say(f"{'folder':<{WIDTH}} {folder.path}")
+    if doubt := no_better_than_a_constant(result):
+        warn(doubt)
     return True
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from dpkfc.cli import main
-from dpkfc.experiment.report.dashboard import workspace
+from dpkfc.experiment.report.dashboard import Lead, workspace
 from tests.report import wandb_files
 
 ROOT = Path(__file__).parents[2]
@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 def spec(group):
     """What would be sent to the service."""
     return (
-        workspace(group.split("|"), "team", "project", "accuracy")
+        workspace(group.split("|"), "team", "project", [Lead("accuracy")])
         ._to_model()
         .spec.model_dump(by_alias=True)
     )
@@ -39,7 +39,7 @@ def test_every_name_exists_in_a_real_run(tmp_path):
     )
     [file] = wandb_files.run_files(next(tmp_path.glob("default/digits-*")))
     logged, summary = wandb_files.history(file)[-1], wandb_files.summary(file)
-    view = workspace(["default"], "team", "project", "accuracy")
+    view = workspace(["default"], "team", "project", [Lead("accuracy")])
     for panel in (panel for section in view.sections for panel in section.panels):
         sent = panel._to_model().config
         if type(panel).__name__ == "LinePlot":

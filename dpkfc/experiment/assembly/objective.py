@@ -1,5 +1,6 @@
 """The objective that a data set declares, and how a run scores by it."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -59,4 +60,7 @@ def evaluator_of(config: Config, data: Data) -> Evaluator:
     if taken := {*config.metrics} & {*objective.names}:
         raise UsageError(f"the metric {min(taken)} is built in. Register yours under another name.")
     own = {name: build(config, metrics, name, data) for name in config.metrics}
+    # After the check, so that a plugin whose classes have no names may keep an `auc` of its own.
+    if data.objective in ("classification", "multilabel"):
+        objective = replace(objective, is_detailed=True)
     return Evaluator(objective, config.physical_batch_size, autocast_of(config), own)

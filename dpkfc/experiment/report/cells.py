@@ -23,7 +23,8 @@ from dpkfc.experiment.report.settings import (
     without,
 )
 from dpkfc.experiment.report.view import View
-from dpkfc.experiment.runs.metric_names import LOWER_IS_BETTER, METRIC_NAMES, TEXT_METRIC_NAMES
+from dpkfc.experiment.runs.leading import Scores, beats_constant, leading_metric, scores_of
+from dpkfc.experiment.runs.metric_names import LOWER_IS_BETTER, TEXT_METRIC_NAMES, name_of
 from dpkfc.privacy.rounding import format_epsilon
 
 _natural = natsort_keygen(alg=ns.FLOAT)  # so that lr=2 comes before lr=10
@@ -78,9 +79,33 @@ class Panel:
 
     @cached_property
     def metric(self) -> str:
-        """The metric that its runs are compared by: the wanted one, else accuracy or RMSE."""
-        names = self.view.metric, "accuracy", "rmse"
-        return next(x for x in names if x and any(cell.scores(f"test_{x}") for cell in self.cells))
+        """The metric that its runs are compared by: the wanted one, else the leading one."""
+        metric = leading_metric([scores_of(run.result) for run in self.runs], self.view.metric)
+        assert metric  # a run without any is damaged
+        return metric
+
+    @property
+    def runs(self) -> list[Run]:
+        """The runs of all its cells."""
+        return [run for cell in self.cells for run in cell.runs.values()]
+
+    def beats_constant(self, runs: Iterable[Run], metric: str | None = None) -> bool | None:
+        """Judge the mean of some runs by a metric's key, or by the panel's own on the test set."""
+        split, _, name = (metric or f"test_{self.metric}").partition("_")
+        return beats_constant({**self._constants[split], **_means(runs, split)}, name)
+
+    def is_marked(self, cell: Cell, metric: str | None = None) -> bool:
+        """Whether a cell is known to be no better than a constant."""
+        return self.beats_constant(cell.runs.values(), metric) is False
+
+    @cached_property
+    def _constants(self) -> dict[str, Scores]:
+        """By split. All its runs share their rows, so these serve earlier ones that lack them."""
+        means = {split: _means(self.runs, split) for split in ("test", "validation")}
+        return {
+            split: {name: x for name, x in scores.items() if name.startswith("constant_")}
+            for split, scores in means.items()
+        }
 
     @property
     def sign(self) -> int:
@@ -90,15 +115,22 @@ class Panel:
 
     def trivial(self, metric: str) -> float | None:
         """The score of the best constant prediction, as it is shown, if the runs have one."""
-        key = metric.replace("_", "_constant_", 1)
-        scores = [score for cell in self.cells for score in cell.scores(key)]
-        return statistics.fmean(scores) if scores else None
+        split, _, name = metric.partition("_")
+        score = self._constants[split].get(f"constant_{name}")
+        return None if score is None else scale_of(metric) * score
 
     @property
     def metrics(self) -> list[str]:
         """That metric's key for each split that has it, the test set first."""
         keys = f"test_{self.metric}", f"validation_{self.metric}"
         return [key for key in keys if any(cell.scores(key) for cell in self.cells)]
+
+
+def _means(runs: Iterable[Run], split: str) -> Scores:
+    pairs = (pair for run in runs for pair in scores_of(run.result, split).items())
+    found = map_reduce(pairs, lambda pair: pair[0], lambda pair: pair[1])
+    finite = {name: [x for x in values if x is not None] for name, values in found.items()}
+    return {name: statistics.fmean(values) if values else None for name, values in finite.items()}
 
 
 def scale_of(metric: str) -> int:
@@ -115,7 +147,7 @@ def words_of(metric: str, with_unit: bool = False) -> str:
     """Spell out a metric's key, such as test_pr_auc."""
     split, _, name = metric.partition("_")
     unit = " (%)" * (with_unit and scale_of(metric) > 1)
-    return f"{split} {(METRIC_NAMES | TEXT_METRIC_NAMES).get(name, name.replace('_', ' '))}{unit}"
+    return f"{split} {name_of(name)}{unit}"
 
 
 def repeats(runs: Iterable[Run]) -> list[list[Run]]:

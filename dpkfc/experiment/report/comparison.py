@@ -10,6 +10,7 @@ from dpkfc.experiment.report.cells import Panel, panels, repeats
 from dpkfc.experiment.report.differences import Pairing, pairings
 from dpkfc.experiment.report.runs import Run
 from dpkfc.experiment.report.view import View
+from dpkfc.experiment.runs.leading import NO_BETTER, require_recorded, scores_of
 from dpkfc.options import suggestion
 from dpkfc.privacy.ledger.account import Total
 
@@ -76,6 +77,7 @@ def compare(runs: list[Run], audits: Sequence[Audit] = (), view: View = _USUAL) 
             flags.append(Flag("no curve", newest.run_id, reason))
     if found := panels(counted, view):
         _check(view, found, runs)
+    flags = [flag for panel in found for flag in _constants(panel)] + flags
     flags += [flag for panel in found for flag in _uneven_seeds(panel)]
     for audit in audits:
         if audit.record is None:
@@ -86,10 +88,8 @@ def compare(runs: list[Run], audits: Sequence[Audit] = (), view: View = _USUAL) 
 
 
 def _check(view: View, found: list[Panel], runs: list[Run]) -> None:
-    if view.metric and all(panel.metric != view.metric for panel in found):
-        keys = {key for run in runs for key, score in run.result.items() if score is not None}
-        known = sorted(x[5:] for x in keys if x.startswith("test_") and "constant_" not in x)
-        raise UsageError(f"no run has task.metric={view.metric}. They have {', '.join(known)}.")
+    if view.metric:
+        require_recorded(view.metric, (scores_of(x.result) for panel in found for x in panel.runs))
     methods = sorted({str(run.settings["method"]) for run in runs if "method" in run.settings})
     labels = {cell.key: cell.label for panel in found for cell in panel.cells}
     named = {
@@ -106,6 +106,36 @@ def _check(view: View, found: list[Panel], runs: list[Run]) -> None:
             )
     if len({*labels.values()}) < len(labels):
         raise UsageError("task.names gives two methods one name. Give each its own.")
+
+
+def verdict(panel: Panel) -> str:
+    """Word what a mark means, since a marked cell's AUC can be above a constant's."""
+    either = " in AUC, or in both log loss and accuracy"
+    return NO_BETTER + either * (panel.metric == "auc")
+
+
+def advice(panel: Panel) -> str:
+    """Say how many of a panel's cells are no better than a constant, and what to do, if any is."""
+    count, total = sum(map(panel.is_marked, panel.cells)), len(panel.cells)
+    if not count:
+        return ""
+    some = f"{count} of its {total} cells {'is' if count == 1 else 'are'}"
+    subject = some if count < total else "every cell is" if total > 1 else "its one cell is"
+    return (
+        f"{subject} {verdict(panel)}, which further seeds will not "
+        "mend. Try a smaller or pretrained model, more rows or a higher epsilon, and auto for any "
+        "lr or clip that you set"
+    )
+
+
+def _constants(panel: Panel) -> Iterator[Flag]:
+    if reason := advice(panel):
+        yield Flag("constant", panel.title, reason)
+    for cell in (cell for cell in panel.cells if not panel.is_marked(cell)):
+        for run in cell.runs.values():
+            if panel.beats_constant([run]) is False:
+                reason = f"it is {NO_BETTER}, and counts in the mean of its cell"
+                yield Flag("constant", run.run_id, reason)
 
 
 def _uneven_seeds(panel: Panel) -> Iterator[Flag]:

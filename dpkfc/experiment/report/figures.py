@@ -3,14 +3,14 @@
 import itertools
 import math
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
 
 import matplotlib as mpl
 import numpy as np
-import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from more_itertools import map_reduce
@@ -24,10 +24,12 @@ from dpkfc.experiment.report.cells import (
     scale_of,
     words_of,
 )
-from dpkfc.experiment.report.comparison import Comparison
+from dpkfc.experiment.report.colours import colour_of
+from dpkfc.experiment.report.comparison import Comparison, verdict
 from dpkfc.experiment.report.differences import Pairing
 from dpkfc.experiment.report.settings import PROBLEM, Settings, frozen, only, without
 from dpkfc.experiment.report.style import STYLE, render
+from dpkfc.experiment.runs.leading import NO_BETTER
 from dpkfc.privacy.rounding import format_epsilon
 
 MOST_LINES = 10
@@ -35,10 +37,8 @@ MOST_FACETS = 12
 MOST_PANELS = 12  # that get all their figures
 _REACH = 3  # how far the axis stretches to show a trivial score, in spans of the curves
 _BARS = "Bars are one sample deviation over seeds."
-_LOOKS = [
-    {"color": colour, "marker": marker}
-    for colour, marker in zip(sns.color_palette("colorblind"), "osD^vPX<>p", strict=True)
-]
+_MARKERS = "osD^vPh<>p"
+_STROKES = ("-", "-.", (0, (1, 1)), (0, (4, 1, 1, 1, 1, 1)))  # dashes are for no guarantee
 _Point = tuple[float, float, float]  # x, mean, deviation
 _Looks = dict[str, dict[str, Any]]  # by label
 
@@ -64,7 +64,7 @@ def pictures(panel: Panel, comparison: Comparison) -> list[Picture]:
 
 def _pictures(panel: Panel, comparison: Comparison) -> Iterator[Picture]:
     shown, omitted = _legible(panel)
-    # A method keeps its colour from panel to panel, while there are colours enough.
+    # A variant keeps its marker from panel to panel, while there are markers enough.
     everywhere = [cell for other in comparison.panels for cell in other.cells]
     looks = _looks(everywhere if len(_labels(everywhere)) <= MOST_LINES else shown.cells)
     paired = comparison.pairings(panel) if panel.view.stated_baseline else []
@@ -90,7 +90,7 @@ def _pictures(panel: Panel, comparison: Comparison) -> Iterator[Picture]:
 def _reliability_picture(title: str, cells: list[Cell]) -> Picture | None:
     """Each cell's first run stands for it, since runs cut their forecasts at other places."""
     curves = {
-        f"{cell.label}, ε = {cell.budget}": bins
+        _with_budget(cell): (cell, bins)
         for cell in cells
         if (bins := cell.runs[min(cell.runs)].details.get("reliability"))
     }
@@ -98,7 +98,8 @@ def _reliability_picture(title: str, cells: list[Cell]) -> Picture | None:
         return None
     figure = Figure((4.8, 3.6), layout="constrained")
     axes = figure.subplots()
-    for (name, bins), look in zip(curves.items(), _LOOKS, strict=False):
+    looks = _distinct(cell for cell, _ in curves.values())
+    for (name, (_, bins)), look in zip(curves.items(), looks, strict=False):
         _line(axes, [(x["predicted"], x["observed"], math.nan) for x in bins], name, **look)
     top = max(*axes.get_xlim(), *axes.get_ylim())
     axes.plot([0, top], [0, top], color="0.4", linestyle="--", lw=1, label="calibrated")
@@ -141,22 +142,23 @@ def _shots_family(panel: Panel, all_panels: Sequence[Panel]) -> list[Panel]:
 
 
 def _shots_picture(family: Sequence[Panel]) -> Picture:
-    cells = [cell for panel in family for cell in panel.cells if cell.scores("test_accuracy")]
+    metric = family[-1].metrics[0]
+    cells = [cell for panel in family for cell in panel.cells if cell.scores(metric)]
     lines = list(map_reduce(cells, lambda c: frozen(without(c.settings, ["shots"]))).values())
     figure = Figure((4.8, 3.2), layout="constrained")
     axes = figure.subplots()
-    for line, look in zip(lines, _LOOKS, strict=False):
-        budget = f"ε = {line[0].budget}" if line[0].epsilon < math.inf else "no guarantee"
-        points = [
-            (c.settings["shots"], *mean_and_deviation(c.scores("test_accuracy"))) for c in line
-        ]
-        _line(axes, points, f"{line[0].label}, {budget}", **look)
+    for line, look in zip(lines, _distinct(line[0] for line in lines), strict=False):
+        points = [(c.settings["shots"], *mean_and_deviation(c.scores(metric))) for c in line]
+        _line(axes, points, _with_budget(line[0]), **look)
+    marked = [cell for panel in family for cell in panel.cells if panel.is_marked(cell, metric)]
+    drawn = [cell for line in lines[:MOST_LINES] for cell in line]
+    _cross_out(axes, [(x.settings["shots"], x.scores(metric)) for x in marked if x in drawn])
     shots = [panel.cells[0].settings["shots"] for panel in family]
-    axes.set(xscale="log", xlabel="Examples of each class", ylabel="Test accuracy (%)")
+    axes.set(xscale="log", xlabel="Examples of each class", ylabel=_words(metric, True))
     axes.minorticks_off()
     axes.set_xticks(shots, [str(count) for count in shots])
     title = "{dataset}, {model}".format_map(cells[0].settings)
-    caption = "Test accuracy against shots, whose choice is outside the guarantee."
+    caption = f"{_words(metric)} against shots, whose choice is outside the guarantee."
     if len(lines) > MOST_LINES:
         caption += f" It shows {MOST_LINES} of the {len(lines)} variants."
     return Picture("test-shots", caption, *_finish(figure, title))
@@ -170,6 +172,8 @@ def metric_figure(panel: Panel, metric: str, looks: _Looks) -> tuple[Figure, str
     for cell, values in scores:
         if values and cell.epsilon == math.inf:
             axes.axhline(mean_and_deviation(values)[0], **_unprotected(cell, looks))
+    marked = [pair for pair in scores if panel.is_marked(pair[0], metric)]
+    _cross_out(axes, [(cell.epsilon, values) for cell, values in marked])
     if limits := panel.view.limits:
         axes.set_ylim(*limits)
     if (level := panel.trivial(metric)) is not None:
@@ -180,7 +184,8 @@ def metric_figure(panel: Panel, metric: str, looks: _Looks) -> tuple[Figure, str
             axes.set_ylim(low, high)
         axes.axhline(level, label=label, color="0.45", linestyle=":", lw=1.1)
     axes.set_ylabel(_words(metric, True))
-    return cast(Figure, axes.figure), f"{_words(metric)} against epsilon. {_BARS}"
+    crosses = f" A cross marks a mean that is {verdict(panel)}." * bool(marked)
+    return cast(Figure, axes.figure), f"{_words(metric)} against epsilon. {_BARS}{crosses}"
 
 
 def difference_figure(
@@ -191,8 +196,9 @@ def difference_figure(
     if not (axes := _against_epsilon(gains, looks, panel.view.size)):
         return None
     baseline = panel.view.name_of(panel.view.baseline)
-    colour = looks.get(baseline, {"color": "0.25"})["color"]
-    axes.axhline(0, label=baseline, color=colour, lw=1.1)
+    marked = (pair for pair in gains if panel.is_marked(pair[0], metric))
+    _cross_out(axes, [(cell.epsilon, values) for cell, values in marked])
+    axes.axhline(0, label=baseline, color=colour_of(panel.view.baseline), lw=1.1)
     axes.set_ylabel(f"Difference in {words_of(metric)}" + " (points)" * (scale_of(metric) > 1))
     caption = f"{_words(metric)} minus that of {baseline}, paired by seed. {_BARS}"
     return cast(Figure, axes.figure), caption
@@ -275,11 +281,23 @@ def _line(axes: Axes, points: list[_Point], label: str, **look: Any) -> None:
     axes.fill_between(x, mean - deviation, mean + deviation, color=look["color"], alpha=0.16, lw=0)
 
 
+def _cross_out(axes: Axes, marked: Iterable[tuple[float, list[float]]]) -> None:
+    """Put a cross on the mean of each set of values."""
+    if points := [(x, np.mean(values)) for x, values in marked if values and x < math.inf]:
+        look: dict[str, Any] = {"color": "black", "markersize": 8, "markeredgewidth": 0.9}
+        axes.plot(*np.array(points).T, "x", label=NO_BETTER, zorder=3, **look)
+
+
+def _with_budget(cell: Cell) -> str:
+    return f"{cell.label}, {f'ε = {cell.budget}' if cell.epsilon < math.inf else 'no guarantee'}"
+
+
 def _unprotected(cell: Cell, looks: _Looks) -> dict[str, Any]:
-    noiseless = cell.settings.get("noise_multiplier") is not None
-    alone = cell.key == cell.settings["method"] and not noiseless
-    colour = "0.25" if alone else looks[cell.label]["color"]
-    return {"label": f"{cell.label}, no guarantee", "color": colour, "linestyle": "--", "lw": 1.1}
+    """Variants of one method share its colour, so all but the first differ in their dashes."""
+    colour = colour_of(cell.settings["method"])
+    alike = [label for label, look in looks.items() if look["color"] == colour]
+    dashes = 4 + 3 * alike.index(cell.label) if cell.label in alike else 4, 2
+    return {"label": _with_budget(cell), "color": colour, "linestyle": (0, dashes), "lw": 1.1}
 
 
 def _legible(panel: Panel) -> tuple[Panel, str]:
@@ -310,7 +328,18 @@ def _labels(cells: list[Cell]) -> list[str]:
 
 
 def _looks(cells: list[Cell]) -> _Looks:
-    return dict(zip(_labels(cells), _LOOKS, strict=False))
+    labels, by_label = _labels(cells), {cell.label: cell for cell in cells}
+    return dict(zip(labels, _distinct(by_label[label] for label in labels), strict=False))
+
+
+def _distinct(lines: Iterable[Cell]) -> Iterator[dict[str, Any]]:
+    """Give each line its method's colour, a marker of its own, and the method's next stroke."""
+    seen = Counter[str]()
+    for cell, marker in zip(lines, _MARKERS, strict=False):
+        method = cell.settings["method"]
+        stroke = _STROKES[seen[method] % len(_STROKES)]
+        seen[method] += 1
+        yield {"color": colour_of(method), "marker": marker, "linestyle": stroke}
 
 
 def _apart(axes: Axes, epsilons: list[float]) -> list[float]:

@@ -7,7 +7,7 @@ from functools import partial
 import jinja2
 
 from dpkfc.escape import latex, markdown, plain
-from dpkfc.experiment.report.comparison import CAVEAT, Comparison
+from dpkfc.experiment.report.comparison import CAVEAT, Comparison, advice
 from dpkfc.experiment.report.figures import Picture
 from dpkfc.experiment.report.tables import (
     Table,
@@ -42,6 +42,7 @@ def page(
         title=name,
         comparison=comparison,
         caveat=CAVEAT,
+        advice=advice,
         panels=zip(comparison.panels, pictures, tables, strict=True),
         coefficients=coefficient_tables(comparison),
         audits=audit_tables(comparison),

@@ -6,16 +6,17 @@ import shutil
 import statistics
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from dpkfc.escape import latex
 from dpkfc.experiment.report.cells import Cell, Panel, digits_of, method_order, scale_of
-from dpkfc.experiment.report.comparison import Comparison
+from dpkfc.experiment.report.comparison import Comparison, verdict
 from dpkfc.experiment.report.markup import latex_float, latex_row
 from dpkfc.experiment.report.tables import MINUS, metric_title, shared_accounting, spread
 from dpkfc.terminal import warn
 
+_MARK = r"$^\dagger$"
 _DOCUMENT = r"""\documentclass{article}
 \usepackage{booktabs,graphicx}
 \pagestyle{empty}
@@ -64,19 +65,21 @@ def _table(panel: Panel, comparison: Comparison, label: str) -> str:
     budgets = [*dict.fromkeys(cell.budget for cell in cells if cell.epsilon < math.inf)]
     width = max(1, len(budgets))
     scores, references = {}, {}
+    marked = {(cell.label, cell.budget) for cell in cells if panel.is_marked(cell)}
     for cell in sorted(cells, key=method_order):
         if cell.epsilon < math.inf:
             scores[cell.label, cell.budget] = cell.scores(metric)
         else:
-            references[f"{cell.label}, no guarantee"] = spread(cell.scores(metric), digits)
+            text = latex(spread(cell.scores(metric), digits))
+            references[f"{cell.label}, no guarantee"] = text + _MARK * panel.is_marked(cell)
     if (trivial := panel.trivial(metric)) is not None:
-        references["a constant"] = spread([trivial], digits)
+        references["a constant"] = latex(spread([trivial], digits))
     header = [rf"$\varepsilon$ = {latex(budget)}" for budget in budgets] or [""]
     across = rf"\multicolumn{{{width}}}{{c}}"
     blocks = [
         [latex_row(["Method", *header])],
-        [*_rows(scores, budgets, digits, panel.sign)],
-        [latex_row([latex(x), f"{across}{{{latex(y)}}}"]) for x, y in references.items()],
+        [*_rows(scores, budgets, digits, panel.sign, marked)],
+        [latex_row([latex(x), f"{across}{{{y}}}"]) for x, y in references.items()],
     ]
     pairs = comparison.pairings(panel) if view.stated_baseline else []
     pairs.sort(key=lambda pair: method_order(pair.cell))
@@ -87,13 +90,20 @@ def _table(panel: Panel, comparison: Comparison, label: str) -> str:
     }:
         heading = latex(f"Difference from {view.name_of(view.baseline)}, paired by seed")
         heading = rf"\multicolumn{{{width + 1}}}{{l}}{{\emph{{{heading}}}}} \\"
-        blocks.append([heading, *_rows(gains, budgets, digits, sign=0)])
-    head = [r"\centering", rf"\caption{{{latex(_caption(panel, cells))}}}", rf"\label{{{label}}}"]
+        blocks.append([heading, *_rows(gains, budgets, digits, 0, marked)])
+    caption = latex(_caption(panel, cells))
+    if marked:
+        caption += f" {_MARK} marks a mean that is {verdict(panel)}. It is never bold."
+    head = [r"\centering", rf"\caption{{{caption}}}", rf"\label{{{label}}}"]
     return latex_float(head, "l" + "c" * width, blocks)
 
 
 def _rows(
-    scores: Mapping[tuple[str, str], Sequence[float]], budgets: list[str], digits: int, sign: int
+    scores: Mapping[tuple[str, str], Sequence[float]],
+    budgets: list[str],
+    digits: int,
+    sign: int,
+    marked: Collection[tuple[str, str]],
 ) -> Iterator[str]:
     """A row for each method. Scores have a `sign`, and differences have none and no best."""
     means = {key: round(statistics.fmean(values), digits) for key, values in scores.items()}
@@ -106,7 +116,10 @@ def _rows(
             rivals = [sign * mean for (_, other), mean in means.items() if other == budget]
             is_best = sign and len(rivals) > 1 and sign * means[key] == max(rivals)
             text = latex(spread(scores[key], digits, signed=not sign).replace("-", MINUS))
-            row.append(rf"\textbf{{{text}}}" if is_best else text)
+            if key in marked:
+                row.append(text + _MARK)
+            else:
+                row.append(rf"\textbf{{{text}}}" if is_best else text)
         yield latex_row(row)
 
 

@@ -49,6 +49,17 @@ class _RegressionResult(_Result):
     test_rmse: float
 
 
+class _SegmentationResult(_Result):
+    test_accuracy: _Share | None  # type: ignore[assignment]
+    test_dice: _Share
+
+
+_RESULTS: dict[str, type[_Result]] = {
+    "regression": _RegressionResult,
+    "segmentation": _SegmentationResult,
+}
+
+
 class Evaluation(_Checked, extra="allow"):
     """One row of `metrics.jsonl`."""
 
@@ -118,7 +129,7 @@ def _load(found: RunState, with_lost_steps: bool) -> Run:
     if settings.get("dataset.test_share") == 0 and run.result["test_accuracy"] is None:
         return replace(run, state="untested", reason="it held no rows out for a test")
     try:
-        kind = _RegressionResult if run.result.get("objective") == "regression" else _Result
+        kind = _RESULTS.get(str(run.result.get("objective")), _Result)
         version = kind.model_validate(run.result).results_version
     except ValidationError as error:
         reason = f"its result.json has {_fault(error)}; rerun=true trains it anew"

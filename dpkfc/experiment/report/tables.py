@@ -2,11 +2,12 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from more_itertools import map_reduce
 
+from dpkfc.escape import plain
 from dpkfc.experiment.report.cells import (
     Cell,
     Panel,
@@ -19,13 +20,14 @@ from dpkfc.experiment.report.comparison import Comparison
 from dpkfc.experiment.report.differences import Pairing, interval
 from dpkfc.experiment.report.published import published
 from dpkfc.experiment.report.settings import ACCOUNTING, differing, labelled, only, shown
-from dpkfc.experiment.runs.metric_names import METRIC_NAMES, TEXT_METRIC_NAMES
+from dpkfc.experiment.runs.leading import NO_BETTER
+from dpkfc.experiment.runs.metric_names import TEXT_METRIC_NAMES
+from dpkfc.terminal import print_table
 
 MINUS = "\N{MINUS SIGN}"
 
 
-_FURTHER = {f"test_{x}": name for x, name in TEXT_METRIC_NAMES.items()}
-_FURTHER |= {f"test_{x}": METRIC_NAMES[x] for x in ("auc", "log_loss", "mae", "r2")}
+_FURTHER = (*TEXT_METRIC_NAMES, "accuracy", "balanced_accuracy", "auc", "log_loss", "mae", "r2")
 _COEFFICIENTS, _COMMANDS = 25, 20
 
 
@@ -54,9 +56,10 @@ def summary_table(panel: Panel) -> Table:
     """Give each cell's mean and deviation."""
     cells = panel.cells
     names = {metric: words_of(metric, True) for metric in panel.metrics}
-    for key, name in _FURTHER.items():
-        if any(cell.scores(key) for cell in cells):
-            names.setdefault(key, name)
+    for key in (f"test_{name}" for name in _FURTHER):
+        repeats = key == "test_balanced_accuracy" and panel.metric == "accuracy"
+        if not repeats and any(cell.scores(key) for cell in cells):
+            names.setdefault(key, words_of(key, True).removeprefix("test "))
     columns = {"n": [str(len(cell.runs)) for cell in cells]}
     for key, name in names.items():
         columns[name] = [spread(cell.scores(key), digits_of(key)) for cell in cells]
@@ -69,13 +72,37 @@ def summary_table(panel: Panel) -> Table:
         if any(run.result.get("adjacency") == "zero-out" for run in cell.runs.values())
     }:
         caption += f" Epsilon is for zero-out neighbours under {', '.join(sorted(kinds))}."
-    for name in ("log_loss", "rmse"):
-        if constant := cells[0].scores(f"test_constant_{name}"):
-            caption += f" A constant has a {words_of(f'test_{name}')} of {constant[0]:.3f}."
-    if panel.metric == "accuracy" and any(figures := [published(cell) for cell in cells]):
+    if any(figures := [published(cell) for cell in cells]):
         columns["published (%)"] = [f"{x:.1f}" if x else "" for x in figures]
-        caption += " Published figures are the DP-KFC paper's, under its own settings and data."
-    return _cell_table(panel.title, caption, cells, columns)
+        caption += " Published accuracies are the DP-KFC paper's, under its own settings and data."
+    if any(notes := [_shortfall(panel, cell, names) for cell in cells]):
+        columns["note"] = notes
+    table = _cell_table(panel.title, caption, cells, columns)
+    constants = {
+        name: spread([score], digits_of(key))
+        for key, name in names.items()
+        if (score := panel.trivial(key)) is not None
+    }
+    last = ["", "a constant", *(constants.get(name, "") for name in columns)]
+    return replace(table, rows=[*table.rows, last]) if constants else table
+
+
+def _shortfall(panel: Panel, cell: Cell, metrics: Iterable[str]) -> str:
+    """A model that ranks well may still predict a single class, so each metric is judged."""
+    if panel.is_marked(cell):
+        return NO_BETTER
+    known = (x for x in metrics if x.startswith("test_") and panel.trivial(x) is not None)
+    failed = [x for x in known if cell.scores(x) and panel.is_marked(cell, x)]
+    names = ", ".join(words_of(x).removeprefix("test ") for x in failed)
+    return names and f"a constant matches or beats its {names}"
+
+
+def show(table: Table) -> None:
+    """Print a table under its title, in ASCII, which every locale can print."""
+    print(plain(table.title))
+    rows = ([plain(x).replace("±", "+/-").replace(MINUS, "-") for x in row] for row in table.rows)
+    print_table(table.header, rows)
+    print()
 
 
 def _cell_table(
@@ -109,8 +136,7 @@ def coefficient_tables(comparison: Comparison) -> list[Table]:
     """List the largest coefficients of one linear model in each panel that has one."""
     tables = []
     for panel in comparison.panels:
-        runs = (run for cell in panel.cells for run in cell.runs.values())
-        if run := next((run for run in runs if run.details.get("coefficients")), None):
+        if run := next((run for run in panel.runs if run.details.get("coefficients")), None):
             rows = [
                 [
                     x["output"],
@@ -180,7 +206,7 @@ def _difference_table(panel: Panel, paired: list[Pairing]) -> Table:
     for metric in metrics:
         gains = [_gain(pair.gains(metric), digits_of(metric)) for pair in paired]
         columns[f"{metric.partition('_')[0]} {word}"] = gains
-    if any(notes := [_note(pair, metrics[0], baseline) for pair in paired]):
+    if any(notes := [_note(panel, pair, baseline) for pair in paired]):
         columns["note"] = notes
     unit = " in percentage points" * (scale_of(panel.metric) > 1)
     caption = (
@@ -190,14 +216,19 @@ def _difference_table(panel: Panel, paired: list[Pairing]) -> Table:
     return _cell_table(panel.title, caption, [pair.cell for pair in paired], columns)
 
 
-def _note(pair: Pairing, metric: str, baseline: str) -> str:
+def _note(panel: Panel, pair: Pairing, baseline: str) -> str:
     if pair.baseline is None:
         return pair.why_not
-    notes = []
+    notes, metric = [], panel.metrics[0]
     if keys := pair.also_differs:
         notes.append(labelled(f"against {baseline}", pair.baseline.settings, keys))
-    if (count := len(pair.gains(metric))) < 2:
-        notes.append("one pair, so no interval" if count else f"no seed shared with {baseline}")
+    marked = [x.label for x in (pair.cell, pair.baseline) if panel.is_marked(x)]
+    if not (count := len(pair.gains(metric))):
+        notes.append(f"no seed shared with {baseline}")
+    elif marked:
+        notes.append(f"{'both are' if marked[1:] else f'{marked[0]} is'} {NO_BETTER}")
+    elif count == 1:
+        notes.append("one pair, so no interval")
     elif interval(pair.gains(metric)) is None:
         notes.append(f"all {count} differences are equal, so no interval; add seeds")
     return "; ".join(notes)

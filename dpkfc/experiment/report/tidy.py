@@ -7,6 +7,7 @@ import pandas as pd
 
 from dpkfc.escape import spreadsheet
 from dpkfc.experiment.report.comparison import Comparison
+from dpkfc.experiment.runs.leading import BEATEN
 
 _FROM_SETTINGS = ("dataset", "model", "method", "seed")
 _FROM_RESULT = (
@@ -25,12 +26,14 @@ def runs_csv(comparison: Comparison) -> str:
     scores = {
         k for run in comparison.runs for k in run.result if k.startswith(("test_", "validation_"))
     }
-    results = [*_FROM_RESULT, *sorted(scores - {*_FROM_RESULT})]
+    results = [*_FROM_RESULT, *sorted(scores - {*_FROM_RESULT, BEATEN})]
+    beats = {x.run_id: p.beats_constant([x]) for p in comparison.panels for x in p.runs}
     rows = [
         {
             "run_id": run.run_id,
             "state": run.state,
             "counted": run.run_id in comparison.counted,
+            "beats_constant": beats.get(run.run_id),
             **{key: run.settings.get(key) for key in _FROM_SETTINGS},
             "epsilon_target": run.settings.get("epsilon"),
             **{key: run.result.get(key) for key in results},

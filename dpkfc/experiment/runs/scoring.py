@@ -17,6 +17,7 @@ from dpkfc.evaluation.answers import answer_scores, answers_of
 from dpkfc.evaluation.evaluator import Evaluator
 from dpkfc.evaluation.generation import overlap_scores, write_texts
 from dpkfc.evaluation.noisy import noisy_scores
+from dpkfc.experiment.runs.leading import BEATEN, beats_constant, scores_of
 from dpkfc.experiment.runs.options import SessionOptions
 from dpkfc.experiment.runs.recorder import Recorder
 from dpkfc.models.coefficients import coefficients
@@ -61,6 +62,8 @@ class Scorer:
                 row |= {f"{prefix}_{score}": value for score, value in scores.items()}
         if is_last or not step:  # decoding is slow
             row |= self._writing_scores(model, recorder) | self._answer_scores(model)
+        if (beats := beats_constant(scores_of(row))) is not None:
+            row[BEATEN] = int(beats)
         if is_last and release.plan and release.plan.scores_held_out:
             self._share_scores(release, recorder)
         return row | (self._noisy_score(release) if is_last else {}) | self._norms(release)
