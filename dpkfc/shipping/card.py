@@ -26,6 +26,8 @@ def model_card(schema: Schema, weights: Path, about: Mapping[str, Any]) -> str:
         output = f"{schema.source.labels[0]}, as {output}"
     elif schema.objective == "multilabel":
         output = output.replace("one of", "any of", 1)
+    elif schema.objective == "segmentation":
+        output = f"a mask, with {output} at each position"
     elif schema.target_range:
         ends = "from {:g} to {:g}".format(*schema.target_range)
         output = f"the number {listing(schema.source.labels)}, which it has learnt {ends}"
@@ -171,9 +173,19 @@ def _inputs(schema: Schema) -> Iterator[str]:
         yield f"In 01/02/2020 the {first} is first, unless you set task.day_first."
     if schema.encoder and schema.encoder is not table:
         yield from (f"The column {name}, with a text." for name in schema.source.texts)
-    elif schema.pixels:
-        yield "Images, which are stretched to {1} x {2} pixels with {0} channels.".format(
-            *schema.stored_shape
+    elif schema.source.format == "sound":
+        channels, length = schema.stored_shape
+        yield (
+            f"Recordings, which are cut or padded to {length} samples at {schema.source.rate} a "
+            f"second, with {channels} channels."
         )
+    elif schema.pixels:
+        channels, *space = schema.stored_shape
+        kind = {"dicom": "DICOM scans", "nifti": "NIfTI volumes"}.get(schema.source.format)
+        size = f"{' x '.join(map(str, space))} {'pixels' if len(space) == 2 else 'voxels'}"
+        if kind or len(space) == 2:
+            yield f"{kind or 'Images'}, which are stretched to {size} with {channels} channels."
+        else:
+            yield f"Arrays of uint8 volumes, each of {size} with {channels} channels."
     elif not schema.encoder:
         yield f"Arrays in which one example has the shape {schema.stored_shape}."

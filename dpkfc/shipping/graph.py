@@ -71,11 +71,12 @@ def onnx_of(model: Model) -> bytes:
     if sum(x.nbytes for x in model.module.state_dict().values()) >= _LARGEST:
         raise UsageError(f"this model has over 2 GB of weights, too many for {FILE}. {_REMEDY}")
     inputs, stored = _made_up(model.schema)
+    about = description_of(model.schema, model.classes)
     try:
         with _silenced():
             graph = _converted(_Predictor(model).eval(), torch.from_numpy(inputs[:2]))
             _drop_notes(graph)
-            graph.metadata_props.add(key="dpkfc", value=json.dumps(_description(model)))
+            graph.metadata_props.add(key="dpkfc", value=json.dumps(about))
             content = graph.SerializeToString()
             answers = _answers(content, inputs)
     except Exception as error:  # the tracer, the converter and the runtime share no base class
@@ -100,13 +101,15 @@ def input_type(schema: Schema) -> str:
     return "uint8" if schema.pixels and schema.pixels.top == 255 else "float32"
 
 
-def _description(model: Model) -> dict[str, Any]:
-    """What a caller must know, beside the graph's own names, types and shapes."""
-    schema, source = model.schema, model.schema.source
-    about = {"format_version": VERSION, "objective": schema.objective, "classes": model.classes}
+def description_of(schema: Schema, classes: list[str] | None) -> dict[str, Any]:
+    """Say what a caller must know, beside the graph's own names, types and shapes."""
+    source = schema.source
+    about = {"format_version": VERSION, "objective": schema.objective, "classes": classes}
     if isinstance(table := schema.encoder, Columns):
-        return about | {"columns": [described(*x, source) for x in table.columns.items()]}
-    return about | ({"white": schema.pixels.top} if schema.pixels else {})
+        columns = [described(*x, source) for x in table.columns.items()]
+        return about | {"header": source.header, "columns": columns}
+    top = schema.pixels.top if schema.pixels else None
+    return about | {"top": top, "window": source.window, "rate": source.rate}
 
 
 def _made_up(schema: Schema) -> tuple[Array, Array]:

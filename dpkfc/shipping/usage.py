@@ -6,57 +6,9 @@ from typing import Any
 
 from dpkfc import registry
 from dpkfc.data.schema import Schema
-from dpkfc.data.tables.columns import Columns
 from dpkfc.shipping import graph
 from dpkfc.shipping.folder import PRETRAINED
-
-_SESSION = """
-session = onnxruntime.InferenceSession("THIS_FOLDER/model.onnx")
-about = json.loads(session.get_modelmeta().custom_metadata_map["dpkfc"])
-"""
-_TABLE = r"""
-
-def name_of(heading):
-    letters = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", heading.casefold()))
-    words = "".join(x if unicodedata.category(x)[0] in "LNM" else " " for x in letters).split()
-    return re.sub(r"^(?=\d)", "column_", "_".join(words))
-
-
-def value_of(cell, column):
-    text = " ".join(unicodedata.normalize("NFKC", cell).casefold().split())
-    word = re.sub(r"^(-?\d+)(\.0+|,00?)$", r"\1", text.removesuffix("."))
-    if word in column["words"]:
-        return column["words"][word]{dates}{buckets}{comma}{categories}
-    return float(text)
-
-
-table = pd.read_csv("NEW_DATA", dtype=str, keep_default_na=False).rename(columns=name_of)
-cells = [[value_of(cell, x) for cell in table[x["name"]]] for x in about["columns"]]
-inputs = np.array(cells, np.float64).T
-"""
-_DATES = """
-    if column["kind"] == "dates":
-        form = {forms}
-        return (pd.to_datetime(re.split("[ t]", text)[0], format=form) - pd.Timestamp(0)).days"""
-_BUCKETS = """
-    if column["kind"] == "buckets":
-        digest = hashlib.blake2b(word.encode(), digest_size=8).digest()
-        return int.from_bytes(digest, "big") % column["buckets"]"""
-_COMMA = """
-    text = text.translate(str.maketrans(",.", ".,"))"""
-_CATEGORIES = """
-    if column["kind"] == "categories":
-        number = float(pd.to_numeric(text, errors="coerce"))
-        return column["numbers"].get(str(number), column["other"])"""
-_IMAGE = """
-image = ImageOps.exif_transpose(Image.open("NEW_IMAGE"))
-if image.mode.startswith(("I", "F")):  # it has over 8 bits
-    levels = np.asarray(image) * (255 / {white:g})
-    image = Image.fromarray(levels.clip(0, 255).round().astype(np.uint8))
-image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-image = image.convert("{mode}").resize(({width}, {height}), Image.Resampling.BILINEAR)
-inputs = np.atleast_3d(image).transpose(2, 0, 1)[None]{scale}
-"""
+from dpkfc.shipping.recipes import recipe_of
 
 
 def usage_sections(schema: Schema, about: Mapping[str, Any]) -> str:
@@ -88,10 +40,14 @@ def _with_dpkfc(schema: Schema, model: str) -> str:
 {load}.module
 ```
 """
+    output = "scores.csv"
+    if schema.objective == "segmentation":
+        output = "MASKS"
+        text += "MASKS is a new folder or, if the input is a .npz file, another such file.\n"
     start = "task.model=THIS_FOLDER" + f" plugins.mine={plugin}" * bool(plugin)
     return f"""{text}
 ```
-dpkfc task=predict  {start} task.input=NEW_DATA task.output=scores.csv
+dpkfc task=predict  {start} task.input=NEW_DATA task.output={output}
 dpkfc task=evaluate {start} task.input=LABELLED_DATA
 ```
 
@@ -103,79 +59,31 @@ predictions = model.{"predict" if schema.target_range else "predict_proba"}("NEW
 
 
 def _with_onnx(schema: Schema) -> str:
-    shape, imports = schema.stored_shape, "import json\n\nimport numpy as np\nimport onnxruntime"
-    if isinstance(table := schema.encoder, Columns):
-        shape, (meaning, reading) = shape[:1], _table(table, schema)
-        standard = "import hashlib\n" * ("hashlib" in reading) + "import json\nimport re\n"
-        imports = imports.replace("import json\n", f"{standard}import unicodedata\n")
-        imports += "\nimport pandas as pd"
-    elif schema.pixels and len(shape) == 3 and shape[0] in (1, 3):
-        meaning, reading = _image(schema)
-        imports += "\nfrom PIL import Image, ImageOps"
-    else:
-        meaning, reading = _array(schema)
+    shape, recipe = schema.stored_shape[: 1 if schema.encoder else None], recipe_of(schema)
+    imports = ["import json", "import numpy as np", "import onnxruntime", *recipe.imports]
     output = 'the probability of each of `about["classes"]` along axis 1'
     if schema.target_range:
         output = "the number, in the label's own unit"
+    lines = "\n".join(sorted(imports, key=lambda line: (line.startswith("from"), line)))
     return f"""## Without dpkfc, in ONNX
 
-`{graph.FILE}` takes `inputs` of type {graph.input_type(schema)} and shape \
-(batch, {", ".join(map(str, shape))}).
-{meaning}
-Its output `predictions` holds {output}, as `task=predict` gives it,
-and `logits` holds the network's raw output.
+`{graph.FILE}` takes `inputs` of type {graph.input_type(schema)} and shape {_batch_of(shape)}.
+{recipe.meaning}
+
+The output `predictions` holds {output}, and `logits` holds the network's raw output.
 
 ```python
-{imports}
-{_SESSION}{reading}predictions, logits = session.run(None, {{"inputs": inputs}})
+{lines}
+
+session = onnxruntime.InferenceSession("THIS_FOLDER/{graph.FILE}")
+about = json.loads(session.get_modelmeta().custom_metadata_map["dpkfc"])
+{recipe.code}predictions, logits = session.run(None, {{"inputs": inputs}})
 ```
 """
 
 
-def _table(table: Columns, schema: Schema) -> tuple[str, str]:
-    kinds, source = {x.kind for x in table.columns.values()}, schema.source
-    forms = '"%Y-%m-%d"'
-    if source.day_first is not None:
-        forms += f' if "-" in text[:5] else "{"%d/%m/%Y" if source.day_first else "%m/%d/%Y"}"'
-    meaning = (
-        'A row has one number for each of `about["columns"]`: a number in its own unit, a date\'s '
-        "days since 1970,\nor the place of a category or a bucket. An empty cell is NaN. The "
-        "graph scales and clamps them itself.\nThe code below reads plain cells, and raises for a "
-        "number or a date in another form, such as `72 kg`.\nAmong categories, such a cell counts "
-        "as unknown. dpkfc reads those too, and marks unusual rows."
-    )
-    return meaning, _TABLE.format(
-        dates=_DATES.format(forms=forms) * ("dates" in kinds),
-        buckets=_BUCKETS * ("buckets" in kinds),
-        comma=_COMMA * (source.decimal == "comma"),
-        categories=_CATEGORIES * ("categories" in kinds),
-    )
-
-
-def _image(schema: Schema) -> tuple[str, str]:
-    assert schema.pixels
-    (channels, height, width), top = schema.stored_shape, schema.pixels.top
-    return _pixels(top), _IMAGE.format(
-        white=schema.source.white or 65535,
-        mode="RGB" if channels == 3 else "L",
-        width=width,
-        height=height,
-        scale=f" * np.float32({top:g} / 255)" * (top != 255),
-    )
-
-
-def _array(schema: Schema) -> tuple[str, str]:
-    reading = f'\ninputs = np.load("NEW_DATA")["x"].astype(np.{graph.input_type(schema)})\n'
-    if schema.stored_shape == (1,):
-        reading += "inputs = inputs.reshape(len(inputs), 1)\n"
-    elif schema.source.layout == "channels_last" and len(schema.stored_shape) == 3:
-        reading += "inputs = np.moveaxis(inputs, -1, 1)\n"
-    meaning = "The values are in the units of the training file, and any channels come first."
-    return _pixels(schema.pixels.top) if schema.pixels else meaning, reading
-
-
-def _pixels(top: float) -> str:
-    return f"The channels come first, and run from 0 to {top:g}. The graph normalises them itself."
+def _batch_of(shape: tuple[int, ...]) -> str:
+    return f"(batch, {', '.join(map(str, shape))})"
 
 
 def _with_timm(schema: Schema, source: str, wants: Mapping[str, Any]) -> str:
@@ -186,7 +94,7 @@ def _with_timm(schema: Schema, source: str, wants: Mapping[str, Any]) -> str:
     return f"""## Without dpkfc, in timm
 
 `model.safetensors` has timm's own keys. `logits_of` takes a float tensor of shape
-(batch, {", ".join(map(str, schema.stored_shape))}), with values {scale}.
+{_batch_of(schema.stored_shape)}, with values {scale}.
 
 ```python
 import timm

@@ -114,4 +114,5 @@ def _portable_model(model: dict[str, Any], schema: Schema, home: Path) -> dict[s
     elif expanded(source).is_dir():
         home.mkdir()
         shutil.copyfile(expanded(source) / "config.json", home / "config.json")
-    return model | {"source": PRETRAINED if home.exists() else source, "pretrained": False}
+    source = PRETRAINED if home.exists() else source.removeprefix("timm/")
+    return model | {"source": source, "pretrained": False}

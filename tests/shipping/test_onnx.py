@@ -8,9 +8,12 @@ import shlex
 import sys
 from pathlib import Path
 
+import nibabel
 import numpy as np
 import pandas as pd
+import pydicom
 import pytest
+import soundfile
 import timm
 import torch
 from PIL import Image
@@ -25,7 +28,10 @@ from dpkfc.data.tables.columns import Buckets, Categories, Columns, Range
 from dpkfc.experiment.runs.checkpoint import WEIGHTS, save_weights
 from dpkfc.options import Component
 from dpkfc.shipping.folder import Manifest, Parts
+from dpkfc.shipping.graph import description_of
+from dpkfc.shipping.inputs import Reader
 from dpkfc.shipping.model import Model
+from dpkfc.shipping.recipes import recipe_of
 from dpkfc.shipping.writing import require_exportable, write_export
 from tests.commands import PLUGINS, QUICK, ROOT, run, train
 from tests.tables import ROLES, patients, write_table
@@ -85,7 +91,7 @@ def follow(heading, new=""):
     """Run the Python under a heading of the card, and return the names that it defines."""
     (code,) = re.findall(r"```python\n(.*?)```", section(heading), re.S)
     assert ("import dpkfc" in code) != heading.startswith("Without dpkfc")
-    exec(re.sub("NEW_DATA|NEW_IMAGE", new, code), names := {})
+    exec(code.replace("NEW_DATA", new), names := {})
     return names
 
 
@@ -153,7 +159,7 @@ def test_a_table_is_read_as_dpkfc_reads_it(is_german):
             table.shape, "regression", 1, encoder=table, source=source, target_range=(5, 25)
         )
     model = ship(parts_of(schema, name="logreg" if is_german else "additive"))
-    frame.to_csv("new.csv", index=False)
+    frame.to_csv("new.csv", index=False, sep=";" if is_german else ",")
     wanted = model.predict("new.csv")[:, None] if is_german else model.predict_proba("new.csv")
     np.testing.assert_allclose(in_onnx("new.csv"), wanted, atol=1e-5)
     frame.assign(**{"Größe (cm)": "170 cm"}).to_csv("new.csv", index=False)
@@ -188,6 +194,70 @@ def test_arrays_are_read_as_dpkfc_reads_them():
     model = ship(parts_of(schema, name="mlp", hidden=[8]))
     np.savez("new.npz", x=torch.randn(7, 4, 5, 2).double())
     np.testing.assert_allclose(in_onnx("new.npz"), model.predict_proba("new.npz"), atol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_volume_gets_the_mask_that_dpkfc_gives():
+    names = {"class_names": ("0", "1", "2"), "pixels": Pixels()}
+    schema = schema_of((1, 5, 6, 7), "segmentation", **names)
+    model = ship(parts_of(schema, name="unet", levels=2))
+    np.savez("new.npz", x=torch.randint(256, (3, 5, 6, 7)).byte())
+    np.testing.assert_allclose(
+        found := in_onnx("new.npz"), model.predict_proba("new.npz"), atol=1e-5
+    )
+    command = re.search("^dpkfc (task=predict.*)", section("How to use it"), re.M)[1]
+    run("out", command.replace("NEW_DATA", "new.npz").replace("MASKS", "masks.npz"))
+    assert (np.load("masks.npz")["masks"] == found.argmax(1)).all()
+
+
+def write_sound(draw):
+    soundfile.write("new.wav", draw.uniform(-1, 1, (900, 2)), 11_025)
+    return "new.wav"
+
+
+def write_volume(draw):
+    turned = np.diag([-1, 2, 1, 1.0])[[1, 0, 2, 3]]
+    nibabel.save(nibabel.Nifti1Image(draw.normal(size=(9, 14, 5)), turned), "new.nii")
+    return "new.nii"
+
+
+def write_series(draw, count=3):
+    Path("new").mkdir()
+    for name, height in enumerate(draw.permutation(count)):
+        part = pydicom.Dataset()
+        part.set_pixel_data(draw.integers(900, size=(13, 7), dtype=np.uint16), "MONOCHROME1", 16)
+        part.SOPClassUID, part.SeriesInstanceUID = pydicom.uid.CTImageStorage, "1.2"
+        part.ImagePositionPatient = [0, 0, int(height)]
+        part.ImageOrientationPatient = [1, 0, 0, 0, 1, 0]
+        part.RescaleSlope, part.RescaleIntercept = 2, -1000
+        part.save_as(f"new/{name}.dcm", enforce_file_format=True)
+    return "new"
+
+
+def write_signals(draw):
+    np.savez("new.npz", x=draw.normal(size=(3, 10, 2)))
+    return "new.npz"
+
+
+@pytest.mark.parametrize(
+    ("write", "shape", "source"),
+    [
+        (write_sound, (1, 500), Source(format="sound", rate=8000)),
+        (write_sound, (2, 800), Source(format="sound", rate=8000, window=(-0.5, 0.7))),
+        (write_volume, (1, 8, 8, 8), Source(format="nifti")),
+        (write_series, (1, 4, 8, 8), Source(format="dicom", window=(-500, 500))),
+        (functools.partial(write_series, count=1), (3, 8, 8), Source(format="dicom")),
+        (write_signals, (2, 10), Source(layout="channels_last", any_axes=True)),
+    ],
+)
+def test_scans_and_sounds_are_read_as_dpkfc_reads_them(write, shape, source):
+    pixels = Pixels() if source.format in ("nifti", "dicom") else None
+    recipe = recipe_of(schema := schema_of(shape, pixels=pixels, source=source))
+    new = write(np.random.default_rng(0))
+    code = "\n".join([*recipe.imports, recipe.code.replace("NEW_DATA", new)])
+    exec(code, names := {"np": np, "about": description_of(schema, None)})
+    found, wanted = torch.tensor(names["inputs"]), torch.tensor(Reader(schema).read(new).stored)
+    torch.testing.assert_close(found, wanted)
 
 
 @pytest.mark.slow
@@ -239,7 +309,7 @@ def local_timm(architecture, **sizes):
 @pytest.mark.parametrize(
     "source",
     [
-        functools.partial(str, "test_resnet"),
+        functools.partial(str, "timm/test_resnet"),
         functools.partial(local_timm, "deit_tiny_distilled_patch16_224", depth=1, img_size=32),
         functools.partial(
             local_timm, "crossvit_tiny_240", depth=[[1, 1, 0]], img_size=48, img_scale=[1, 1]
