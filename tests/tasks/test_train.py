@@ -12,6 +12,7 @@ from dpkfc import registry
 from dpkfc.experiment.assembly.assemble import build_model
 from dpkfc.experiment.assembly.devices import CPU
 from dpkfc.experiment.config.compose import Composer
+from dpkfc.experiment.runs.leading import scores_of
 from dpkfc.privacy.accounting import epsilon_bound
 from dpkfc.privacy.rounding import format_epsilon
 from tests.commands import (
@@ -76,7 +77,7 @@ def test_the_run_folder(tmp_path, capsys):
     folder = train(tmp_path, "epsilon=2 epochs=2 batch_size=256 validation=0.1 wandb.mode=disabled")
     assert {path.name for path in folder.iterdir()} == {
         *("config.yaml", "metrics.jsonl", "run.log", "privacy.md", "schema.json", "result.json"),
-        *("checkpoint.safetensors", "model.safetensors", "lineage.json"),
+        *("checkpoint.safetensors", "model.safetensors", "lineage.json", "details.json"),
     }
     result, rows = result_of(folder), metrics_of(folder)
     config = config_of("validation=0.1")
@@ -293,10 +294,10 @@ def test_diagnostics_are_labelled_and_change_nothing(tmp_path):
         for flag in ("false", "true")
     )
     added = metrics_of(logged)[0].keys() - metrics_of(plain)[0].keys()
-    assert added == {
-        f"nonprivate/{name}"
-        for name in ("train_loss", "train_accuracy", "median_norm", "clipped_share")
-    }
+    scored = scores_of(metrics_of(plain)[0]).keys() - {"constant_beaten"}
+    assert scored > {"loss", "accuracy"}
+    names = *(f"train_{name}" for name in scored), "median_norm", "clipped_share"
+    assert added == {f"nonprivate/{name}" for name in names}
     assert "nonprivate/" in (logged / "privacy.md").read_text()
     torch.testing.assert_close(weights_of(plain), weights_of(logged), rtol=0, atol=0)
 
