@@ -32,7 +32,7 @@ class PublicProbes:
 
     @property
     def labels_fit(self) -> bool:
-        """Whether both sets have the same classes and form of targets, so that public ones apply."""
+        """Whether both sets have the same classes and form of targets, so public ones apply."""
         names = self.public.class_names, self.private.class_names
         both = self.public, self.private
         kinds = {(x.classes, x.objective, x.train.targets.shape[1:]) for x in both}

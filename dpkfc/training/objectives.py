@@ -173,12 +173,14 @@ class Segmentation(Objective):
     names = ("dice", "loss")
 
     def loss(self, outputs: Any, targets: Any) -> Tensor:
-        logits = logits_of(outputs).flatten(2)
-        logs = logits.to(precise_dtype(logits)).log_softmax(1)  # [B, classes, positions]
+        if (logits := logits_of(outputs)).shape[1:] != (self.classes, *targets.shape[1:]):
+            raise UsageError("it has no logit for each class and position, as model=unet has")
+        logs = logits.flatten(2).to(precise_dtype(logits)).log_softmax(1)  # [B, classes, positions]
         truth = targets.flatten(1)[:, None] == torch.arange(self.classes).to(targets)[:, None]
         chances, found = logs[:, 1:].exp(), truth[:, 1:]
-        # The 1 makes an empty prediction of an absent class perfect.
-        dice = (2 * (chances * found).sum(2) + 1) / (chances.sum(2) + found.sum(2) + 1)
+        # Squares keep a wide background's small chances from hiding a small object (arXiv
+        # 1606.04797). The 1 makes an empty prediction of an absent class perfect.
+        dice = (2 * (chances * found).sum(2) + 1) / (chances.square().sum(2) + found.sum(2) + 1)
         return 1 - dice.mean(1) - (logs * truth).sum(1).mean(1)
 
     def keep(self, outputs: Any, targets: Tensor) -> tuple[Tensor, ...]:
