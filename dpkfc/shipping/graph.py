@@ -81,8 +81,8 @@ def onnx_of(model: Model) -> bytes:
             answers = _answers(content, inputs)
     except Exception as error:  # the tracer, the converter and the runtime share no base class
         raise UsageError(f"ONNX cannot express this model ({_cause(error)}). {_REMEDY}") from error
-    logits = model.outputs(NewRows(stored))
-    wanted = model.objective.predictions(logits).numpy(), logits.numpy()
+    rows = NewRows(stored)
+    wanted = model.predictions(rows), model.outputs(rows).numpy()
     for name, ours, *parts in zip(_OUTPUTS, wanted, *answers, strict=True):
         gap = np.abs(np.concatenate(parts) - ours).max()
         if not gap <= _TOLERANCE * np.abs(ours).max():

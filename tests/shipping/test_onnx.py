@@ -330,6 +330,16 @@ def test_a_timm_model_keeps_timms_keys(source):
     assert_has_no_path()
 
 
+@pytest.mark.slow
+def test_a_head_that_timm_cannot_hold_keeps_our_keys(capsys):
+    source = local_timm("volo_d1_224", img_size=32)  # it adds the maximum of a second head
+    schema = schema_of((3, 32, 32), pixels=Pixels())
+    model = ship(parts_of(schema, name="timm", source=source, pretrained=False, side=32), "auto")
+    assert "keep dpkfc's keys" in capsys.readouterr().err
+    assert "in timm" not in (SHIPPED / "README.md").read_text()
+    torch.testing.assert_close(dpkfc.load(SHIPPED).module.state_dict(), model.module.state_dict())
+
+
 def test_a_timm_export_of_the_first_format_still_opens():
     schema = schema_of((3, 8, 8), pixels=Pixels())
     parts = parts_of(schema, name="timm", source="test_resnet", pretrained=False, side=16)
