@@ -22,6 +22,7 @@ from dpkfc.engine.batches import take
 from dpkfc.errors import UsageError
 from dpkfc.registry import audits, option
 
+_QUALITIES = {"regression": "rmse", "segmentation": "dice"}
 _AIMS = {"0.1%": 0.001, "1%": 0.01}
 _GUESSED = 0.04
 
@@ -63,7 +64,7 @@ def membership(
     for game in games:
         losses = (game.by_unit(target.losses(model, game.pool)) for model in game.models)
         found = torch.stack([*map(confidences, losses)])
-        score = "test_rmse" if data.objective == "regression" else "test_accuracy"
+        score = f"test_{_QUALITIES.get(data.objective, 'accuracy')}"
         quality = {score: fmean(result[score] for result in results(game.models))}
         attacks = {"loss": found, "LiRA": likelihood_ratios(found, game.members)}
         for name, scores in attacks.items():

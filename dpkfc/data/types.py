@@ -297,7 +297,7 @@ class Data:
 
     Targets are integers in [0, classes), or rows of 0.0 and 1.0 where several labels can hold at
     once. With `objective="regression"` they are a column of numbers, scaled so that `target_range`
-    is [-1, 1], and `classes` is 1. With `objective="segmentation"` they are uint8 masks of classes,
+    is [-1, 1], and `classes` is 1. With `objective="segmentation"` they are int8 masks of classes,
     the size of the inputs, and class 0 is the background.
     """
 

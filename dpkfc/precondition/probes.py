@@ -136,7 +136,7 @@ class WithMasks:
             if targets is None and isinstance(inputs, Tensor):
                 noise = PinkNoise((self.classes, *inputs.shape[2:]), alpha=2.0)
                 fields = (next(noise.draw(1, generator))[0] for _ in inputs)
-                targets = torch.cat([torch.as_tensor(x).argmax(1).byte() for x in fields])
+                targets = torch.cat([torch.as_tensor(x).argmax(1).char() for x in fields])
             yield inputs, targets
 
 

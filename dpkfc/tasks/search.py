@@ -40,7 +40,7 @@ class Search:
     def __post_init__(self) -> None:
         config, data = self.config, read(self.config).data
         names = evaluator_of(config, data).names
-        self.metric = self.metric or ("accuracy" if "accuracy" in names else "rmse")
+        self.metric = self.metric or next((x for x in ("accuracy", "dice") if x in names), "rmse")
         self.study = Study(self.space, self.metric, config.seed)
         if self.metric not in names:
             raise UsageError(

@@ -181,7 +181,8 @@ class Segmentation(Objective):
         # Squares keep a wide background's small chances from hiding a small object (arXiv
         # 1606.04797). The 1 makes an empty prediction of an absent class perfect.
         dice = (2 * (chances * found).sum(2) + 1) / (chances.square().sum(2) + found.sum(2) + 1)
-        return 1 - dice.mean(1) - (logs * truth).sum(1).mean(1)
+        each = 1 - dice.mean(1) - (logs * truth).sum(1).mean(1)
+        return each.where(targets.flatten(1)[:, 0] != IGNORED, 0)  # an audit's blanks
 
     def keep(self, outputs: Any, targets: Tensor) -> tuple[Tensor, ...]:
         """Keep each example's Dice score and loss, as [B, 2], and its mask."""
@@ -197,7 +198,7 @@ class Segmentation(Objective):
         return outputs.float().softmax(1)
 
     def random_targets(self, count: int, generator: torch.Generator) -> Tensor:
-        raise UsageError("made-up rows have no masks. For a segmentation, use audit=membership.")
+        raise UsageError("a random mask needs a size. Use probes that bring their own masks.")
 
 
 class NextToken(Objective):

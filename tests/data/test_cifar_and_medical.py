@@ -138,6 +138,22 @@ def test_medmnist_is_downloaded_and_reports_class_metrics(tmp_path, server, monk
     assert "validation_auc" in metrics_of(folder)[0]
 
 
+def test_volumes_and_larger_sizes_have_their_own_file_and_checksum(tmp_path, server, monkeypatch):
+    volumes = np.arange(2 * 3**3, dtype=np.uint8).reshape(2, 3, 3, 3)  # the last axis is no colour
+    kinds = {"images": volumes, "labels": np.array([[0], [1]], np.uint8)}
+    arrays = {f"{x}_{kind}": y for x in ("train", "val", "test") for kind, y in kinds.items()}
+    np.savez(path := tmp_path / "served" / "nodulemnist3d_64.npz", **arrays)
+    monkeypatch.setattr(medical, "URL", server[0] + "{}.npz")
+    md5 = hashlib.md5(path.read_bytes()).hexdigest()
+    monkeypatch.setitem(medical.SETS["nodulemnist3d"], "md5_64", md5)
+    request = DataRequest(tmp_path / "nodulemnist3d", 0)
+    data = medical.load("nodulemnist3d", request, size=64)
+    assert data.train.inputs.tolist() == volumes[:, None].tolist()
+    assert data.class_names == ("benign", "malignant")
+    with pytest.raises(UsageError, match="Choose 28 or 64"):
+        medical.load("nodulemnist3d", request, size=128)
+
+
 def test_the_mix_has_47_grey_classes(tmp_path):
     for name in medical.MIXED:
         write_medmnist(tmp_path / "medmnist", name)

@@ -30,7 +30,7 @@ from dpkfc.data.examples import (
     stated_classes,
 )
 from dpkfc.data.holdout import Keys, keys_of_rows
-from dpkfc.data.images.masks import MaskClasses, masked_data
+from dpkfc.data.images.masks import MaskClasses, MaskedRows, masked_data
 from dpkfc.data.marks import array_groups, rows_group
 from dpkfc.data.source import Layout, Source
 from dpkfc.data.spelling import column_name, listing, word
@@ -175,8 +175,8 @@ class Archive:
         if masks := self.masks:
             size = labels.shape[1:]
             places = (masks.places(labels[chunk], where) for chunk in chunks(len(labels), size))
-            targets = torch.from_numpy(store(places, size, np.uint8))
-            return Rows(self.path, stored, targets, keys_of_rows([torch.from_numpy(stored)]))
+            originals = ((x.tobytes(), y.tobytes()) for x, y in zip(stored, labels, strict=True))
+            return MaskedRows.of(self.path, stored, store(places, size, np.int8), originals)
         values = np.array(stored_inputs(labels.reshape(len(labels), -1), None, where))
         if not (ends or np.isin(values, (0, 1)).all()):
             raise UsageError(f"{where} must hold only 0 and 1 for dataset.objective=multilabel.")

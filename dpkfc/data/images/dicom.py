@@ -19,6 +19,7 @@ from dpkfc.extras import require
 
 SUFFIXES = (".dcm", ".dicom", ".ima")
 _PREAMBLE = 128  # bytes before the letters DICM
+_PARALLEL = 0.01  # the most by which two slices' normals differ
 
 
 def is_image(file: Path) -> bool:
@@ -51,23 +52,16 @@ def series_of(files: Iterable[Path]) -> list[tuple[Path, ...]]:
 
     A file of several frames is a volume by itself.
     """
-    groups = defaultdict[object, list[tuple[float, Path]]](list)
+    groups = defaultdict[object, list[Path]](list)
     for file in files:
         with decoding(file):
             if _frames(header := _header(file)) > 1:
-                groups[file].append((0, file))
+                groups[file].append(file)
+            elif series := header.get("SeriesInstanceUID"):
+                groups[file.parent, header.get("PatientID"), series].append(file)
             else:
-                key = file.parent, header.get("PatientID"), header.SeriesInstanceUID
-                groups[key].append((_place(header), file))
-    for slices in groups.values():
-        slices.sort()
-        for (place, file), (following, other) in itertools.pairwise(slices):
-            if place == following:
-                raise UsageError(
-                    f"{file} and {other} lie at the same place in one series. Put each echo or "
-                    "time in a folder of its own."
-                )
-    return [tuple(file for _, file in slices) for slices in groups.values()]
+                raise ValueError("it has no SeriesInstanceUID, and so belongs to no volume")
+    return [_in_order(slices) if len(slices) > 1 else (*slices,) for slices in groups.values()]
 
 
 def size_of(file: Path) -> tuple[int, ...]:
@@ -114,12 +108,27 @@ def _frames(header: Any) -> int:
     return int(header.get("NumberOfFrames") or 1)
 
 
-def _place(header: Any) -> float:
-    """How far a slice lies along its own normal. Its number stands in if it has no position."""
-    if not (header.get("ImagePositionPatient") and header.get("ImageOrientationPatient")):
-        return float(header.InstanceNumber)
-    row, column = np.array(header.ImageOrientationPatient, float).reshape(2, 3)
-    return float(np.cross(row, column) @ np.array(header.ImagePositionPatient, float))
+def _in_order(files: list[Path]) -> tuple[Path, ...]:
+    slices = sorted(((*_place(file), file) for file in files), key=lambda x: x[0])
+    for (place, normal, file), (following, theirs, other) in itertools.pairwise(slices):
+        if place == following or not np.allclose(normal, theirs, atol=_PARALLEL):
+            raise UsageError(
+                f"{file} and {other} lie at the same place in one series, or are not parallel. "
+                "Put each echo, time or plane in a folder of its own."
+            )
+    return tuple(file for *_, file in slices)
+
+
+def _place(file: Path) -> tuple[float, Array]:
+    """How far a slice lies along its normal, and that. Without a position, its number stands in."""
+    with decoding(file):
+        header = _header(file)
+        if header.get("ImagePositionPatient") and header.get("ImageOrientationPatient"):
+            normal = np.cross(*np.array(header.ImageOrientationPatient, float).reshape(2, 3))
+            return float(normal @ np.array(header.ImagePositionPatient, float)), normal
+        if (number := header.get("InstanceNumber")) is None:
+            raise ValueError("it has neither a position nor an InstanceNumber in its series")
+        return float(number), np.zeros(3)
 
 
 def _values(file: Path) -> Array:

@@ -7,13 +7,11 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
-import torch
 
 from dpkfc.data.examples import (
     Classes,
     Examples,
     Labels,
-    Rows,
     TestPath,
     TestShare,
     Unit,
@@ -22,7 +20,7 @@ from dpkfc.data.examples import (
 from dpkfc.data.holdout import Keys, key_of
 from dpkfc.data.images import dicom
 from dpkfc.data.images.formats import DECODERS, Decoder, Files, Maskable
-from dpkfc.data.images.masks import MaskClasses, masked_data, resized
+from dpkfc.data.images.masks import MaskClasses, MaskedRows, masked_data, resized
 from dpkfc.data.images.sounds import HIGHEST_RATE
 from dpkfc.data.images.walking import Walk, class_folders, mask_folders, only_format
 from dpkfc.data.source import Format, Source
@@ -126,8 +124,8 @@ class FolderReader:
             labels.append(name, _content(files))
         return Examples(inputs, labels, users)
 
-    def masked(self, folder: Path, classes: MaskClasses) -> Rows:
-        """Read examples with their masks. One's key is of its input alone."""
+    def masked(self, folder: Path, classes: MaskClasses) -> MaskedRows:
+        """Read examples with their masks."""
         decoder = self.decoder
         if not (isinstance(decoder, Maskable) and len(decoder.shape) == decoder.mask_axes + 1):
             raise UsageError(
@@ -142,9 +140,9 @@ class FolderReader:
             for file, mask in pairs:
                 yield resized(classes.places(decoder.mask_of(mask, file), mask), size)
 
-        targets = torch.from_numpy(store(masks(), size, np.uint8))
-        keys = np.array([key_of(_content(files)) for files in examples], np.uint64)
-        return Rows(folder, inputs, targets, keys, users=users)
+        originals = ((file.read_bytes(), mask.read_bytes()) for file, mask in pairs)
+        rows = MaskedRows.of(folder, inputs, store(masks(), size, np.int8), originals)
+        return replace(rows, users=users)
 
     def stored(self, examples: Sequence[Files], folder: Path) -> Array:
         """Read the inputs alone."""

@@ -1,6 +1,6 @@
 """From a mask's labels to classes, and back. No class is ever taken from the masks themselves."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from dpkfc.data.examples import Rows, divide, report
+from dpkfc.data.holdout import Keys, combined, key_of
 from dpkfc.data.marks import rows_group
 from dpkfc.data.spelling import Word, listing, word
 from dpkfc.data.storage import Array
@@ -15,7 +16,7 @@ from dpkfc.data.types import Data, DataRequest
 from dpkfc.errors import UsageError
 
 _ANY_LABEL = ("background", "foreground")
-_MOST_CLASSES, _HIGHEST_LABEL = 2**8, 2**16 - 1
+_MOST_CLASSES, _HIGHEST_LABEL = 2**7, 2**16 - 1
 
 
 @dataclass
@@ -44,15 +45,15 @@ class MaskClasses:
         return cls(names)
 
     def places(self, labels: Array, where: object) -> Array:
-        """Give each label its class, as uint8. One that is not listed is background."""
+        """Give each label its class, as int8. One that is not listed is background."""
         values = np.unique(labels)
         if values.dtype.kind not in "biuf" or not (np.isfinite(values) & (values % 1 == 0)).all():
             raise UsageError(f"{where} has labels that are no whole numbers. Round or cast them.")
         self._seen.update(map(int, values))
         if self.names == _ANY_LABEL:
-            return (labels != 0).astype(np.uint8)
+            return (labels != 0).astype(np.int8)
         index = {int(name): place for place, name in enumerate(self.names)}
-        places = np.array([index.get(int(x), 0) for x in values], np.uint8)
+        places = np.array([index.get(int(x), 0) for x in values], np.int8)
         return places[values.searchsorted(labels)]
 
     def labels(self, places: Array, foreground: int = 1) -> Array:
@@ -74,12 +75,37 @@ class MaskClasses:
 
 def resized(places: Array, size: Sequence[int]) -> Array:
     """Stretch a mask, and give each position the class of the nearest."""
-    batch = torch.from_numpy(np.ascontiguousarray(places))[None, None]
-    return functional.interpolate(batch, [*size], mode="nearest-exact")[0, 0].numpy()
+    batch = torch.from_numpy(np.ascontiguousarray(places)).byte()[None, None]
+    return functional.interpolate(batch, [*size], mode="nearest-exact")[0, 0].char().numpy()
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaskedRows(Rows):
+    """Rows whose targets are masks.
+
+    Attributes:
+        contents: a hash of each input alone, by which the ledger knows it under any label. `keys`
+            hold the mask too, or removing one of two masks of an image could move the other.
+    """
+
+    contents: Keys
+
+    @classmethod
+    def of(
+        cls, source: object, inputs: Array, masks: Array, originals: Iterable[tuple[bytes, bytes]]
+    ) -> "MaskedRows":
+        """Join stored inputs and masks. `originals` has each pair as its file has it."""
+        contents, labels = np.array([[*map(key_of, pair)] for pair in originals], np.uint64).T
+        keys = combined(contents, labels)
+        return cls(source, inputs, torch.from_numpy(masks), keys, contents=contents)
 
 
 def masked_data(
-    train: Rows, test: Rows | None, classes: MaskClasses, share: float, request: DataRequest
+    train: MaskedRows,
+    test: MaskedRows | None,
+    classes: MaskClasses,
+    share: float,
+    request: DataRequest,
 ) -> Data:
     """Make a data set of rows whose targets are masks. Without `test`, hold `share` of them out."""
     if not (has_any := bool(train.targets.any())) or train.targets.all():
@@ -92,6 +118,6 @@ def masked_data(
         *divide(train, test, share, request),
         len(classes.names),
         class_names=classes.names,
-        marks=[rows_group([x.keys]) for x in (train, test) if x],
+        marks=[rows_group([x.contents]) for x in (train, test) if x],
         objective="segmentation",
     )

@@ -206,6 +206,8 @@ def _require_suited(config: Config, source: Data) -> None:
         raise UsageError("augment would move the images and not their masks. Leave it out.")
     if has_masks and config.metrics:
         raise UsageError("metrics need all outputs at once, too many for masks. Leave them out.")
+    if has_masks and config.sites.role != "simulation":
+        raise UsageError("real sites cannot train on masks. Train at one site, or set sites.count.")
     if config.pretrain_steps and source.pixels and len(source.shape) != 3:
         raise UsageError("pretrain_steps makes flat images, and no volumes. Leave it out.")
 
@@ -276,8 +278,8 @@ def _build(part_json: str, request: DataRequest, rgb: bool, stamps: object) -> D
             ((labels >= 0) & (labels < data.classes) | (labels == IGNORED)).all()
         )
         if data.objective == "segmentation":
-            if labels.dtype != torch.uint8 or int(labels.max()) >= data.classes:
-                raise UsageError(f"dataset={part.name} needs uint8 masks below {data.classes}")
+            if labels.dtype != torch.int8 or labels.min() < 0 or int(labels.max()) >= data.classes:
+                raise UsageError(f"dataset={part.name} needs int8 masks of 0 to {data.classes - 1}")
         elif not (is_index or (labels.is_floating_point() and labels.shape[1:] == (data.classes,))):
             raise UsageError(f"dataset={part.name} needs int64 labels from 0 to {data.classes - 1}")
         stored = [tuple(tensors_of(s.inputs)[0].shape[1:]) for s in (split, data.train)]
