@@ -20,6 +20,7 @@ nav:
   - How to use your own data:
       - tables.md
       - own-data.md
+      - scans.md
       - language.md
       - users.md
       - federated.md

@@ -6,6 +6,7 @@ from pathlib import Path
 import nibabel
 import numpy as np
 import pytest
+import soundfile
 import torch
 
 from dpkfc.data import DataRequest, Pixels
@@ -141,6 +142,14 @@ def test_a_sound_keeps_its_pitch_at_any_rate_and_is_padded_or_cut(tmp_path):
     assert not short[1000:].any()
     with pytest.raises(UsageError, match=r"short\.wav has 1 channels"):
         read(tmp_path, channels=2)
+
+
+def test_flac_is_read_as_wav_is(tmp_path):
+    values = np.random.default_rng(0).integers(-9000, 9000, 500, np.int16)
+    for name in ("1.flac", "2.WAV"):
+        soundfile.write(placed(tmp_path / "a" / name), values, 8000)
+    found = read(tmp_path, window=[-1, 1]).train.inputs[:, 0, :500]
+    np.testing.assert_allclose(found, [values / 2**15] * 2, atol=1e-6)
 
 
 def test_one_file_cannot_decide_the_format_of_a_folder(tmp_path):
