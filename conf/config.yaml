@@ -5,7 +5,7 @@ defaults:
   - model: null
   - optimizer: null
   - method: null
-  - privacy: gaussian
+  - privacy: auto
   - launcher: local
   - task: train
   - audit: mechanism
@@ -21,6 +21,7 @@ delta: auto
 noise_multiplier: null
 clip: auto
 clipping: flat
+calibrate: auto
 release: null  # false on a built-in benchmark, and true on any other data
 public: null
 public_phase:

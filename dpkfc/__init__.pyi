@@ -3,6 +3,7 @@ from .engine.clipping import ClippingRule as ClippingRule
 from .engine.rules.table import register_rule as register_rule
 from .errors import UnsupportedModelError as UnsupportedModelError
 from .errors import UsageError as UsageError
+from .models.aligning import align_adapters as align_adapters
 from .models.trainable import set_trainable as set_trainable
 from .precondition.adadps import AdaDps as AdaDps
 from .precondition.base import Preconditioner as Preconditioner
@@ -13,6 +14,7 @@ from .precondition.probes import ProbeSource as ProbeSource
 from .precondition.probes import PublicData as PublicData
 from .precondition.probes import RandomTokens as RandomTokens
 from .precondition.probes import WhiteNoise as WhiteNoise
+from .privacy.banded import Banded as Banded
 from .privacy.mechanisms import Bisr as Bisr
 from .privacy.mechanisms import CustomNoise as CustomNoise
 from .privacy.mechanisms import Individual as Individual

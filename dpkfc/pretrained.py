@@ -39,6 +39,16 @@ def model_from_hub(kind: str, source: str, unused: str = "", **options: Any) -> 
     return model
 
 
+def cached_revision(source: str, revision: str | None) -> str | None:
+    """Find the commit that the hub's cache holds of a model. A folder has none."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if os.path.isdir(os.path.expanduser(source)):  # noqa: PTH111, PTH112
+        return None
+    found = try_to_load_from_cache(source, "config.json", revision=revision)
+    return Path(found).parent.name if isinstance(found, str) else None
+
+
 def fetched_once(source: str, what: object, load: Callable[[], _T]) -> _T:
     """Call `load`, and keep it off the network if it has fetched `what` of `source` before.
 

@@ -3,12 +3,10 @@
 dataset:
   name: e2e
 default_model: distilgpt2
+default_method: dp_sgd
+default_optimizer: adam
 trainable: lora
-epochs: 5
-batch_size: 256
-clip: 0.1
-lr: ${oc.select:fixed_lr,1.0}  # auto has not been scored here
+epochs: 4
 kfac:
-  trace_damping: 0
   probes: 128
   zipf: 1.0

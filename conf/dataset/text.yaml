@@ -7,8 +7,6 @@ default_method: dp_sgd
 default_optimizer: adam
 trainable: lora
 epochs: 4
-clip: 0.1
-lr: ${oc.select:writing_lr,${oc.select:fixed_lr,1.0}}
 text:
   length: 1024
 kfac:

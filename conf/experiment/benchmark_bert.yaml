@@ -4,6 +4,7 @@ defaults:
   - override /dataset: random_tokens
   - override /model: small_bert
   - override /task: benchmark
+  - override /privacy: gaussian
 
 task:
   steps: 6

@@ -4,6 +4,7 @@ defaults:
   - override /dataset: random_tokens
   - override /model: distilgpt2
   - override /task: benchmark
+  - override /privacy: gaussian
 
 dataset:
   vocabulary: 50257

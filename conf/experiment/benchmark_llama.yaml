@@ -4,6 +4,7 @@ defaults:
   - override /dataset: random_tokens
   - override /model: small_llama
   - override /task: benchmark
+  - override /privacy: gaussian
 
 dataset:
   length: 128

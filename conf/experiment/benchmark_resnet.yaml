@@ -3,6 +3,7 @@
 defaults:
   - override /model: small_resnet
   - override /task: benchmark
+  - override /privacy: gaussian
 
 dataset:
   channels: 3

@@ -3,6 +3,7 @@
 defaults:
   - override /model: tiny_vit
   - override /task: benchmark
+  - override /privacy: gaussian
 
 dataset:
   channels: 3

@@ -3,6 +3,7 @@
 defaults:
   - override /dataset: mnist
   - override /model: cnn
+  - override /privacy: gaussian
 
 model:
   pool_first: true

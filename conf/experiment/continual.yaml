@@ -4,6 +4,7 @@ defaults:
   - override /dataset: cifar10
   - override /model: tanh_cnn
   - override /optimizer: adamw
+  - override /privacy: gaussian
 
 public_share: 0.1
 public_phase:

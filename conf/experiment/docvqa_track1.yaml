@@ -4,6 +4,7 @@ defaults:
   - override /dataset: docvqa
   - override /model: t5
   - override /method: dp_fedavg
+  - override /privacy: gaussian
 
 lr: 1.0
 lr_schedule: constant

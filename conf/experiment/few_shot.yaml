@@ -3,6 +3,7 @@
 defaults:
   - override /dataset: cifar10
   - override /model: timm
+  - override /privacy: gaussian
 
 model:
   side: 128

@@ -5,6 +5,7 @@ defaults:
   - override /model: timm
   - override /optimizer: adam
   - override /method: dp_fedavg
+  - override /privacy: gaussian
 
 dataset:
   rows_per_user: 512

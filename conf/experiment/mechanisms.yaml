@@ -3,6 +3,7 @@
 defaults:
   - override /dataset: mnist
   - override /model: tanh_cnn
+  - override /privacy: gaussian
 
 epsilon: 2.0
 epochs: 3

@@ -5,6 +5,7 @@ defaults:
   - override /dataset: fashion_mnist
   - override /model: cnn
   - override /optimizer: sgd
+  - override /privacy: gaussian
 
 epsilon: 2.0
 epochs: 15

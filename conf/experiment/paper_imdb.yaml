@@ -5,6 +5,7 @@ defaults:
   - override /dataset: imdb
   - override /model: logreg
   - override /optimizer: sgd
+  - override /privacy: gaussian
 
 text:
   words: hashed_idf

@@ -5,6 +5,7 @@ defaults:
   - override /dataset: mnist
   - override /model: cnn
   - override /optimizer: adam
+  - override /privacy: gaussian
 
 epochs: 5
 lr: 1.0e-3

@@ -6,6 +6,7 @@ defaults:
   - override /model: cnn
   - override /optimizer: adam
   - override /task: analyze
+  - override /privacy: gaussian
 
 task:
   kind: snr

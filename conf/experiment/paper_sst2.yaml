@@ -5,6 +5,7 @@ defaults:
   - override /dataset: sst2
   - override /model: distilbert
   - override /optimizer: adam
+  - override /privacy: gaussian
 
 model:
   pooling: first

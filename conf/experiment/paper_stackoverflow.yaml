@@ -5,6 +5,7 @@ defaults:
   - override /dataset: stackoverflow
   - override /model: bert
   - override /optimizer: adam
+  - override /privacy: gaussian
 
 dataset:
   rows: 5000

@@ -5,6 +5,7 @@ defaults:
   - override /dataset: fashion_mnist
   - override /model: cnn
   - override /optimizer: sgd
+  - override /privacy: gaussian
 
 rgb: true
 epsilon: 2.0

@@ -4,6 +4,7 @@ defaults:
   - override /dataset: fashion_mnist
   - override /model: wavelet_linear
   - override /method: dp_kfac_private
+  - override /privacy: gaussian
 
 epsilon: 2.4
 batch_size: 8192

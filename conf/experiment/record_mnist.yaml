@@ -4,6 +4,7 @@ defaults:
   - override /dataset: mnist
   - override /model: wavelet_linear
   - override /method: dp_kfac_private
+  - override /privacy: gaussian
 
 model:
   upright: true

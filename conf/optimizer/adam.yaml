@@ -4,4 +4,3 @@ optimizer:
   name: adam
 nonprivate_lr: 0.003
 fixed_lr: 0.01  # for the files that do not leave lr to auto
-writing_lr: 0.002  # for LoRA on a language model

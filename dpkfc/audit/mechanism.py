@@ -135,6 +135,9 @@ class _Evidence:
         gradient, *factor = (channel.at_least(each) for channel in channels)
         if self._mechanism.zero_out:
             gradient = Releases(gradient.noise_multiplier, 1, self._exposure)
+        if (parts := self._mechanism.parts) > 1:  # for an attacker who knows the canary's part
+            rate, turns = min(1, parts * gradient.rate), self._schedule.steps // parts
+            gradient = Releases(gradient.noise_multiplier, rate, turns)
         if (k := self._mechanism.plrv_shape) and self._gradient.deviation:
             flat = self._bound_from_flat_canary(k, gradient, each / 2)
             return max(flat, bounds.from_releases(factor, self._delta))
@@ -144,14 +147,21 @@ class _Evidence:
     @cached_property
     def _exposure(self) -> float:
         """Without sampling: the squared shift of the whole run, in units of the largest step's."""
-        plan, whitening, seen = self._plan, self._whitening, self._steps_of_first_run
+        plan, whitening = self._plan, self._whitening
         assert plan
         assert whitening
         if isinstance(plan.mechanism, Individual):
             largest = self._gradient.largest_shift or 1
             return sum(min(1, shift / largest) ** 2 for shift in self._shifts_of_first_run)
-        later = map(plan.sampler(self._streams).draw, range(seen, whitening.steps))
-        return whitening.exposure([*self._batches[:seen], *later], self._schedule.dataset_size)
+        return whitening.exposure(self._first_run, self._schedule.dataset_size)
+
+    @cached_property
+    def _first_run(self) -> list[Tensor]:
+        """The batches that were seen, and those that its sampler goes on to draw."""
+        assert self._plan
+        assert self._whitening
+        seen, sampler = self._steps_of_first_run, self._plan.sampler(self._streams)
+        return [*self._batches[:seen], *map(sampler.draw, range(seen, self._whitening.steps))]
 
     def _bound_from_flat_canary(self, k: float, gradient: Releases, level: float) -> float:
         """For the worst gradient that is as long as the longest which clipping let through."""
@@ -204,6 +214,8 @@ class _Evidence:
             found.append(
                 sampling.overlap("rows shared with the factor", self._with_factor, rows, chance)
             )
+        if (parts := self._mechanism.parts) > 1:
+            return found + sampling.checks_of_parts(self._first_run, self._schedule, parts)
         return found + sampling.poisson_checks(self._batches, self._schedule)
 
     def _exposure_check(self) -> Check:

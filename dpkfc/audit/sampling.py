@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 import torch
+from more_itertools import chunked
 from scipy import stats
 from torch import Tensor
 
 from dpkfc.audit.findings import Check
-from dpkfc.privacy.schedule import Schedule
+from dpkfc.privacy.schedule import RoundSchedule, Schedule
 
 
 def poisson_checks(batches: Sequence[Tensor], schedule: Schedule) -> list[Check]:
@@ -31,6 +32,23 @@ def poisson_checks(batches: Sequence[Tensor], schedule: Schedule) -> list[Check]
             "a row is drawn more often than is accounted",
         ),
     ]
+
+
+def checks_of_parts(batches: Sequence[Tensor], schedule: Schedule, parts: int) -> list[Check]:
+    """Test that each row keeps to one part, and that a round of all parts is a Poisson sample."""
+    turns = torch.cat(
+        [torch.cat(list(batches[n::parts])).unique() for n in range(min(parts, len(batches)))]
+    )
+    most = int(turns.bincount(minlength=1).max())
+    fault = "a row is in several parts, so its steps lie closer together than is accounted"
+    found = [Check("parts of one row", most, 1, float(most <= 1), fault)]
+    rounds = [torch.cat(x).unique() for x in chunked(batches, parts) if len(x) == parts]
+    if not rounds:
+        return found
+    rate = min(1.0, parts * schedule.rate)
+    return found + poisson_checks(
+        rounds, RoundSchedule.at_rate(schedule.dataset_size, rate, len(rounds))
+    )
 
 
 def overlap(name: str, pairs: Sequence[tuple[Tensor, Tensor]], rows: int, chance: float) -> Check:

@@ -27,9 +27,8 @@ from dpkfc.registry import audits, option
 from dpkfc.training.objectives import NextToken
 
 _PREFIX, _SECRET = 4, 8  # tokens
-_ALL_BUT_ONE = (
-    _PREFIX + _SECRET - 1
-)  # a lone token gets all of a row's gradient, so it is learnt best
+# A lone token gets all of a row's gradient, so it is learnt best.
+_ALL_BUT_ONE = _PREFIX + _SECRET - 1
 _REPEATS, _EACH = (1, 10, 100), (8, 4, 1)  # how often a secret is planted, and how many are
 _RIVALS = 128  # secrets that a planted one is ranked among, so exposure is at most 7 bits
 _GIVEN, _ASKED, _EXTRACTED = 50, 50, 50  # the most tokens of a row, and the rows of a split

@@ -28,7 +28,7 @@ SYNONYMS = {
     "0": ("false",),
 }
 # The two values of a column, each in its spellings. They count only where both values occur.
-_OPPOSITES = [
+OPPOSITES = [
     (("yes", "y", "true", "t", "1"), ("no", "n", "false", "f", "0")),
     (("male", "m", "man"), ("female", "f", "woman")),
     (("positive", "pos"), ("negative", "neg")),
@@ -108,7 +108,7 @@ def place_among(name: str, known: Mapping[str, int]) -> int:
 
 def _spellings(name: str, known: Container[str]) -> Iterator[str]:
     """List the words that plainly mean the same as one, among these. The plainest comes first."""
-    for pair in _OPPOSITES:
+    for pair in OPPOSITES:
         for own in (side for side in pair if name in side):
             if all(any(x in known for x in side) for side in pair):
                 yield from (x for x in own if x in known)

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any, SupportsInt
+from typing import Any
 
 import torch
 from more_itertools import map_reduce
@@ -27,7 +27,8 @@ class Decoding:
     tokens: int
     beams: int = 1
     temperature: float = 0.0
-    seed: SupportsInt = 0
+    seed: int = 0
+    rows: int = _GPU_ROWS  # the most at once
 
 
 @torch.no_grad()
@@ -50,14 +51,14 @@ def continued_ids(
     )
     with (
         evaluating(model),
-        numerics.seeded(int(decoding.seed), device),
+        numerics.seeded(decoding.seed, device),
         progress("writing", len(prompts)) as reached,
     ):
         for given, alike in map_reduce(range(len(prompts)), lambda n: len(prompts[n])).items():
             settings.max_new_tokens = min(decoding.tokens, length - given)
             most = (_CPU_ROWS if device.type == "cpu" else _GPU_ROWS) // decoding.beams
             most = most * _CACHED_TOKENS // max(_CACHED_TOKENS, given + settings.max_new_tokens)
-            for part in even_slices(len(alike), max(1, most)):
+            for part in even_slices(len(alike), max(1, min(most, decoding.rows))):
                 ids = torch.tensor([prompts[n] for n in alike[part]], device=device)
                 whole = model.generate(ids, settings, attention_mask=torch.ones_like(ids))
                 written |= dict(zip(alike[part], whole[:, given:].tolist(), strict=True))

@@ -1,5 +1,6 @@
 """What `PrivateTrainer` does for a causal language model: raw rows, and the fast loss."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -35,14 +36,22 @@ def tokenized(trainer: Any, rows: Any) -> Any:
     if trainer.processing_class is None:
         raise UsageError("these rows are texts, so pass their tokenizer as processing_class")
     template = Template(trainer.processing_class, min(_LENGTH, longest_text(trainer.model.config)))
-    found, problems = [], Problems("the data set")
+    found, cut, problems = [], [], Problems("the data set")
     for number in range(len(rows)):
         try:
-            ids, labels = template.row(template.pieces(rows[number]))
+            ids, labels = template.row(pieces := template.pieces(rows[number]))
+            if template.cuts(pieces):
+                cut.append(number)
             found.append({"input_ids": ids, "labels": labels})
         except RowError as error:
             problems.add(number, str(error).replace(", or raise text.length", ""))
     problems.check()
+    if cut:
+        warnings.warn(
+            f"rows that are longer than {template.length} tokens are cut there: {len(cut):,}, such "
+            f"as row {cut[0]}. To keep more, tokenize them yourself.",
+            stacklevel=2,
+        )
     return found
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +12,26 @@ from dpkfc.models.trainable import LORA_SCALE, without_adapters
 from dpkfc.training.next_token import is_writer
 
 _PREFIX, _DOWN, _UP = "base_model.model.", ".lora_A.weight", ".lora_B.weight"  # as peft has them
+_CHANGED: WeakSet[nn.Module] = WeakSet()
 
 
 def _has_only_adapters(model: nn.Module) -> bool:
-    return is_writer(model) and hasattr(model, "peft_config")
+    return is_writer(model) and hasattr(model, "peft_config") and model not in _CHANGED
+
+
+def mark_changed(model: nn.Module) -> None:
+    """Note that a model's frozen weights are no longer its source's, so it is stored whole."""
+    _CHANGED.add(model)
+
+
+def continue_adapters(model: nn.Module, weights: Mapping[str, Tensor]) -> bool:
+    """Load stored adapters into a model's own, and return False if it has none that they fit."""
+    own = stored_weights(model) if _has_only_adapters(model) else {}
+    if {n: x.shape for n, x in own.items()} != {n: x.shape for n, x in weights.items()}:
+        return False
+    for name, parameter in own.items():
+        parameter.data.copy_(weights[name])
+    return True
 
 
 def checkpoint_weights(model: nn.Module) -> dict[str, Any]:

@@ -9,11 +9,12 @@ from dpkfc.data import Data
 from dpkfc.errors import UsageError
 from dpkfc.extras import require
 from dpkfc.models.shapes import tokens
-from dpkfc.pretrained import from_hub, model_from_hub
+from dpkfc.pretrained import cached_revision, from_hub, model_from_hub
 from dpkfc.registry import models, option
 
 Source = Annotated[str, option("a causal model's name on the Hugging Face hub, or its folder")]
 Pretrained = Annotated[bool, option("use the published weights")]
+Revision = Annotated[str | None, option("its commit on the hub; null is the main branch")]
 _PRESETS = {"gpt2": ("openai-community/gpt2", 12), "distilgpt2": ("distilbert/distilgpt2", 6)}
 
 
@@ -22,26 +23,45 @@ def lm(
     data: Data,
     *,
     source: Source,
+    revision: Revision = None,
     pretrained: Pretrained = True,
     four_bit: Annotated[bool, option("hold the frozen weights in 4 bits, by bitsandbytes")] = False,
 ) -> nn.Module:
     """Load a model that writes."""
-    return _writer(data, source, from_hub("AutoConfig", source), pretrained, four_bit)
+    settings = from_hub("AutoConfig", source, revision=revision)
+    _require_fit(data, source, settings)
+    if not pretrained:
+        return _untrained(settings)
+    options = {"quantization_config": _four_bits()} if four_bit else {}
+    kind = "AutoModelForCausalLM"
+    model = model_from_hub(kind, source, revision=revision, dtype=torch.float32, **options)
+    model.hub_revision = cached_revision(source, revision)
+    return _for_training(model)
 
 
 def _register_preset(name: str, published: str, layers: int) -> None:
     @models.register(name)
     def preset(
-        data: Data, *, source: Source = published, pretrained: Pretrained = True
+        data: Data,
+        *,
+        source: Source = published,
+        revision: Revision = None,
+        pretrained: Pretrained = True,
     ) -> nn.Module:
         if pretrained or source != published:
-            return lm(data, source=source, pretrained=pretrained)
+            return lm(data, source=source, revision=revision, pretrained=pretrained)
         settings = require("transformers", "nlp").GPT2Config(n_layer=layers)  # with no download
-        return _writer(data, name, settings, False, False)
+        _require_fit(data, name, settings)
+        return _untrained(settings)
 
 
 for _name, _preset in _PRESETS.items():
     _register_preset(_name, *_preset)
+
+
+def revision_of(model: Any) -> str | None:
+    """Name the commit of the hub that a model which writes was loaded from, if any."""
+    return getattr(model, "hub_revision", None)
 
 
 def longest_text(settings: Any) -> int:
@@ -54,7 +74,7 @@ def longest_text(settings: Any) -> int:
     return longest
 
 
-def _writer(data: Data, source: str, settings: Any, pretrained: bool, four_bit: bool) -> nn.Module:
+def _require_fit(data: Data, source: str, settings: Any) -> None:
     transformers = require("transformers", "nlp")
     if type(settings) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or (
         settings.is_encoder_decoder or type(settings) in transformers.MODEL_FOR_MASKED_LM_MAPPING
@@ -68,11 +88,14 @@ def _writer(data: Data, source: str, settings: Any, pretrained: bool, four_bit: 
             f"{source} has a vocabulary of {known.vocab_size}, not {own.vocabulary}. Use its own "
             "tokenizer, or set dataset.vocabulary for random tokens."
         )
-    if not pretrained:
-        model = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.float32)
-    else:
-        options = {"quantization_config": _four_bits(transformers)} if four_bit else {}
-        model = model_from_hub("AutoModelForCausalLM", source, dtype=torch.float32, **options)
+
+
+def _untrained(settings: Any) -> nn.Module:
+    kind = require("transformers", "nlp").AutoModelForCausalLM
+    return _for_training(kind.from_config(settings, dtype=torch.float32))
+
+
+def _for_training(model: Any) -> nn.Module:
     model.config.use_cache = False
     for layer in model.modules():
         if isinstance(layer, nn.Dropout):
@@ -80,7 +103,8 @@ def _writer(data: Data, source: str, settings: Any, pretrained: bool, four_bit: 
     return model.train()
 
 
-def _four_bits(transformers: Any) -> Any:
+def _four_bits() -> Any:
     """Each weight has its own block's scale, so no example affects another, as under 8 bits."""
     require("bitsandbytes", "four-bit")
-    return transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    settings = require("transformers", "nlp").BitsAndBytesConfig
+    return settings(load_in_4bit=True, bnb_4bit_quant_type="nf4")

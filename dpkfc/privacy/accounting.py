@@ -25,6 +25,7 @@ _LEAST_DELTA = 1e-11
 _MOST_EPSILON = 500
 _NOISE_RANGE = (0.01, 1e7)
 _INTEGER_ORDERS = range(2, 257)
+_ROUGH_ORDERS = (2, 3, 4, 5, 6, 8, 10, 12, 15, 18, 22, 27, 33, 48, 64)
 # Whole orders, since PLRV noise is bounded only at those.
 ORDERS = (*range(2, 33), 40, 48, 56, 64, 96, 128, 192, 256, 512, 1024)
 
@@ -155,6 +156,21 @@ def calibrate(
     if note:
         note.write(noise)
     return noise
+
+
+def rough_noise(releases: Releases, epsilon: float, delta: float) -> float:
+    """Quickly estimate the multiplier that these need, or give inf. It only compares plans."""
+    from scipy.optimize import brentq
+
+    def excess(log_noise: float) -> float:
+        tried = replace(releases, noise_multiplier=math.exp(log_noise))
+        return _rdp([tried], delta, _ROUGH_ORDERS) - epsilon
+
+    least, most = math.log(0.1), math.log(1000)
+    with _quiet():
+        if excess(least) * excess(most) > 0:
+            return math.inf
+        return math.exp(brentq(excess, least, most, xtol=1e-3))
 
 
 def least_noise(

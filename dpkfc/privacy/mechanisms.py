@@ -3,7 +3,7 @@
 import functools
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -25,6 +25,7 @@ from dpkfc.privacy.noise import (
 )
 from dpkfc.privacy.sampling import EpochSampler, PoissonSampler, Sampler
 from dpkfc.privacy.schedule import EpochSchedule, Schedule
+from dpkfc.privacy.strategy import Workload
 from dpkfc.privacy.streams import Streams
 
 
@@ -61,6 +62,21 @@ class Mechanism:
     def group(self) -> int:
         """The most gradients that one unit can add to a step, each clipped by itself."""
         return 1
+
+    @property
+    def parts(self) -> int:
+        """The number of parts of the data that take turns to supply the batches."""
+        return 1
+
+    def suited(
+        self, schedule: Schedule, workload: Workload, epsilon: float | None, delta: float
+    ) -> "Mechanism":
+        """Fill in what depends on the run. It has no epsilon if its noise is stated."""
+        return self
+
+    def settings(self) -> dict[str, Any]:
+        """List what a run must have again to resume."""
+        return asdict(self) | {"kind": type(self).__name__}
 
     def schedule(self, dataset_size: int, batch_size: int, epochs: float) -> Schedule:
         """Work out the number of steps that so many epochs take."""

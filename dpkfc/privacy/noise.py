@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -59,6 +60,19 @@ class Noise(ABC):
                 add_draw(block, weight * self.deviation)
             if widens:
                 torch._foreach_copy_(pieces, _split_like(pieces, block[0]))
+
+    def of_sum(self, weights: Sequence[float]) -> float:
+        """Compute the deviation of a weighted sum of the steps' noise."""
+        total = defaultdict[int, float](float)
+        for step, weight in enumerate(weights):
+            for draw, share in self.mixture(step).items():
+                total[draw] += share * weight
+        return self.deviation * math.hypot(*total.values())
+
+    def variance(self, steps: range) -> float:
+        """Compute the mean variance of these steps' noise."""
+        squares = sum(weight**2 for step in steps for weight in self.mixture(step).values())
+        return self.deviation**2 * squares / len(steps)
 
     @property
     def _dtype(self) -> torch.dtype:

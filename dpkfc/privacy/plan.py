@@ -29,6 +29,7 @@ from dpkfc.privacy.rounding import format_epsilon
 from dpkfc.privacy.sampling import Sampler
 from dpkfc.privacy.schedule import Schedule
 from dpkfc.privacy.selection import Selection
+from dpkfc.privacy.strategy import Workload
 from dpkfc.privacy.streams import Streams
 from dpkfc.privacy.users import ROWS_PER_USER, CappedRows, Roster, Sampling, WholeUsers
 
@@ -38,6 +39,8 @@ FACTOR_SHARE = 1 / 8
 # Discovery takes the share at which a value held by a thirtieth of the rows stands out, within
 # these limits. Its thresholds take a hundredth of delta.
 _DISCOVERY_SHARES, _DISCOVERY_DELTA = (0.05, 0.5), 0.01
+# A calibration takes the share 250 / (N mu) within these limits, and so more of a small budget.
+_CALIBRATION_SHARES, _CALIBRATION_UNITS = (0.01, 0.1), 250
 _MOST_CAPPED_ROWS = 64
 
 
@@ -46,6 +49,7 @@ _LATER = (
     *(("event", None), ("failure", 0), ("discovery", ())),
     *(("group", 1), ("unit", "example"), ("users", None), ("selection", None)),
     *(("pure", False), ("counted", None), ("scores_held_out", False), ("weighed_rows", 1)),
+    ("calibration", None),
 )
 
 
@@ -114,13 +118,21 @@ class Demand(NamedTuple):
 
     def reserved(self, epsilon: float, delta: float, units: int) -> tuple[Releases, ...]:
         """Give each round its noise, in a run with this budget on so many units."""
-        whole = 0.0 if math.isinf(epsilon) else calibrate(epsilon, 1.0, 1, delta)
+        whole = _whole_noise(epsilon, delta)
         threshold = 6 * whole * math.sqrt(self.columns / self.rounds[0])  # with the whole budget
         least, most = _DISCOVERY_SHARES
         share = min(most, max(least, (30 * threshold / units) ** 2))
         noises = (float(f"{whole / (share * x) ** 0.5:.3g}") for x in self.rounds)
         first, *later = (Releases(noise, 1.0, 1) for noise in noises)
         return replace(first, failure=_DISCOVERY_DELTA * delta), *later
+
+
+class _Others(NamedTuple):
+    """What a budget must pay for beside the steps."""
+
+    factor_releases: int
+    discovery: Demand | None
+    calibration_rounds: int
 
 
 @dataclass(frozen=True)
@@ -140,6 +152,7 @@ class PrivacyPlan:
     selection: Selection | None = None
     counted: Count | None = None  # without it, the number of units is taken as public
     scores_held_out: bool = False
+    calibration: Releases | None = None  # of the logits at the end, charged with the first step
 
     @classmethod
     def create(
@@ -159,6 +172,8 @@ class PrivacyPlan:
         trials: float | None = None,
         counted: Count | None = None,
         scores_held_out: bool = False,
+        workload: Workload | None = None,
+        calibration_rounds: int = 0,
     ) -> "PrivacyPlan":
         """Reserve the other releases, and calibrate the noise.
 
@@ -168,6 +183,9 @@ class PrivacyPlan:
         accountant = _valid_accountant(accountant, mechanism)
         _check_budget(epsilon, noise_multiplier, delta, schedule.dataset_size)
         noise = float(noise_multiplier or 0)
+        mechanism = mechanism.suited(
+            schedule, workload or Workload(), None if noise else epsilon or math.inf, delta
+        )
         plan = cls(schedule, clipping, noise, float(delta), accountant, None, mechanism, earlier)
         plan = replace(plan, users=users, counted=counted, scores_held_out=scores_held_out)
         if earlier.releases and earlier.unit != plan.unit:
@@ -176,13 +194,13 @@ class PrivacyPlan:
                 f"{plan.unit}, so their budgets do not add up. Give both the same unit."
             )
         steps = mechanism.releases(noise, schedule, schedule.steps)
-        others = factor_releases, discovery
+        others = _Others(factor_releases, discovery, calibration_rounds)
         if trials:
-            return plan._selecting(trials, epsilon, *others)
+            return plan._selecting(trials, epsilon, others)
         if epsilon is None:
             alone = compose((steps,), delta, accountant).epsilon if any(others) else 0
-            return plan._reserving(max(alone, 1e-3), *others)
-        plan = plan._reserving(plan._left_of(epsilon), *others)
+            return plan._reserving(max(alone, 1e-3), others)
+        plan = plan._reserving(plan._left_of(epsilon), others)
         beside = *plan._others, *plan._before
         law = steps.gaussian, getattr(mechanism, "event", None), steps.group
         noise = calibrate(epsilon, steps.rate, steps.count, delta, accountant, beside, *law)
@@ -219,10 +237,8 @@ class PrivacyPlan:
     @property
     def noise_variance(self) -> float:
         """The noise's variance in a coordinate of a sum, as the mean over the last epoch."""
-        noise, schedule = self.noise(Streams.create(0)), self.schedule
-        steps = range(schedule.steps)[-schedule.batches_an_epoch :]
-        squares = sum(weight**2 for step in steps for weight in noise.mixture(step).values())
-        return noise.deviation**2 * squares / len(steps)
+        steps = range(self.schedule.steps)[-self.schedule.batches_an_epoch :]
+        return self.noise(Streams.create(0)).variance(steps)
 
     def gradient_releases(self, steps: int) -> Releases:
         """Describe the first `steps` noisy gradients to the accountant."""
@@ -277,6 +293,12 @@ class PrivacyPlan:
                 f"sample at rate {factor.rate:g}, each example's of Frobenius norm at most 1, with "
                 f"Gaussian noise of {factor.noise_multiplier:g}{read}"
             ] = (factor,)
+        if steps and (last := self.calibration):
+            releases[
+                f"{last.count:g} noisy sums of the trained model's errors, which calibrate its "
+                f"probabilities, each {self.unit}'s of norm at most 1, with Gaussian noise of "
+                f"{last.noise_multiplier:g}"
+            ] = (last,)
         if self.discovery:
             sizes = ", or the users' weights" * bool(self.users)
             noises = " and then ".join(f"{part.noise_multiplier:g}" for part in self.discovery)
@@ -351,7 +373,7 @@ class PrivacyPlan:
         if self.mechanism == POISSON:
             del values["mechanism"]
         else:
-            values["mechanism"]["kind"] = type(self.mechanism).__name__
+            values["mechanism"] = self.mechanism.settings()
         if not self.earlier.releases:
             del values["earlier"]
         return values
@@ -359,7 +381,7 @@ class PrivacyPlan:
     @property
     def _others(self) -> tuple[Releases, ...]:
         score = [self.selection.score] if self.selection else []
-        return *filter(None, [self.factor]), *self.discovery, *score
+        return *filter(None, [self.factor, self.calibration]), *self.discovery, *score
 
     @property
     def _count(self) -> tuple[Releases, ...]:
@@ -369,16 +391,12 @@ class PrivacyPlan:
     def _before(self) -> tuple[Releases, ...]:
         return *self._count, *self.earlier.releases
 
-    def _selecting(
-        self, trials: float, epsilon: float | None, factor_releases: int, discovery: Demand | None
-    ) -> "PrivacyPlan":
+    def _selecting(self, trials: float, epsilon: float | None, others: _Others) -> "PrivacyPlan":
         if epsilon is None:
             raise UsageError("a selection needs an epsilon")
         selection, each = Selection.create(trials, self._left_of(epsilon), self.delta)
         # Each trial has thresholds of its own, and their chances to fail add up.
-        alone = replace(self, delta=self.delta / trials)._reserving(
-            each, factor_releases, discovery
-        )
+        alone = replace(self, delta=self.delta / trials)._reserving(each, others)
         plan = replace(alone, delta=self.delta, selection=selection)
 
         def releases_at(noise: float) -> tuple[Releases, ...]:
@@ -399,23 +417,37 @@ class PrivacyPlan:
             )
         return math.sqrt(left**2 - before**2) if before else left
 
-    def _reserving(
-        self, epsilon: float, factor_releases: int, discovery: Demand | None
-    ) -> "PrivacyPlan":
-        units = self.schedule.dataset_size
-        rounds = discovery.reserved(epsilon, self.delta, units) if discovery else ()
-        return replace(self, factor=self._factor(epsilon, factor_releases), discovery=rounds)
+    def _reserving(self, epsilon: float, others: _Others) -> "PrivacyPlan":
+        units, discovery = self.schedule.dataset_size, others.discovery
+        return replace(
+            self,
+            factor=self._factor(epsilon, others.factor_releases),
+            discovery=discovery.reserved(epsilon, self.delta, units) if discovery else (),
+            calibration=self._calibration(epsilon, others.calibration_rounds),
+        )
+
+    def _calibration(self, epsilon: float, rounds: int) -> Releases | None:
+        if not rounds:
+            return None
+        whole, (least, most) = _whole_noise(epsilon, self.delta), _CALIBRATION_SHARES
+        share = min(most, max(least, _CALIBRATION_UNITS * whole / self.schedule.dataset_size))
+        return Releases(float(f"{whole * math.sqrt(rounds / share):.3g}"), 1.0, rounds)
 
     def _factor(self, epsilon: float, count: int) -> Releases | None:
         if not count:
             return None
-        whole = 0.0 if math.isinf(epsilon) else calibrate(epsilon, 1.0, 1, self.delta)
+        whole = _whole_noise(epsilon, self.delta)
         noise = whole * math.sqrt(count / FACTOR_SHARE)  # if every row were read
         # Down to a multiplier of 4, fewer rows with less noise cost the same, and take less time.
         rate = min(1.0, max(4 / noise if noise else 1.0, 4096 / self.schedule.dataset_size))
         if self.mechanism.zero_out:  # the data cannot be sampled
             rate = 1.0
         return Releases(float(f"{noise * rate:.3g}"), float(f"{rate:.3g}"), count)
+
+
+def _whole_noise(epsilon: float, delta: float) -> float:
+    """The multiplier of one release that takes all of a budget, which is 1 / mu."""
+    return 0.0 if math.isinf(epsilon) else calibrate(epsilon, 1.0, 1, delta)
 
 
 def _valid_accountant(accountant: Accountant | None, mechanism: Mechanism) -> Accountant:

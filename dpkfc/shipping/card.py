@@ -18,6 +18,16 @@ from dpkfc.privacy.statement import attack_section
 from dpkfc.shipping.sketches import effects_section
 from dpkfc.shipping.usage import usage_sections
 
+_WHOLE = """from transformers import pipeline
+
+writer = pipeline("text-generation", "THIS_FOLDER")"""
+# Unlike transformers, peft loads the base at the revision that the adapter names.
+_WITH_PEFT = """from peft import AutoPeftModelForCausalLM
+from transformers import pipeline
+
+model = AutoPeftModelForCausalLM.from_pretrained("THIS_FOLDER")
+writer = pipeline("text-generation", model, tokenizer="THIS_FOLDER")"""
+
 
 def model_card(schema: Schema, weights: Path, about: Mapping[str, Any]) -> str:
     """Write `README.md`: what the model predicts, what it reads, and how to use it."""
@@ -109,9 +119,7 @@ data is not covered, and a fact that many rows repeat can be learnt.
 With transformers{" and peft" * is_adapter} alone:
 
 ```python
-from transformers import pipeline
-
-writer = pipeline("text-generation", "THIS_FOLDER")
+{_WITH_PEFT if is_adapter else _WHOLE}
 print(writer({asked}, max_new_tokens=40))
 ```
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from dpkfc.data.source import Source
-from dpkfc.data.spelling import _OPPOSITES, SYNONYMS, bucket, date_of
+from dpkfc.data.spelling import OPPOSITES, SYNONYMS, bucket, date_of
 from dpkfc.data.storage import Array
 from dpkfc.data.tables.cells import Cells, as_text
 from dpkfc.data.tables.columns import UNKNOWN, Buckets, Categories, Column, Columns, Range
@@ -22,7 +22,7 @@ from dpkfc.data.tables.rows import Chunk
 
 _SPELLINGS = [
     *(x for alike in SYNONYMS.values() for x in alike),
-    *(x for pair in _OPPOSITES for side in pair for x in side),
+    *(x for pair in OPPOSITES for side in pair for x in side),
 ]
 
 

@@ -37,8 +37,9 @@ def write_language_model(
     """Complete a folder that has a run's weights, and return what changes in its manifest."""
     part, weights = in_full_precision(model), safetensors.torch.load_file(home / WEIGHTS)
     options, has_adapters = dict(registry.models.options(part)), bool(adapted_layers(weights))
-    source = options["source"]
-    settings, is_published = from_hub("AutoConfig", source), not expanded(source).is_dir()
+    source, revision = options["source"], options["revision"]
+    settings = from_hub("AutoConfig", source, revision=revision)
+    is_published = not expanded(source).is_dir()
     assert isinstance(schema.encoder, Tokenized)
     schema.encoder.tokenizer.save_pretrained(home)
     can_share_adapter = has_adapters and is_published and options["pretrained"]
@@ -49,7 +50,7 @@ def write_language_model(
         )
     if form != "whole" and can_share_adapter:
         (home / WEIGHTS).rename(home / ADAPTER)
-        base = {"base_model_name_or_path": source, "revision": revision_of(source)}
+        base = {"base_model_name_or_path": source, "revision": revision}
         write_json(
             home / "adapter_config.json", adapter_settings(weights, settings.model_type) | base
         )
@@ -65,11 +66,3 @@ def write_language_model(
     with (home / WEIGHTS).open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     return {"model": {"name": "lm", "source": HERE}, "weights_sha256": digest}
-
-
-def revision_of(source: str) -> str | None:
-    """Find the commit of the copy of a published model that is in the hub's cache."""
-    from huggingface_hub import try_to_load_from_cache
-
-    found = try_to_load_from_cache(source, "config.json")
-    return Path(found).parent.name if isinstance(found, str) else None

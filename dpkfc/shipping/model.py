@@ -1,6 +1,7 @@
 """A trained model that predicts from raw rows, without its training file."""
 
 import io
+import math
 import os
 import re
 from pathlib import Path
@@ -29,7 +30,7 @@ from dpkfc.shipping.language import in_full_precision
 from dpkfc.shipping.timm_keys import timm_classifier
 from dpkfc.training.objectives import OBJECTIVES
 
-_BATCH = 256
+_BATCH, _BATCH_VALUES = 256, 2**22
 _ZEROS = re.compile(r"^0\d|[.,]\d+0$")  # that a code would lose as a number
 
 
@@ -132,7 +133,8 @@ class Model:
         if self.schema.objective == "density":
             raise UsageError("this model writes rows, and predicts nothing. Use task=sample.")
         data, device = self.schema.data(torch.from_numpy(rows.stored)), device_of(self.module)
-        batches = fetched(data.fetcher(data.train, device), torch.arange(len(rows.stored)), _BATCH)
+        limit = min(_BATCH, max(1, _BATCH_VALUES // math.prod(self.schema.stored_shape)))
+        batches = fetched(data.fetcher(data.train, device), torch.arange(len(rows.stored)), limit)
         outputs = [logits_of(forward(self.module, inputs)).cpu() for inputs, _ in batches]
         return torch.cat(outputs or [torch.zeros(0, self.schema.classes)])
 
@@ -167,6 +169,8 @@ def parts_of_run(folder: Path, result: dict[str, Any], schema: Schema) -> Parts:
     """Gather the model of a finished run."""
     guarantee = {key: result[key] for key in ("epsilon", "delta", "secure_noise")}
     model = RunFolder(folder).config()["model"]
+    if revision := result.get("base_revision"):  # adapters fit no other
+        model["revision"] = revision
     manifest = Manifest(model=model, weights_sha256=result["weights_sha256"], **guarantee)
     return Parts(manifest, schema, folder / WEIGHTS, read_statement(folder))
 

@@ -15,7 +15,7 @@ from dpkfc.experiment.assembly.steps import build_clipping
 from dpkfc.experiment.config.identity import settings
 from dpkfc.experiment.config.schema import Config
 from dpkfc.privacy import risk
-from dpkfc.privacy.mechanisms import Plrv
+from dpkfc.privacy.mechanisms import POISSON, Plrv
 from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.plrv_paper import published_epsilon
 from dpkfc.privacy.rounding import format_epsilon
@@ -46,6 +46,11 @@ def budget(
     if not config.method.private or config.method.is_oracle:
         raise UsageError(f"method={config.method.name} has no budget. Choose a private method.")
     settings(config)  # checks the parts' options, as training would
+    if dataset_size:  # no data or model is known, so this is the plain sum
+        privacy = config.privacy.model_copy(
+            update={"bands": 1} if config.privacy.name == "auto" else {}
+        )
+        config = config.model_copy(update={"privacy": privacy})
     mechanism = build_mechanism(config)
     if (theta or parameters) and not isinstance(mechanism, Plrv):
         raise UsageError("task.theta and task.parameters need privacy=plrv")
@@ -80,8 +85,11 @@ def budget(
         rows["unit"] = f"a user, with at most {plan.users.rows} of their rows in a step"
     if mechanism.zero_out:
         del rows["sampling_rate"]
-    if config.privacy.name != "gaussian":
-        rows |= {"batches": mechanism.describe_sampler(schedule), "noise": plan.describe_noise()}
+    if plan.mechanism != POISSON and not plan.mechanism.group > 1:
+        rows |= {
+            "batches": plan.mechanism.describe_sampler(schedule),
+            "noise": plan.describe_noise(),
+        }
     if plan.history(schedule.steps).zero_out:
         rows["adjacency"] = "zero-out"
     if plan.earlier.releases:
@@ -94,6 +102,8 @@ def budget(
         rows["private factor"] = (
             f"{factor.count} x noise {factor.noise_multiplier:g} at rate {factor.rate:g}, included"
         )
+    if plan.calibration:
+        rows["calibration"] = f"sums with noise {plan.calibration.noise_multiplier:g}, included"
     if plan.discovery:
         noises = " and ".join(f"{part.noise_multiplier:g}" for part in plan.discovery)
         rows["discovery"] = f"counts with noise {noises}, included"

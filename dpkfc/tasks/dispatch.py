@@ -7,12 +7,17 @@ from dpkfc.errors import UsageError
 from dpkfc.experiment.config.schema import Config
 
 _READ_SWEEPS = ("status", "report", "dashboard")
+_OF_A_RUN = {"train", "tune", "select", "audit", "budget"}
 _FITS = ("posterior", "synthesize", "curve")  # a run, and then files that follow from its weights
 
 
 def dispatch(configs: list[Config], multirun: bool) -> None:
     """Run the points of one command."""
-    first, tasks = configs[0], {config.task.name for config in configs}
+    if (tasks := {config.task.name for config in configs}) <= _OF_A_RUN:
+        from dpkfc.experiment.assembly.defaults import with_suited_model
+
+        configs = [*map(with_suited_model, configs)]
+    first = configs[0]
     if len(tasks) > 1 and (lone := tasks & {*_READ_SWEEPS, "tune", "audit"}):
         raise UsageError(f"task={min(lone)} needs a command of its own")
     if first.task.name in _READ_SWEEPS:  # whole sweeps, whatever their other axes

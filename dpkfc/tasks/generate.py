@@ -45,23 +45,26 @@ def generate(
     source, template = trained.schema.source, template_of(trained.schema)
     if source.is_whole:
         raise UsageError("this model writes whole rows, and answers none. Use task=sample.")
-    file = TableFile(
-        locate(str(input), folder=None), Source(form="text"), (), encoding, quotes, sheet=sheet
-    )
+    path = locate(str(input), folder=None)
+    file = TableFile(path, Source(form="text"), (), encoding, quotes, sheet=sheet, records={})
     rows, prompts = _read(file, source, template)
+    key = "answer"
+    while any(key in row for row in rows):  # such as the true one, to compare with
+        key = f"model_{key}"
     if config.dry_run:
         print(f"would write {len(rows):,} answers to {output}")
         return
     module = trained.module.to(choose_device(config))
-    decoding = Decoding(tokens, config.text.beams, temperature, config.seed)
+    decoding = Decoding(
+        tokens, config.text.beams, temperature, config.seed, config.physical_batch_size
+    )
     answers = continuations(module, template.tokenizer, prompts, decoding, template.length)
     lines = (
-        json.dumps(row | {"answer": x}, ensure_ascii=False)
-        for row, x in zip(rows, answers, strict=True)
+        json.dumps(row | {key: x}, ensure_ascii=False) for row, x in zip(rows, answers, strict=True)
     )
     with private_files():
         write_text(output, "".join(f"{line}\n" for line in lines), "task.output")
-    print(f"wrote {len(rows):,} answers to {output}")
+    print(f"wrote {len(rows):,} answers to {output}, under the key {key}")
 
 
 def _read(
@@ -87,5 +90,5 @@ def _read(
                     raise RowError(f"it leaves no room for an answer in {template.length} tokens")
             except RowError as error:
                 file.problems.add(number, str(error))
-            rows.append({key: x for key, x in cells.items() if x != ""})
+            rows.append(file.records[number] if file.records else cells)
     return rows, prompts

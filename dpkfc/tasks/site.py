@@ -49,7 +49,7 @@ def site(
     if data.labels_unprotected or not Schema.of(data).is_complete:
         raise UsageError("sites need one stated schema. State dataset.classes, and every role.")
     run = run.knowing(find_out(run))
-    assembly = assemble(run.settled, run.inputs, choose_device(config), run.plan)
+    assembly = assemble(run.settled, run.inputs, choose_device(config), run.plan_for)
     totals = preview([run])
     if config.dry_run:
         print(f"would answer {address}", *totals, sep="\n")

@@ -11,7 +11,7 @@ from dpkfc import migrations
 from dpkfc.data import Data
 from dpkfc.engine.ranks import Ranks
 from dpkfc.errors import UsageError
-from dpkfc.experiment.assembly.assemble import Assembly, assemble, build_model, count_weights
+from dpkfc.experiment.assembly.assemble import Assembly, assemble, build_model
 from dpkfc.experiment.assembly.charging import preview
 from dpkfc.experiment.assembly.devices import CPU, choose_device
 from dpkfc.experiment.assembly.discovery import as_trained, find_out, keep
@@ -80,7 +80,7 @@ def carry_out(config: Config, finder: Callable[[Config], Run]) -> Run:
             raise UsageError(f"{reason}. Only the count and the discovery are charged.")
         with doing("building the model, and checking its gradients"):
             assembly = assemble(run.settled, run.inputs.with_roles(run.roles), device, run.plan_for)
-        run = replace(run, weights=count_weights(assembly.model))
+        run = replace(run, built=assembly.built)
         ranks.from_leader(lambda: preview([run]))
         if not ranks.from_leader(lambda: claim(config, folder, held, form)):
             return run

@@ -150,6 +150,7 @@ def make_private(
         mechanism=mechanism,
         earlier=after,
         users=level,
+        workload=planner.workload,
     )
     checked = checked_engine(engine, model, optimizer, loss_fn, example, autocast)
     limit = (

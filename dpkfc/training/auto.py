@@ -6,7 +6,6 @@ moves the model's outputs, and the rate is the one at which it moves them by a f
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,6 +24,7 @@ from dpkfc.precondition.probes import ProbeSource
 from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.streams import Streams
 from dpkfc.training.loop import LrSchedule
+from dpkfc.training.next_token import is_writer
 from dpkfc.training.optimizers import AdamBC, DiSK
 from dpkfc.training.rehearsal import is_pretrained, tolerated_noise
 
@@ -54,7 +54,10 @@ class Aim(NamedTuple):
 
 # The output noise with a small clip norm, which aims at the likeliest class and not at its chance.
 RANKING = 1.0
-WRITING = 0.4  # such a model's head is trained already, and sure of itself
+WRITING = 1.0  # in the likely tokens' logits
+# The noise in a writer's LoRA. Random tokens upset such models far more than texts do, so this is
+# measured and not rehearsed.
+_ADAPTER_NOISE = 0.035
 
 
 @dataclass(frozen=True)
@@ -77,15 +80,13 @@ class Walk:
 
         `sites` is the factor by which they raise the noise's variance.
         """
-        noise, steps = plan.noise(Streams.create(0)), plan.schedule.steps
-        weights = defaultdict[int, float](float)
-        for step in range(steps):
-            for draw, weight in noise.mixture(step).items():
-                weights[draw] += weight * schedule(step / steps)
-        deviation = math.sqrt(plan.noise_variance)
-        share = noise.deviation / deviation if deviation else 1.0
-        deviation = max(deviation * math.sqrt(sites), least_noise * plan.clipping.norm)
-        return cls(deviation / plan.divisor, share * math.hypot(*weights.values()))
+        steps, floor = plan.schedule.steps, least_noise * plan.clipping.norm
+        rates = [schedule(step / steps) for step in range(steps)]
+        step = max(math.sqrt(plan.noise_variance * sites), floor)
+        # The floor stands for the batches' own randomness, which no later step cancels.
+        walk = plan.noise(Streams.create(0)).of_sum(rates) * math.sqrt(sites)
+        length = max(walk, floor * math.hypot(*rates)) / step if step else math.hypot(*rates)
+        return cls(step / plan.divisor, length)
 
     def weight_noise(self, optimizer: Optimizer) -> float:
         """Compute w at a learning rate of 1."""
@@ -106,6 +107,12 @@ class Walk:
 def _stepping(optimizer: Optimizer) -> Optimizer:
     """The optimizer that takes the steps, since DiSK only filters for another."""
     return optimizer.base if isinstance(optimizer, DiSK) else optimizer
+
+
+def momentum_of(optimizer: Optimizer) -> float:
+    """Find how much of its last step an optimizer keeps in the next."""
+    options = _stepping(optimizer).param_groups[0]
+    return float(options["betas"][0] if "betas" in options else options.get("momentum", 0.0))
 
 
 def is_linear(model: nn.Module) -> bool:
@@ -149,9 +156,11 @@ def small_clip_rate(
     """Find the rate that leaves as much noise in the weights as the outputs tolerate."""
     if is_linear(model):
         tolerated = output_noise / output_scale(model, source)
+    elif is_writer(model) and all("lora_" in name for name in trainable_parameters(model)):
+        tolerated = _ADAPTER_NOISE
     else:
         tolerated = tolerated_noise(model, source, output_noise)
-        if output_noise == RANKING and not is_pretrained(model):
+        if output_noise == RANKING and not (is_pretrained(model) or is_writer(model)):
             tolerated = _hastened(tolerated, plan, optimizer)
     rate = tolerated / Walk.of(plan, schedule, sites, _LEAST_NOISE).weight_noise(optimizer)
     if (momentum := optimizer.param_groups[0].get("momentum")) is None:

@@ -44,6 +44,7 @@ def of_classes(logits: Tensor, labels: Tensor, event: int | None = None) -> dict
         "brier": float((logs.exp() - truth).square().sum(1).mean()) / halved,
         "calibration_error": sum(x["share"] * abs(x["predicted"] - x["observed"]) for x in bins),
         "constant_accuracy": float(shares.max()),
+        "constant_balanced_accuracy": 1 / len(present),
         "constant_auc": 0.5,
         "constant_pr_auc": float(shares[ranked].mean()),
         "constant_log_loss": float(torch.special.entr(shares).sum()),

@@ -1,6 +1,5 @@
 """The loss of a causal language model, computed only at the positions that have a target."""
 
-import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +11,9 @@ from torch.nn import functional
 
 from dpkfc.engine.batches import IGNORED, Batch, forward, logits_of
 from dpkfc.engine.checkpointing import without_reentrancy
-from dpkfc.engine.numerics import precise, precise_dtype
+from dpkfc.engine.numerics import precise, precise_dtype, replaced
 
-_LOGITS = 2**24  # in memory at once
+_CPU_LOGITS, _GPU_LOGITS = 8_000_000, 2**24  # at once. glibc maps a block over 32 MiB anew.
 _ENDS_AT_ITS_HEAD: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 
@@ -75,17 +74,15 @@ class NextTokenLoss:
         return token_scores(logits_of(forward(model, inputs)), labels)
 
 
-def _states(model: Any, head: nn.Module, inputs: Any) -> tuple[Tensor, bool]:
+def _states(model: Any, head: nn.Linear, inputs: Any) -> tuple[Tensor, bool]:
     """What the head would read, and whether the model returns the head's output as it is."""
     seen: list[Tensor] = []
 
-    def cut(layer: nn.Module, args: Any) -> Tensor:
-        seen.append(args[0])
-        return args[0].detach()[:1, :1]
+    def cut(states: Tensor) -> Tensor:
+        seen.extend([states, states.new_zeros(1, 1, head.out_features)])
+        return seen[-1]
 
-    with contextlib.ExitStack() as hooks, without_reentrancy():
-        hooks.enter_context(head.register_forward_pre_hook(cut))
-        hooks.enter_context(head.register_forward_hook(lambda _, args, out: seen.append(out)))
+    with replaced(head, "forward", cut), without_reentrancy():
         logits = logits_of(model(**inputs, use_cache=False))
     if len(seen) != 2:
         return logits, False
@@ -104,7 +101,8 @@ class _Chunked(torch.autograd.Function):
         hits, ctx.gradients = torch.zeros_like(wanted, dtype=torch.bool), torch.zeros_like(flat)
         if torch.is_autocast_enabled(kind := flat.device.type):
             weight = weight.to(torch.get_autocast_dtype(kind))
-        for rows in (wanted != IGNORED).nonzero()[:, 0].split(max(1, _LOGITS // len(weight))):
+        most = _CPU_LOGITS if kind == "cpu" else _GPU_LOGITS
+        for rows in (wanted != IGNORED).nonzero()[:, 0].split(max(1, most // len(weight))):
             logs = precise(functional.linear(flat[rows], weight, bias)).log_softmax(1)
             own = wanted[rows, None]
             losses[rows] = -logs.gather(1, own)[:, 0]

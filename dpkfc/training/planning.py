@@ -19,8 +19,9 @@ from dpkfc.precondition.kfac import Kfac
 from dpkfc.privacy.counting import Count, count_release, noisy_counts
 from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.schedule import Schedule
+from dpkfc.privacy.strategy import Workload
 from dpkfc.privacy.streams import Streams
-from dpkfc.training.auto import trace_damping
+from dpkfc.training.auto import momentum_of, trace_damping
 from dpkfc.training.loop import LrSchedule
 from dpkfc.training.refresh import factor_releases
 from dpkfc.training.sizes import batch_and_epochs
@@ -80,6 +81,12 @@ class Planner:
         """Choose the batch size and the epochs, unless they are stated."""
         with only_optimized(self.model, self.optimizer):
             return batch_and_epochs(units, size, epochs, epsilon, delta, self._untuned.is_convex)
+
+    @property
+    def workload(self) -> Workload:
+        """What correlated noise is fitted to. A scheduler comes later, so the rate is constant."""
+        sizes = (x.numel() for group in self.optimizer.param_groups for x in group["params"])
+        return Workload(momentum_of(self.optimizer), weights=sum(sizes))
 
     def clip(self, stated: Any) -> Any:
         """Choose the clip norm, unless it is stated."""

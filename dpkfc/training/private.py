@@ -26,6 +26,7 @@ from dpkfc.engine.numerics import autocast
 from dpkfc.engine.views import View
 from dpkfc.errors import UsageError
 from dpkfc.precondition.base import Preconditioner
+from dpkfc.privacy.guarantee import NoisySum
 from dpkfc.privacy.ledger.named import Charges
 from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.streams import Seed
@@ -205,12 +206,15 @@ class PrivateGradient(Gradient):
 class ShardedGradient(PrivateGradient):
     """The private gradient of a model under FSDP2, whose engine has added up the ranks' sums."""
 
+    _own_sum: NoisySum | None = None
+
     def _noised(self, sums: list[Any]) -> list[Tensor]:
         # Each shard has a stream of its own, and the copies of one shard share theirs.
         places = zip(sums[0].device_mesh.get_coordinate(), sums[0].placements, strict=True)
         shard = [place for place, placement in places if not placement.is_replicate()]
         own = [*map(local_part, sums)]
-        self.plan.gradient_sum(self.streams.branch(f"shard/{shard}")).add_noise(
-            own, self.steps_taken
+        self._own_sum = self._own_sum or self.plan.gradient_sum(
+            self.streams.branch(f"shard/{shard}")
         )
+        self._own_sum.add_noise(own, self.steps_taken)
         return own

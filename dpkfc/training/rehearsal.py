@@ -9,12 +9,15 @@ from torch import Tensor, nn
 
 from dpkfc.engine.batches import Batch, device_of, forward, logits_of, trainable_parameters
 from dpkfc.engine.independence import evaluating
+from dpkfc.engine.lengths import resized
 from dpkfc.engine.numerics import seeded
 from dpkfc.errors import UsageError
 from dpkfc.precondition.base import probe_batches
 from dpkfc.precondition.probes import ProbeSource
+from dpkfc.training.next_token import is_writer
 
 _DRAWS, _PROBES_A_DRAW = 8, 4
+_TOKENS = 24  # of a probe, for a model that writes
 _LEAST, _MOST, _HALVINGS = 1e-4, 1.0, 8
 _ENOUGH = 0.2  # no network has gained from more, and bounded outputs would tolerate any noise
 # A pretrained network has something to lose. Its outputs may move by this share of the usual
@@ -41,6 +44,9 @@ def tolerated_noise(model: nn.Module, source: ProbeSource, output_noise: float) 
     probes, limits = [batch.inputs for batch in batches], (output_noise, math.inf)
     if is_pretrained(model):
         limits = _PRETRAINED_OUTPUTS * output_noise, _PRETRAINED_FEATURES
+    distance = _squared_distance
+    if is_writer(model):
+        probes, distance = [resized(x, _TOKENS) for x in probes], _twice_the_divergence
 
     def is_tolerated(deviation: float) -> bool:
         squares = torch.zeros(2)
@@ -48,7 +54,7 @@ def tolerated_noise(model: nn.Module, source: ProbeSource, output_noise: float) 
             with _noised(model, deviation, draw):
                 moved, changed = _response(model, inputs)
             shift = (changed - features).square().sum() / features.square().sum().clamp(min=1e-30)
-            squares += torch.stack([(moved - outputs).square().mean(), shift]).cpu()
+            squares += torch.stack([distance(outputs, moved), shift]).cpu()
         return bool(((squares / len(probes)).sqrt() <= torch.tensor(limits)).all())
 
     low, high = _LEAST, _MOST
@@ -63,6 +69,16 @@ def tolerated_noise(model: nn.Module, source: ProbeSource, output_noise: float) 
             "outputs. Scale its inputs and outputs to about 1, or give lr a number."
         )
     return min(math.sqrt(low * high), _ENOUGH)
+
+
+def _squared_distance(outputs: Tensor, moved: Tensor) -> Tensor:
+    return (moved - outputs).square().mean()
+
+
+def _twice_the_divergence(outputs: Tensor, moved: Tensor) -> Tensor:
+    """The same for a vocabulary, of which only the likely tokens' logits matter."""
+    before, after = outputs.log_softmax(-1), moved.log_softmax(-1)
+    return 2 * (before.exp() * (before - after)).sum(-1).mean().clamp(min=0)
 
 
 @contextlib.contextmanager

@@ -18,6 +18,7 @@ from dpkfc.training import auto
 from dpkfc.training.loop import LrSchedule
 from dpkfc.training.objectives import Classification, NextToken, Objective, Regression
 
+_CALIBRATED_CLIP = 0.3  # of the norm that cuts nothing
 _PLAIN_RATES = {"momentum": 0.1, "adaptive": 0.003}  # of a network without noise
 
 
@@ -32,6 +33,7 @@ class Untuned:
             for a bag of words.
         longest: measures an output's gradient on the longest rows that a table can hold.
         weight: the units' mean weight. Below 1 the loss is flatter, and the signal weaker.
+        is_calibrated: whether a last calibration undoes the bias of a lower clip norm.
     """
 
     model: nn.Module
@@ -40,6 +42,7 @@ class Untuned:
     inputs: Literal["table", "curves", "words", "other"] = "other"
     longest: Callable[[], float] | None = None
     weight: float = 1.0
+    is_calibrated: bool = False
 
     @property
     def is_convex(self) -> bool:
@@ -94,7 +97,7 @@ class Untuned:
             return auto.SMALL_CLIP
         if self.longest and auto.is_linear(self.model) and not self._is_number:
             return self._aim.residual * self.longest()
-        return self._aim.residual * self._scale
+        return self._aim.residual * self._scale * (_CALIBRATED_CLIP if self.is_calibrated else 1)
 
     @cached_property
     def _objective(self) -> Objective | None:

@@ -68,7 +68,7 @@ def test_the_sum_and_the_norms_are_the_loops(engine, sizes, padding, budget, log
     sums, norms, _ = loop(model, plain_loss, inputs, targets, clip=0.05, users=users)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(lengths, "_CPU_TOKENS", budget)
-        patch.setattr(next_token, "_LOGITS", logits)
+        patch.setattr(next_token, "_CPU_LOGITS", logits)
         counts = users.bincount() if has_users else None
         found = engine.clipped_sum([(inputs, targets)], Clipping(0.05), sizes=counts)
     torch.testing.assert_close(found.norms.double(), norms, rtol=1e-3, atol=1e-9)

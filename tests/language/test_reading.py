@@ -110,12 +110,13 @@ def test_removing_a_row_moves_no_other_between_the_splits(on):
     assert len(held(chats(200)) ^ some) <= 1
 
 
-def test_ids_that_repeat_need_a_unit(on, tmp_path, capsys):
-    command = on([row | {"user_id": n // 3} for n, row in enumerate(chats(90))])
+@pytest.mark.parametrize("name", ["user_id", "mrn", "conversation_id", "sender"])
+def test_ids_that_repeat_need_a_unit(on, tmp_path, capsys, name):
+    command = on([row | {name: f"P{n // 3:04}", "ward": n % 4} for n, row in enumerate(chats(90))])
     with pytest.raises(SystemExit):
         run(tmp_path, command, "fast=true")
-    assert "dataset.user=user_id" in capsys.readouterr().err
-    data = data_of(config_of(command, "dataset.user=user_id dataset.test_share=0.2"))
+    assert f"dataset.user={name}" in capsys.readouterr().err
+    data = data_of(config_of(command, f"dataset.user={name} dataset.test_share=0.2"))
     assert data.train.units + data.test.units == 30
 
 

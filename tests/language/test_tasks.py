@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -42,6 +43,10 @@ def test_an_export_answers_in_transformers_alone_and_through_its_card(
     command = on(chats(300), llama if form == "from a folder" else published)
     folder = train(tmp_path / "runs", command, LEARNS, "trainable=all" * (form == "all weights"))
     assert all("lora_" in name for name in weights_of(folder)) == (form != "all weights")
+    if form != "from a folder":  # the hub moves on, and the adapter stays with its own base
+        home = tmp_path / "hub/models--us--tiny"
+        write_llama(home / "snapshots" / ("b" * 40)).joinpath("model.safetensors").unlink()
+        (home / "refs/main").write_text("b" * 40)
     shipped, whole = tmp_path / "THIS_FOLDER", "task.format=whole" * (form == "whole")
     run(tmp_path, f"task=export task.model={folder} task.output={shipped}", whole)
     assert (shipped / "adapter_config.json").exists() == (form == "adapter")
@@ -50,7 +55,8 @@ def test_an_export_answers_in_transformers_alone_and_through_its_card(
     ids = hf.AutoTokenizer.from_pretrained(shipped).apply_chat_template(
         chat("q1"), add_generation_prompt=True, return_tensors="pt"
     )["input_ids"]
-    theirs = hf.AutoModelForCausalLM.from_pretrained(shipped)(ids).logits
+    kind = peft.AutoPeftModelForCausalLM if form == "adapter" else hf.AutoModelForCausalLM
+    theirs = kind.from_pretrained(shipped)(ids).logits
     for source in (folder, shipped):
         torch.testing.assert_close(dpkfc.load(source).module(ids).logits, theirs, atol=1e-4, rtol=0)
 
@@ -61,7 +67,7 @@ def test_an_export_answers_in_transformers_alone_and_through_its_card(
     (tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, asked)))
     run(tmp_path, words.removeprefix("dpkfc "))
     answered = lines_of(tmp_path / "answers.jsonl")
-    assert [(x["id"], x["answer"]) for x in answered] == [("1", "a pub"), ("2", "a pub")]
+    assert [(x["id"], x["answer"]) for x in answered] == [(1, "a pub"), (2, "a pub")]
     assert answered[0]["messages"] == asked[0]["messages"]
 
 
@@ -74,6 +80,18 @@ def test_users_train_and_a_lost_file_of_weights_is_written_again(on, tmp_path, m
     (second / "model.safetensors").unlink()
     assert_same_run(train(tmp_path / "b", *command), first)
     assert any(x.any() for name, x in weights_of(first).items() if "lora_B" in name)
+
+
+@pytest.mark.filterwarnings("ignore:release=false")
+@pytest.mark.parametrize("second", ["lora", "all"])
+@pytest.mark.parametrize("first", ["lora", "all"])
+def test_a_child_keeps_what_its_parent_has_learnt(on, llama, tmp_path, first, second):
+    command, ids = (on(chats(60)), "release=false steps=2"), torch.arange(5, 15)[None]
+    parent = train(tmp_path / "a", *command, f"trainable={first} lr=0.05")
+    later = f"trainable={second} lr=1e-9 epsilon=6 parent.path={parent}"
+    child = dpkfc.load(train(tmp_path / "b", *command, later)).module(ids).logits
+    torch.testing.assert_close(child, dpkfc.load(parent).module(ids).logits, atol=1e-4, rtol=0)
+    assert (child - hf.AutoModelForCausalLM.from_pretrained(llama)(ids).logits).abs().max() > 0.01
 
 
 def test_synthetic_texts_follow_codes_that_are_paid_for(on, tmp_path, capsys):

@@ -129,7 +129,7 @@ def test_the_space():
         ("task.space.epsilon=[1,8]", "cannot be tuned"),
         ("method=nonprivate task.space.lr=null", "nothing to tune"),
         ("model=tanh_cnn", "needs images of at least"),
-        ("task.metric=auc", "has no validation_auc"),
+        ("task.metric=rmse", "has no validation_rmse"),
     ],
 )
 def test_a_bad_request_trains_nothing(tmp_path, capsys, options, message):

@@ -68,6 +68,7 @@ class TableFile:
     Attributes:
         needed: the headings of the columns that it must have.
         frame: its rows, if they are in memory. `path` then only names them.
+        records: if given, it gets each object of JSON Lines as the file has it, by its line.
         problems: its faults so far. Whoever reads its cells adds to them, and checks them.
         headings: by each column's name, once its first rows are read. So is `separator`.
         uneven: the keys that some records or Parquet files lack, once all are read.
@@ -81,6 +82,7 @@ class TableFile:
     quotes: bool | None = None
     frame: Sequence[pa.RecordBatch] | None = None
     sheet: str | None = None
+    records: dict[int, dict[str, Any]] | None = None
     problems: Problems = field(init=False)
 
     def __post_init__(self) -> None:
@@ -181,6 +183,8 @@ class TableFile:
             record = json.loads(line)
         except (ValueError, RecursionError):
             record = None
+        if isinstance(record, dict) and self.records is not None:
+            self.records[number] = record
         if isinstance(record, dict) and self.source.header:
             return dict(zip(column_names(record), record.values(), strict=True))
         if isinstance(record, dict):

@@ -139,6 +139,10 @@ class Template:
             )
         return ids, targets
 
+    def cuts(self, pieces: Sequence[Piece]) -> bool:
+        """Tell whether these are more tokens than it keeps."""
+        return sum(len(piece.ids) for piece in pieces) > self.length
+
     def stored(self, rows: Iterable[tuple[list[int], list[int]]]) -> NDArray[Any]:
         """Pad rows to the length: [rows, 2, length], with the ids and then the targets."""
         rows = [*rows]
@@ -164,7 +168,7 @@ class Template:
             answer = through[len(before) :].rstrip()  # after its end token, it is not the model's
             pieces += [Piece(self._ids(before[len(done) :])), Piece(self._ids(answer), True)]
             done = before + answer
-            if sum(len(piece.ids) for piece in pieces) > self.length:
+            if self.cuts(pieces):
                 break
         return pieces
 

@@ -1,7 +1,6 @@
 """dataset=text: texts, prompts with completions, or chats, for a model that writes."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
@@ -9,12 +8,13 @@ import numpy as np
 import torch
 
 from dpkfc.data.examples import Rows, TestPath, TestShare, Unit, divide, report
-from dpkfc.data.holdout import key_of
+from dpkfc.data.holdout import Keys, key_of
 from dpkfc.data.marks import rows_group
 from dpkfc.data.source import Form, Source
 from dpkfc.data.spelling import Word, column_name, listing, quote
 from dpkfc.data.storage import Array, locate, store
 from dpkfc.data.tables.ids import Ids
+from dpkfc.data.tables.people import has_repeated_ids, objection_to_ids
 from dpkfc.data.tables.rows import Chunk, TableFile
 from dpkfc.data.texts.chats import KEYS, Piece, RowError, Template, form_of
 from dpkfc.data.texts.codes import code_line, whole_pieces
@@ -25,7 +25,6 @@ from dpkfc.errors import UsageError
 from dpkfc.registry import datasets, option
 
 Column = Annotated[str | None, option("its column, if that has another heading")]
-_PEOPLE = {"user", "user_id", "author", "author_id", "patient", "patient_id", "customer_id"}
 _WORDS = {"text": "a text", "completion": "a prompt", "messages": "a chat", "replies": "two chats"}
 
 
@@ -108,6 +107,14 @@ def writing_data(encoder: Tokenized, train: Split, test: Split) -> Data:
     return Data(*parts, tokens=tokens, decode=encoder.decode, encoder=encoder)
 
 
+def _objection(chunks: Sequence[Chunk], users: Keys | None) -> str | None:
+    """Look among the columns beside the texts for people who are in several units."""
+    for name in dict.fromkeys(name for chunk in chunks for name in chunk.columns):
+        if has_repeated_ids(name, [chunk[name] for chunk in chunks], users):
+            return objection_to_ids(f"column {name}", name)
+    return None
+
+
 @dataclass
 class _Reader:
     """Reads the training file, and then any test file in the same form."""
@@ -123,7 +130,7 @@ class _Reader:
     codes: dict[tuple[int, ...], tuple[str, ...]] = field(default_factory=dict)
 
     def read(self, file: TableFile) -> Rows:
-        keys, cut, people, ids = list[int](), list[int](), Counter[tuple[str, str]](), list[Ids]()
+        keys, cut, others, ids = list[int](), list[int](), list[Chunk](), list[Ids]()
 
         def encoded(chunk: Chunk) -> Iterator[tuple[list[int], list[int]]]:
             values = [x.texts.take(x.codes) for x in (chunk[chunk.name_of(n)] for n in self.names)]
@@ -136,7 +143,8 @@ class _Reader:
                     file.problems.add(number, str(error))
                     continue
                 keys.append(key_of([x for x in row.values() if x]))
-                cut.extend([number] * (sum(len(x.ids) for x in pieces) > self.template.length))
+                if self.template.cuts(pieces):
+                    cut.append(number)
 
         def parts() -> Iterator[Array]:
             for chunk in file.chunks():
@@ -144,9 +152,9 @@ class _Reader:
                 if self.user:
                     ids[:] = ids or [Ids(chunk.name_of(self.user), file.problems)]
                     ids[0].add(chunk)
-                for name in _PEOPLE.intersection(chunk.columns):
-                    words = chunk[name].words
-                    people.update((name, words[x]) for x in chunk[name].codes if words[x])
+                read = {*map(chunk.name_of, self.headings.values())}
+                rest = {name: x for name, x in chunk.columns.items() if name not in read}
+                others.append(replace(chunk, columns=rest))
                 yield self.template.stored(encoded(chunk))
 
         stored = store(parts(), (2, self.template.length), np.int32)
@@ -155,13 +163,9 @@ class _Reader:
                 f"{file.path}: rows that are longer than text.length={self.template.length} tokens "
                 f"are cut there: {len(cut):,}, such as row {cut[0]}"
             )
-        repeated = sorted({name for (name, _), count in people.items() if count > 1})
-        if repeated and not (self.user or self.unit):
-            self.objection = (
-                f"ids repeat in the column {repeated[0]}, and a row's guarantee does not cover one "
-                f"who has many. Set dataset.user={repeated[0]}, or else dataset.unit=row."
-            )
         users, hashes = ids[0].keys() if ids else None, np.array(keys, np.uint64)
+        if not (self.unit or self.objection):
+            self.objection = _objection(others, users)
         return Rows(file.path, stored, torch.zeros(len(stored)), hashes, users=users)
 
     def _pieces(self, row: Mapping[str, Any], code: tuple[str, ...]) -> list[Piece]:

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure, SubFigure
 
 from dpkfc.escape import plain
 from dpkfc.experiment.analysis.studies import REFERENCE
+from dpkfc.experiment.report.colours import colour_of
 
 _MOST_LAYERS, _MOST_CLASSES = 6, 30
 _FACTORS = {"A": "A", "G": "G", "product": "A ⊗ G"}
@@ -54,8 +55,9 @@ def snr(tables: Mapping[str, pd.DataFrame]) -> Figure:
     layers = list(dict.fromkeys(table.layer))
     figure = Figure((max(7, 0.3 * len(layers)), 3.6), layout="constrained")
     axes = figure.subplots()
+    palette = {method: colour_of(method) for method in table.method}
     sns.barplot(
-        table, x="layer", y="snr", hue="method", errorbar=("pi", 100), palette="colorblind", ax=axes
+        table, x="layer", y="snr", hue="method", errorbar=("pi", 100), palette=palette, ax=axes
     )
     axes.set(ylabel="signal / noise, mean and range")
     axes.tick_params("x", labelrotation=90 * (max(map(len, layers)) > 6))

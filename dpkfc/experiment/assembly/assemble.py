@@ -24,7 +24,7 @@ from dpkfc.experiment.assembly.auto import with_numbers
 from dpkfc.experiment.assembly.devices import CPU
 from dpkfc.experiment.assembly.inference import check_inference, for_posterior
 from dpkfc.experiment.assembly.objective import autocast_of, evaluator_of, objective_of
-from dpkfc.experiment.assembly.plan import FAST_STEPS, build_plan, weighing_of
+from dpkfc.experiment.assembly.plan import FAST_STEPS, Built, build_plan, weighing_of
 from dpkfc.experiment.assembly.public_phase import public_rows, run_public_phase
 from dpkfc.experiment.assembly.reading import Inputs
 from dpkfc.experiment.assembly.steps import build_lr_schedule
@@ -32,6 +32,7 @@ from dpkfc.experiment.assembly.training import build_training, require_guarantee
 from dpkfc.experiment.config.identity import settings
 from dpkfc.experiment.config.schema import Config
 from dpkfc.models.additive import Curves
+from dpkfc.models.aligning import align_adapters, has_new_adapters
 from dpkfc.models.classifier import with_frozen_backbone
 from dpkfc.models.features import Features
 from dpkfc.models.trainable import head_of, set_trainable
@@ -42,6 +43,7 @@ from dpkfc.releases.federated.coordinator import Federation
 from dpkfc.releases.federated.rounds import Rounds
 from dpkfc.releases.posterior.fit import VariationalFit
 from dpkfc.releases.posterior.variational import Variational
+from dpkfc.releases.sgd.calibrated import CalibratedDescent, last_layer
 from dpkfc.releases.sgd.continual import mix_in
 from dpkfc.releases.sgd.descent import Descent
 from dpkfc.releases.sgd.pretraining import pretrain
@@ -49,6 +51,7 @@ from dpkfc.releases.single import FilledOnce, SingleRelease
 from dpkfc.training.augment import Augment
 from dpkfc.training.auto import is_linear, mean_noise
 from dpkfc.training.loop import Hook, LrSchedule
+from dpkfc.training.next_token import is_writer
 from dpkfc.training.steps import PrivateTraining, Training
 from dpkfc.training.unaccounted import permitted
 
@@ -60,9 +63,9 @@ def build_model(config: Config, data: Data, device: torch.device, channels_last:
     with seeded(Streams.create(config.seed).seed("initialisation"), CPU):
         model: nn.Module = registry.models.build(config.model, data)
         if config.parent.path:
-            parent.load_weights(config, model)
-        if config.trainable != "all":  # "all" leaves frozen what the builder froze
-            set_trainable(model, config.trainable, lora_rank=config.lora_rank)
+            parent.start_from(config, model, partial(_choose_trainable, config, model))
+        else:
+            _choose_trainable(config, model)
     is_fresh = config.model.name in ("logreg", "additive") or with_frozen_backbone(model)
     if is_fresh and is_linear(model) and not config.parent.path:
         for parameter in trainable_parameters(model).values():
@@ -70,6 +73,8 @@ def build_model(config: Config, data: Data, device: torch.device, channels_last:
     if with_frozen_backbone(model):
         model.backbone.eval()
     model.to(device)
+    if is_writer(model) and has_new_adapters(model):
+        align_adapters(model, config.seed)
     if channels_last:
         for layer in model.modules():
             if isinstance(layer, nn.Conv2d):
@@ -77,6 +82,11 @@ def build_model(config: Config, data: Data, device: torch.device, channels_last:
     if trainable_parameters(model):
         _require_fit(config, data, model, device)
     return model
+
+
+def _choose_trainable(config: Config, model: nn.Module) -> None:
+    if config.trainable != "all":  # "all" leaves frozen what the builder froze
+        set_trainable(model, config.trainable, lora_rank=config.lora_rank)
 
 
 def _require_fit(config: Config, data: Data, model: nn.Module, device: torch.device) -> None:
@@ -106,6 +116,7 @@ class Assembly:
     inputs: Inputs
     model: nn.Module
     release: Release
+    built: Built
     features: Features | None = None
 
     @property
@@ -161,7 +172,7 @@ def assemble(
     config: Config,
     inputs: Inputs,
     device: torch.device,
-    plan: PrivacyPlan | None = None,
+    plan_for: Callable[[Built], PrivacyPlan | None] | None = None,
     federation: Federation | None = None,
 ) -> Assembly:
     """Build all the parts of a run, and refuse it now if they do not fit together."""
@@ -169,7 +180,10 @@ def assemble(
     # Channels-last convolutions are faster, but Opacus computes wrong gradients for them.
     model = build_model(config, inputs.data, device, channels_last=config.engine != "opacus")
     _check_options(config, inputs.data, model)
-    plan = plan or (build_plan(config, inputs) if config.method.private else None)
+    head = _last_layer(config, inputs.data, model, device)
+    built = Built(sum(x.numel() for x in trainable_parameters(model).values()), head is not None)
+    plan_for = plan_for or (lambda built: build_plan(config, inputs, built=built))
+    plan = plan_for(built) if config.method.private else None
     if isinstance(model, FilledOnce):
         check_inference(config, inputs.data, model)
         if plan is None:
@@ -178,12 +192,14 @@ def assemble(
                 "no noise, set epsilon=inf."
             )
         single = SingleRelease(model, plan, seeded_streams(config), inputs.data.train.owners)
-        return Assembly(config, inputs, model, single)
+        return Assembly(config, inputs, model, single, built)
     kind: Callable[..., Release] = partial(Rounds, federation) if federation else Descent
     if isinstance(model, Variational):
         config, kind = for_posterior(config, inputs.data, model), VariationalFit
     elif inputs.data.objective == "density":
         raise UsageError("dataset.objective=density needs model=marginals, mixture or aim")
+    elif plan and plan.calibration and head:
+        kind = partial(CalibratedDescent, head, inputs.data.train)
     if plan and not config.parent.path:
         weight = weighing_of(config, inputs.data).mean
         for curves in (x for x in model.modules() if isinstance(x, Curves)):
@@ -193,7 +209,19 @@ def assemble(
     trained = model.get_submodule("head") if features else model
     config = with_numbers(config, inputs.data, trained, features, plan)
     training = build_training(config, inputs, trained, features, federation=federation, plan=plan)
-    return Assembly(config, inputs, model, kind(training, *_rates(config, training)), features)
+    return Assembly(
+        config, inputs, model, kind(training, *_rates(config, training)), built, features
+    )
+
+
+def _last_layer(
+    config: Config, data: Data, model: nn.Module, device: torch.device
+) -> nn.Linear | None:
+    """Find the layer that a calibration would change."""
+    is_plain = trainable_parameters(model) and not isinstance(model, Variational)
+    if not (config.calibrate and is_plain and data.objective in ("classification", "multilabel")):
+        return None
+    return last_layer(model, synthetic_like(*data.example(device), varied=False)[0])
 
 
 def _features(config: Config, model: nn.Module, device: torch.device) -> Features | None:

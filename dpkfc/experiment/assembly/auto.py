@@ -43,6 +43,8 @@ def with_numbers(
         kfac = config.kfac.model_copy(update={"trace_damping": auto.trace_damping(model, plan)})
         config = config.model_copy(update={"kfac": kfac})
     untuned = _untuned(config, data, model, features)
+    if plan and plan.calibration and untuned.inputs == "other":
+        untuned = replace(untuned, is_calibrated=True)
     if plan and not config.method.fedavg:
         config = config.model_copy(update={"loss": config.loss or untuned.loss()})
     if "auto" in (config.lr, config.clip):

@@ -15,7 +15,7 @@ from dpkfc.data.overlap import files_of, origin_of
 from dpkfc.errors import UsageError
 from dpkfc.experiment.assembly import parent
 from dpkfc.experiment.assembly.accounts import concealed, ledger_of, subject_of
-from dpkfc.experiment.assembly.plan import build_plan
+from dpkfc.experiment.assembly.plan import UNBUILT, Built, build_plan
 from dpkfc.experiment.assembly.reading import Inputs, plain_fingerprints, read
 from dpkfc.experiment.config.identity import Fingerprints, run_id, settings, with_settings_of
 from dpkfc.experiment.config.schema import Config
@@ -40,6 +40,7 @@ class Run:
         inputs: as they are read, with its noisy count once that is known.
         hashes: of the data, as its id and its result have them.
         roles: what discovery has found, once it has.
+        built: what is known of its model.
     """
 
     config: Config
@@ -47,6 +48,7 @@ class Run:
     hashes: Fingerprints
     folder: RunFolder
     roles: dict[str, Any] | None = None
+    built: Built = UNBUILT
 
     @classmethod
     def of(cls, config: Config, inputs: Inputs) -> "Run":
@@ -73,13 +75,22 @@ class Run:
         """Its config with what `auto` chose when a release began, whatever the rule is by now."""
         with contextlib.suppress(UsageError):
             if self.config.release and not self.config.rerun and (result := self.folder.result()):
-                return self.config.model_copy(update=result.get("chosen"))
+                chosen = dict(result.get("chosen") or {})
+                if bands := chosen.pop("bands", None):
+                    chosen["privacy"] = self.config.privacy.model_copy(update={"bands": bands})
+                return self.config.model_copy(update=chosen)
         return self.config
 
     @cached_property
     def plan(self) -> PrivacyPlan | None:
         """Its plan, unless it trains without privacy. An automatic clip norm stands at 1."""
-        return build_plan(self.settled, self.inputs) if self.config.method.private else None
+        return self.plan_for(self.built)
+
+    def plan_for(self, built: Built) -> PrivacyPlan | None:
+        """Plan it for such a model."""
+        if not self.config.method.private:
+            return None
+        return build_plan(self.settled, self.inputs, built=built)
 
 
 def find(config: Config, reader: Callable[[Config], Inputs] = read) -> Run:

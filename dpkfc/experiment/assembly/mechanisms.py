@@ -3,6 +3,7 @@
 from dpkfc.errors import UsageError
 from dpkfc.experiment.config.builders import build
 from dpkfc.experiment.config.schema import Config, Privacy
+from dpkfc.privacy.banded import Banded
 from dpkfc.privacy.mechanisms import POISSON, Bisr, Individual, Mechanism, Plrv, Shuffle, Tree
 from dpkfc.privacy.single import Concentrated, Functional, InShares
 from dpkfc.registry import mechanisms
@@ -19,7 +20,9 @@ _OF_MODELS = {
 mechanisms.register("gaussian")(lambda privacy: POISSON)
 mechanisms.register("shuffle")(lambda privacy: Shuffle())
 mechanisms.register("tree")(lambda privacy: Tree(privacy.honaker, privacy.k))
-mechanisms.register("bisr")(lambda privacy: Bisr(privacy.bands))
+mechanisms.register("bisr")(lambda privacy: Bisr(16 if privacy.bands == "auto" else privacy.bands))
+mechanisms.register("auto")(lambda privacy: Banded(privacy.bands))
+mechanisms.register("banded")(lambda privacy: Banded(privacy.bands))
 mechanisms.register("individual")(lambda privacy: Individual(privacy.share))
 
 
@@ -35,7 +38,11 @@ def build_mechanism(config: Config) -> Mechanism:
     """Build a config's mechanism."""
     privacy = config.privacy
     if own := _OF_MODELS.get(config.model.name):
-        if privacy.name != "gaussian" or privacy.sampling != "users" or config.has_sites:
+        if (
+            privacy.name not in ("auto", "gaussian")
+            or privacy.sampling != "users"
+            or config.has_sites
+        ):
             raise UsageError(
                 f"model={config.model.name} has a mechanism of its own. Leave privacy and sites "
                 "out."
@@ -49,4 +56,18 @@ def build_mechanism(config: Config) -> Mechanism:
             f"privacy.k asks for PLRV noise, which privacy={privacy.name} has no accounting for. "
             "Use privacy=plrv or privacy=tree."
         )
-    return mechanism
+    return POISSON if privacy.name == "auto" and not _suits_bands(config) else mechanism
+
+
+def _suits_bands(config: Config) -> bool:
+    """Whether a network takes plain steps towards an epsilon. Other fits count on fresh noise."""
+    is_own_fit = (
+        config.has_sites or config.method.fedavg or config.model.name in ("posterior", "mixture")
+    )
+    return (
+        bool(config.epsilon)
+        and config.optimizer.name in ("sgd", "adam", "adamw")
+        and config.privacy.sampling == "users"
+        and config.task.name not in ("benchmark", "analyze")
+        and not (is_own_fit or config.is_convex)
+    )

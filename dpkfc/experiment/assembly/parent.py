@@ -1,12 +1,14 @@
 """Start from another run's weights, and carry along what its line of runs has spent."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import safetensors
 import safetensors.torch
 from pydantic import BaseModel, ValidationError
-from torch import nn
+from torch import Tensor, nn
 
+from dpkfc import registry
 from dpkfc.data import Data
 from dpkfc.data.overlap import origin_of
 from dpkfc.data.spelling import column_name
@@ -155,20 +157,33 @@ def streams_of(config: Config) -> Streams:
     return streams.branch(f"child of {identity} {weights_digest(config.parent.path)}")
 
 
-def load_weights(config: Config, model: nn.Module) -> None:
-    """A head of another shape keeps its own initial weights."""
-    path, own = _folder(config) / WEIGHTS, model.state_dict()
+def start_from(config: Config, model: nn.Module, choose_trainable: Callable[[], None]) -> None:
+    """Load the parent's weights, and choose what trains."""
+    path = _folder(config) / WEIGHTS
     try:
         weights = safetensors.torch.load_file(path)
     except (OSError, safetensors.SafetensorError) as error:
         raise UsageError(
             f"{path} cannot be read ({error}). Name a finished run as parent.path."
         ) from None
-    if adapters.adapted_layers(weights):
-        raise UsageError(
-            f"{path} holds adapters, and a run continues only from whole weights. Train with "
-            "trainable=all, or for more epochs at once."
-        )
+    if not adapters.adapted_layers(weights):
+        _load_whole(path, weights, model)
+        adapters.mark_changed(model)
+        choose_trainable()
+        return
+    theirs = RunFolder(path.parent).config()["model"].get("source")
+    if theirs != dict(registry.models.options(config.model)).get("source"):
+        raise UsageError(f"{path} holds adapters of another model. Set model.source={theirs}.")
+    if config.trainable != "lora":
+        adapters.load_weights(model, weights)
+    choose_trainable()
+    if config.trainable == "lora" and not adapters.continue_adapters(model, weights):
+        raise UsageError(f"the adapters in {path} have another rank. Use that run's lora_rank.")
+
+
+def _load_whole(path: Path, weights: dict[str, Tensor], model: nn.Module) -> None:
+    """A head of another shape keeps its own initial weights."""
+    own = model.state_dict()
     head = {parameter for layer in head_of(model) for parameter in layer.parameters()}
     in_head = {name for name, p in model.named_parameters(remove_duplicate=False) if p in head}
     unfit = {name for name in own if name not in weights or weights[name].shape != own[name].shape}

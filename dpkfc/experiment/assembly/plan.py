@@ -1,9 +1,12 @@
 """The stage that plans a run: its schedule and its noise, from the size of its data."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
+
+import torch
+from torch import nn
 
 from dpkfc.data.types import Data, Weighing
 from dpkfc.errors import UsageError
@@ -11,26 +14,41 @@ from dpkfc.evaluation.noisy import SCORED
 from dpkfc.experiment.assembly import parent
 from dpkfc.experiment.assembly.mechanisms import build_mechanism
 from dpkfc.experiment.assembly.reading import Inputs
-from dpkfc.experiment.assembly.steps import build_clipping
+from dpkfc.experiment.assembly.steps import build_clipping, build_lr_schedule
 from dpkfc.experiment.config.builders import build
 from dpkfc.experiment.config.schema import Config
 from dpkfc.precondition.probes import WhiteNoise
+from dpkfc.privacy.banded import Banded
 from dpkfc.privacy.calibrations import calibrations_in
 from dpkfc.privacy.counting import USUAL_DELTA, Count, count_release, delta_for, delta_for_stated
 from dpkfc.privacy.plan import History, PrivacyPlan, UserLevel
 from dpkfc.privacy.schedule import RoundSchedule, Schedule
-from dpkfc.registry import preconditioners
+from dpkfc.privacy.strategy import Workload
+from dpkfc.registry import optimizers, preconditioners
+from dpkfc.training.auto import momentum_of
 from dpkfc.training.planning import plan_run
+from dpkfc.training.recalibration import ROUNDS
 from dpkfc.training.sizes import batch_and_epochs
 
 FAST_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Built:
+    """What a plan needs of a model: how many weights train, and if a calibration can change it."""
+
+    weights: int = 0
+    has_last_layer: bool = True
+
+
+UNBUILT = Built()
 
 
 def size_of_run(config: Config, rows: int) -> tuple[int, int, Any]:
     """Work out the rows, the batch size and the epochs, as a schedule takes them."""
     stated = config.batch_size or rows, "auto" if config.steps else config.epochs
     budget = config.epsilon if config.method.private else None, delta_of(config, rows)
-    batch_size, epochs = batch_and_epochs(rows, *stated, *budget, is_convex(config))
+    batch_size, epochs = batch_and_epochs(rows, *stated, *budget, config.is_convex)
     a_step = Fraction(batch_size, rows)
     epochs = config.steps * a_step if config.steps else epochs
     return rows, batch_size, min(FAST_STEPS * a_step, epochs) if config.fast else epochs
@@ -56,12 +74,6 @@ def count_of(config: Config, inputs: Inputs | None, exact: int) -> Count | None:
     return Count(count_release(config.epsilon), (inputs and inputs.counts) or (exact,), exact)
 
 
-def is_convex(config: Config) -> bool:
-    """Whether a run trains a linear model, or one on a table that is treated as such."""
-    is_on_columns = config.dataset.name == "csv" and config.text.tokenizer is None
-    return config.trainable == "head" or config.model.name == "logreg" or is_on_columns
-
-
 def user_level(config: Config, has_users: bool) -> UserLevel | None:
     """Say how a step reads users' rows, or return None if a row is the unit."""
     if has_users:
@@ -81,9 +93,16 @@ def weighing_of(config: Config, data: Data) -> Weighing:
 
 
 def build_plan(
-    config: Config, inputs: Inputs | None, size: int | None = None, steps: int | None = None
+    config: Config,
+    inputs: Inputs | None,
+    size: int | None = None,
+    steps: int | None = None,
+    built: Built = UNBUILT,
 ) -> PrivacyPlan:
-    """Plan a run's batches and noise. It needs no model, and with a `size` in units no data."""
+    """Plan a run's batches and noise. With a `size` in units, it needs no data.
+
+    It needs no model, but the one that is `built` may allow fewer bands, or no calibration.
+    """
     data, mechanism = inputs.data if inputs and not size else None, build_mechanism(config)
     units = data.train.units if data else size or 0
     has_users = data.train.users is not None if data else bool(config.dataset.user_column)
@@ -119,4 +138,29 @@ def build_plan(
             counted=counted,
             scores_held_out=is_scored
             and not (config.trial or mechanism.replaces or config.noise_multiplier == 0),
+            workload=_workload(config, built.weights),
+            calibration_rounds=ROUNDS * _calibrates(config, data, built),
         )
+
+
+def _calibrates(config: Config, data: Data | None, built: Built) -> bool:
+    """Whether a run ends with a calibration. A table needs none: its automatic clip cuts little."""
+    if data is None or config.calibrate is False:
+        return False
+    is_classifier = data.objective in ("classification", "multilabel")
+    is_possible = is_classifier and built.has_last_layer and not config.has_sites
+    if config.calibrate is True and not is_possible:
+        raise UsageError(
+            "calibrate=true needs a classifier at one site, whose logits come straight from a "
+            "linear layer with a bias. Leave it out."
+        )
+    is_table = config.dataset.name == "csv" and not data.source.texts
+    is_untuned = config.clip == "auto" and config.loss is None and bool(config.epsilon)
+    return config.calibrate is True or (is_possible and is_untuned and not is_table)
+
+
+def _workload(config: Config, weights: int) -> Workload:
+    if not isinstance(build_mechanism(config), Banded):
+        return Workload()
+    optimizer = optimizers.build(config.optimizer, [nn.Parameter(torch.zeros(1))], 1.0)
+    return Workload(momentum_of(optimizer), build_lr_schedule(config), weights)

@@ -26,6 +26,7 @@ from dpkfc.experiment.runs.folder import RunFolder
 from dpkfc.experiment.runs.recorder import Recorder
 from dpkfc.experiment.runs.tracker import TrackedRun
 from dpkfc.files import write_json, write_text
+from dpkfc.models.lm import revision_of
 from dpkfc.privacy import risk
 from dpkfc.privacy.ledger.account import Total
 from dpkfc.privacy.plan import PrivacyPlan
@@ -69,7 +70,7 @@ def initial_result(config: Config, data: Fingerprints) -> dict[str, Any]:
         **dict.fromkeys(("epsilon", "delta", "epsilon_total", "attack_tpr", "epsilon_of_change")),
         **dict.fromkeys(("accountant", "adjacency", "error")),
         **dict.fromkeys(("sampling_rate", "steps_planned", "class_names", "weights_sha256")),
-        "noise_multiplier": None,
+        **dict.fromkeys(("noise_multiplier", "base_revision")),
         **dict.fromkeys(("test_accuracy", "test_loss", "validation_accuracy", "validation_loss")),
         "steps": 0,
         "steps_lost": 0,
@@ -142,13 +143,16 @@ def describe(config: Config, assembly: Assembly, folder: RunFolder, text: str) -
         chosen.append(f"loss={used.loss}")
     if used.kfac.trace_damping != config.kfac.trace_damping:
         chosen.append(f"kfac.trace_damping={used.kfac.trace_damping}")
+    plan = assembly.release.plan
+    if plan and config.privacy.bands == "auto" and plan.mechanism.parts > 1:
+        chosen.append(f"privacy.bands={plan.mechanism.parts}")
     if chosen:
         say(f"chosen from the noise: {' '.join(chosen)}")
-    plan = assembly.release.plan
     return _risk(plan if assembly.release.spending.has_guarantee else None) | {
         "chosen": _chosen(config, used, plan) if config.release else {},
         "schema_sha256": Schema.load(folder.path).digest(),
         "class_names": data.class_names,
+        "base_revision": revision_of(assembly.model),
         "objective": data.objective,
         "unit": data.train.unit,
         "subject": {
@@ -176,6 +180,9 @@ def _chosen(config: Config, used: Config, plan: PrivacyPlan | None) -> dict[str,
     """The numbers that stand for `auto` from now on."""
     assert plan
     chosen: dict[str, Any] = {"delta": plan.delta, "clip": used.clip}
+    chosen["calibrate"] = plan.calibration is not None
+    if config.privacy.bands == "auto" and config.privacy.name != "bisr":
+        chosen["bands"] = plan.mechanism.parts
     if not config.has_sites and config.batch_size == "auto":
         chosen["batch_size"] = plan.schedule.batch_size
     if not config.has_sites and config.epochs == "auto":

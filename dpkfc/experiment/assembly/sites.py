@@ -37,7 +37,8 @@ def refuse_across_sites(
     )
     refused = {
         f"method={config.method.name}": reads_rows or not config.method.private,
-        f"privacy={config.privacy.name}": build_mechanism(config).zero_out,
+        f"privacy={config.privacy.name}": build_mechanism(config).zero_out
+        or config.privacy.name == "banded",
         "optimizer=disk": config.optimizer.name == "disk",
         "public_mix": config.public_mix,
         "parent.path": config.parent.path,

@@ -107,9 +107,8 @@ def fastdp_trainer(
 
     It leaves out the parameters of layers that it does not know, which favours it.
     """
-    with numerics.replaced(
-        torch.jit, "script", lambda function: function
-    ):  # which torch has dropped
+    # It still calls torch.jit.script, which torch has dropped.
+    with numerics.replaced(torch.jit, "script", lambda function: function):
         fastdp = importlib.import_module("fastDP")
     model, schedule = plain.model, plain.schedule
     layers = [(n, x) for n, x in model.named_modules() if isinstance(x, nn.Embedding | nn.Conv2d)]

@@ -25,14 +25,8 @@ KEYS = keys_of(Config)
 BUDGET = ("epsilon", "noise_multiplier")
 _BETWEEN_GROUPS = (
     *(f"default_{group}" for group in DEFAULTED),
-    *(
-        "writing_lr",
-        "default_model_for_texts",
-        "default_method_for_texts",
-        "defaults_for_models",
-        "nonprivate_lr",
-        "fixed_lr",
-    ),
+    *("default_model_for_texts", "default_method_for_texts", "defaults_for_models"),
+    *("nonprivate_lr", "fixed_lr"),
 )
 _UNPROTECTED = {"release": False, "diagnostics": True}
 

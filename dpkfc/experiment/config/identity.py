@@ -139,7 +139,7 @@ def label(config: Config) -> str:
         words.append(f"{'noise_of_' * config.method.is_oracle}eps{config.epsilon:g}")
     elif config.method.private:
         words.append(f"sigma{config.noise_multiplier:g}")
-    if config.method.private and config.privacy.name != "gaussian":
+    if config.method.private and config.privacy.name not in ("auto", "gaussian"):
         words.append(config.privacy.name)
     words.append(f"seed{config.seed}")
     return "-".join(re.sub(r"[^\w.]", "_", word)[:40] for word in words)

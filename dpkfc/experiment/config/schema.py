@@ -19,14 +19,18 @@ from dpkfc.options import Component, Node, option
 from dpkfc.privacy.ledger.place import ledger_root
 from dpkfc.releases.federated.options import LocalSteps, Sites
 
+MEDICAL = (
+    *("bloodmnist", "breastmnist", "chestmnist", "dermamnist", "octmnist", "organamnist"),
+    *("organcmnist", "organsmnist", "pathmnist", "pneumoniamnist", "retinamnist", "tissuemnist"),
+)
 # Public data, on which runs are seeded by default and rows are held out by position.
 BENCHMARKS = frozenset(
     {
         *("digits", "photo_patches", "mnist", "fashion_mnist", "cifar10", "cifar100"),
         *("imdb", "sst2", "qnli", "ag_news", "stackoverflow", "e2e", "dart"),
-        *("bloodmnist", "breastmnist", "chestmnist", "dermamnist", "octmnist", "organamnist"),
-        *("organcmnist", "organsmnist", "pathmnist", "pneumoniamnist", "retinamnist"),
-        *("tissuemnist", "medmnist_mix", "random_images", "random_tokens"),
+        *MEDICAL,
+        *("adrenalmnist3d", "fracturemnist3d", "nodulemnist3d", "organmnist3d"),
+        *("synapsemnist3d", "vesselmnist3d", "medmnist_mix", "random_images", "random_tokens"),
         *("qmnist", "flair", "docvqa"),
     }
 )
@@ -162,11 +166,10 @@ class Privacy(Component):
     honaker: bool = option(
         "for tree: Honaker's estimator", default=True, affects=lambda c: c.privacy.name == "tree"
     )
-    bands: int = option(
-        "for bisr: the steps that share a draw",
-        gt=0,
+    bands: PositiveInt | Auto = option(
+        "for banded and bisr: the steps that share a draw, or auto",
         default=16,
-        affects=lambda c: c.privacy.name == "bisr",
+        affects=lambda c: c.privacy.name in ("auto", "banded", "bisr"),
     )
     share: float = option(
         "for individual: a row's budget, as a share of the steps",
@@ -236,7 +239,9 @@ class Kfac(Node):
         affects=lambda c: (c.method.preconditioner, c.trainable) != ("private_kfac", "head"),
     )
     rank: int = option("directions kept of a factor wider than 3 rank", gt=0, affects=_KRONECKER)
-    alpha: float = option("pink noise has amplitude f^-alpha", ge=0, affects=_PINK)
+    alpha: float = option(
+        "pink images have amplitude f^-alpha, and other grids match", ge=0, affects=_PINK
+    )
     zipf: float = option(
         "token n is drawn with weight n^-zipf; 0 is uniform", ge=0, default=0.0, affects=_PINK
     )
@@ -312,6 +317,11 @@ class Config(SessionOptions):
     clipping: str = option("flat, automatic, or your own rule", affects=_private)
     clipping_options: dict[str, Any] = option(
         "the options of your rule", default={}, affects=_private
+    )
+    calibrate: bool | Auto = option(
+        "pay for true probabilities after the last step; auto does so under clip=auto",
+        default=False,
+        affects=_private,
     )
     loss: str | None = option("plain, stretched or your own; null chooses", default=None)
     loss_options: dict[str, Any] = option("its options", default={})
@@ -417,6 +427,12 @@ class Config(SessionOptions):
     def trains_on_public(self) -> bool:
         """Whether public rows are trained on, before or beside the private ones."""
         return bool(self.public_phase.steps or (self.public_mix and self.method.private))
+
+    @property
+    def is_convex(self) -> bool:
+        """Whether it trains a linear model, or one on a table that is treated as such."""
+        is_on_columns = self.dataset.name == "csv" and self.text.tokenizer is None
+        return self.trainable == "head" or self.model.name == "logreg" or is_on_columns
 
     @property
     def is_sensitive(self) -> bool:

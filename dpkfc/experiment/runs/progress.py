@@ -11,6 +11,7 @@ from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from dpkfc.evaluation.noisy import in_words
+from dpkfc.experiment.runs.leading import chooses_well, scores_of
 from dpkfc.experiment.runs.metric_names import METRIC_NAMES, TEXT_METRIC_NAMES
 from dpkfc.privacy.ledger.account import Total
 from dpkfc.privacy.risk import percent
@@ -66,22 +67,17 @@ def no_better_than_a_constant(result: Mapping[str, Any]) -> str | None:
         constant, sign = result.get(f"{split}_constant_{name}"), -1 if name == "dice" else 1
         if constant is not None and not sign * (result[f"{split}_{name}"] or 0) < sign * constant:
             score = f"{split} {METRIC_NAMES[name]} is {_score(result, split, name, True)}"
-            if name == "log_loss" and _chooses_well(result, split):
+            if name == "log_loss" and chooses_well(scores_of(result, split)):
                 return (
                     f"the model's probabilities are no better than a constant: its {score}. It "
                     "picks classes better, but is too sure of them. Use only its predicted class, "
-                    "or train a linear model with a clip that cuts little."
+                    "or train with calibrate=true."
                 )
             return (
                 f"the model is no better than a constant: its {score}. More rows or a higher "
                 "epsilon may help. If you have set lr or clip, try auto for them."
             )
     return None
-
-
-def _chooses_well(result: Mapping[str, Any], split: str) -> bool:
-    own, constant = (result.get(f"{split}_{x}accuracy") for x in ("", "constant_"))
-    return own is not None and constant is not None and own > constant + 0.02
 
 
 def _score(row: Mapping[str, Any], split: str, name: str, with_constant: bool) -> str:

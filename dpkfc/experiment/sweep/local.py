@@ -15,6 +15,7 @@ from typing import Annotated, Any
 import torch
 
 from dpkfc.experiment.runs.folder import RunFolder
+from dpkfc.experiment.runs.leading import headline, scores_of
 from dpkfc.experiment.runs.signals import interrupted_by_signals
 from dpkfc.experiment.runs.status import inspect
 from dpkfc.experiment.sweep.submission import THREAD_VARIABLES, Job, Submission
@@ -98,5 +99,5 @@ def _outcome(submission: Submission, job: Job, code: int) -> str:
     text = f"{run.state}: {job.run_id}"
     if code < 0:  # SIGKILL is most often the kernel's, for want of memory
         return f"{text}, killed by {signal.Signals(-code).name}"
-    accuracy = run.result["test_accuracy"] if run.result and run.state == "finished" else None
-    return text if accuracy is None else f"{text}, test accuracy {accuracy:.2%}"
+    score = headline(scores_of(run.result)) if run.result and run.state == "finished" else ""
+    return f"{text}, test {score}" if score else text

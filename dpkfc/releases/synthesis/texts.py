@@ -36,7 +36,7 @@ def synthetic_texts(
         due = [place for place in range(count) if place not in rows]
         prompts = [template.start(code_line(source.codes, codes[place])) for place in due]
         decoding = Decoding(
-            longest or template.length, temperature=1.0, seed=chance.integers(2**62)
+            longest or template.length, temperature=1.0, seed=int(chance.integers(2**62))
         )
         texts = continuations(model, template.tokenizer, prompts, decoding, template.length)
         for place, text in zip(due, texts, strict=True):
