@@ -50,7 +50,7 @@ def launcher(home, budget=None, as_table=False):
         keys |= {f"dataset.ranges.{name}": "[0,1]" for name in FRAME}
     else:
         np.savez(path := home / "rows.npz", x=X, y=Y)
-        keys |= {"dataset": "npz", "model": "logreg"}
+        keys |= {"dataset": "npz", "model": "logreg", "calibrate": "false"}  # which no loop has
     arguments = [f"{key}={value}" for key, value in (keys | {"dataset.path": path}).items()]
     return outcome_of(train(home / "out", arguments))
 

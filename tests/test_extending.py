@@ -93,7 +93,7 @@ def test_an_options_declared_type_decides_how_it_is_read_and_recorded(tmp_path):
 
 def test_a_loss_a_metric_and_a_schedule_of_ones_own(tmp_path):
     own = "metrics=[top_k] metric_options.k=1 lr_schedule=polynomial lr_schedule_options.degree=2"
-    plain = train(tmp_path / "plain", *EXTRAS, own)
+    plain = train(tmp_path / "plain", *EXTRAS, own, "calibrate=false")  # as under a stated loss
     result = result_of(plain)
     assert result["test_top_k"] == pytest.approx(result["test_accuracy"])
     assert metrics_of(plain)[-1]["lr"] == pytest.approx(result["lr"] / result["steps"] ** 2)
@@ -108,7 +108,7 @@ def test_a_loss_a_metric_and_a_schedule_of_ones_own(tmp_path):
 
 
 def test_a_schedule_scales_each_groups_own_rate(tmp_path):
-    overrides = "optimizer=still_bias public_share=0.2 public_phase.steps=2"
+    overrides = "optimizer=still_bias public_share=0.2 public_phase.steps=2 calibrate=false"
     weights = weights_of(train(tmp_path, *EXTRAS, overrides))
     assert not weights["1.bias"].any()
     assert weights["1.weight"].abs().max() > 1 / 8  # where it can start
@@ -173,7 +173,7 @@ def test_a_rule_cannot_see_other_examples_or_pass_the_bound(values):
 
 
 def test_a_noise_of_ones_own_has_its_law_and_its_event(tmp_path):
-    overrides = "privacy=own batch_size=null epochs=4 release=true"
+    overrides = "privacy=own batch_size=null epochs=4 release=true calibrate=false"
     plan = find(configured(overrides)).plan
     event = dp_accounting.dp_event.ZCDpEvent(4 * 0.5 / plan.noise_multiplier**2)
     assert 2.999 < dp_accounting.rdp.RdpAccountant().compose(event).get_epsilon(1e-5) <= 3
@@ -184,7 +184,12 @@ def test_a_noise_of_ones_own_has_its_law_and_its_event(tmp_path):
     parent = train(tmp_path / "a", *EXTRAS, overrides)
     assert "ZCDpEvent" in (parent / "privacy.md").read_text()
     child = result_of(
-        train(tmp_path / "b", *EXTRAS, "release=true epsilon=5", [f"parent.path={parent}"])
+        train(
+            tmp_path / "b",
+            *EXTRAS,
+            "release=true epsilon=5 calibrate=false",
+            [f"parent.path={parent}"],
+        )
     )
     assert child["epsilon"] == pytest.approx(5, abs=0.01)
     assert 5 <= child["epsilon_total"] < 5.2

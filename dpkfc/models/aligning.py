@@ -31,8 +31,8 @@ def has_new_adapters(model: nn.Module) -> bool:
 def align_adapters(model: Any, seed: int = 0) -> None:
     """Turn a causal language model's new LoRA adapters towards what their layers read, in place.
 
-    Each A becomes the leading principal directions of its inputs on random tokens. B is zero, so the
-    model's outputs stay the same. This reads no private row. The launcher does it by itself.
+    Each A becomes the leading principal directions of its inputs on random tokens. B is zero, so
+    the model's outputs stay the same. This reads no private row. The launcher does it by itself.
 
     Example:
         >>> import dpkfc, transformers

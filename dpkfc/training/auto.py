@@ -57,7 +57,7 @@ RANKING = 1.0
 WRITING = 1.0  # in the likely tokens' logits
 # The noise in a writer's LoRA. Random tokens upset such models far more than texts do, so this is
 # measured and not rehearsed.
-_ADAPTER_NOISE = 0.035
+_ADAPTER_NOISE = 0.05
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from dpkfc import Bisr, Shuffle, Tree
 from dpkfc.engine import core
 from dpkfc.engine.clipping import ClippedSum, clip_and_sum
 from dpkfc.privacy import guarantee
+from dpkfc.privacy.banded import PartSampler
 from dpkfc.privacy.filter import IndividualFilter
 from dpkfc.privacy.noise import GaussianNoise
 from dpkfc.privacy.plan import PrivacyPlan
@@ -26,6 +27,16 @@ def half_the_noise(patch):
         return GaussianNoise(plan.noise_multiplier * plan.clipping.norm / 2, streams)
 
     patch.setattr(PrivacyPlan, "noise", noise)
+
+
+def one_row_in_two_parts(patch):
+    sound = PartSampler._members.func
+
+    def members(sampler):
+        first, second, *others = sound(sampler)
+        return first, torch.cat([first[:1], second]).sort().values, *others
+
+    patch.setattr(PartSampler, "_members", property(members))
 
 
 def preconditioning_after_clipping(patch):

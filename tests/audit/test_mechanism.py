@@ -87,6 +87,18 @@ def test_a_planted_fault_is_caught(monkeypatch, fault, check, raises_the_bound):
     assert finding.refutations()[0].startswith("epsilon is at least") == raises_the_bound
 
 
+def test_banded_noise_is_refuted_once_a_row_is_in_two_parts(monkeypatch):
+    options = SMALL, "privacy=banded privacy.bands=4 epochs=5"
+    sound = finding_of(*options)
+    assert not sound.refutations()
+    assert not failed(sound)
+    assert 0.6 * sound.epsilon_claimed < sound.bound(0.05)
+    faults.one_row_in_two_parts(monkeypatch)
+    planted = finding_of(*options)
+    assert failed(planted) == {"parts of one row"}
+    assert planted.refutations()
+
+
 def test_a_private_factor_is_measured_too(monkeypatch):
     sound = finding_of(SMALL, "method=dp_kfac_private")
     (sensitivity,) = (check for check in sound.checks if check.name == "factor sensitivity")

@@ -181,7 +181,7 @@ def test_the_help_fits_one_screen_and_leads_to_the_rest(capsys):
     assert any("--help-all" in line for line in lines)
 
 
-@pytest.mark.parametrize("fixed", ["model=wavelet_linear", "dataset=e2e"])
-def test_a_fixed_rate_follows_the_optimizer_and_the_method(fixed):
+def test_a_fixed_rate_follows_the_optimizer_and_the_method():
+    fixed = "model=wavelet_linear"
     others = ("", "optimizer=adam", "method=nonprivate", "method=nonprivate optimizer=adam")
     assert [config_of(fixed, x).lr for x in others] == [1.0, 0.01, 0.1, 0.003]

@@ -102,3 +102,18 @@ def test_parts_hold_each_row_once_and_fit_the_budget(sizes, most):
 def test_lora_leaves_a_language_models_own_head_frozen():
     dpkfc.set_trainable(model := MODELS["llama"](), "lora")
     assert all("lora_" in name for name, p in model.named_parameters() if p.requires_grad)
+
+
+def test_aligned_adapters_span_the_leading_directions_and_change_no_output(llama):
+    model = hf.AutoModelForCausalLM.from_pretrained(llama)
+    dpkfc.set_trainable(model, "lora", lora_rank=2)
+    ids, read = torch.arange(5, 15)[None], []
+    down = next(x for name, x in model.named_modules() if name.endswith("up_proj.lora_A.default"))
+    before = model(ids).logits
+    with down.register_forward_pre_hook(lambda _, x: read.append(x[0][:, 1:].flatten(0, 1))):
+        dpkfc.align_adapters(model)
+    assert torch.equal(model(ids).logits, before)
+    rows = torch.cat(read)
+    leading = torch.linalg.svd(rows, full_matrices=False).Vh[:2]
+    torch.testing.assert_close(down.weight @ leading.T @ leading, down.weight, atol=1e-3, rtol=0)
+    assert down(rows).square().mean().item() == pytest.approx(9 * rows.square().mean().item(), 1e-3)

@@ -143,7 +143,8 @@ def test_a_parent_that_read_the_data_openly_is_refused(tmp_path, capsys, earlier
 def test_a_child_with_the_same_public_rows_may_hold_others_out(tmp_path):
     parent = train(tmp_path, QUICK, "public_share=0.1")
     child = config_of(QUICK, "public_share=0.1 validation=0.2", [f"parent.path={parent}"])
-    assert len(history(child, read(child)).releases) == 1
+    steps, calibration = history(child, read(child)).releases
+    assert steps.rate < calibration.rate == 1
 
 
 def test_a_declaration_clears_only_the_data_that_it_names(tmp_path):

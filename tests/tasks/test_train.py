@@ -74,7 +74,11 @@ def test_local_steps_learn_with_every_optimizer_that_they_take(tmp_path, choice)
 
 
 def test_the_run_folder(tmp_path, capsys):
-    folder = train(tmp_path, "epsilon=2 epochs=2 batch_size=256 validation=0.1 wandb.mode=disabled")
+    folder = train(
+        tmp_path,
+        "epsilon=2 epochs=2 batch_size=256 validation=0.1 wandb.mode=disabled",
+        "privacy=gaussian calibrate=false",
+    )
     assert {path.name for path in folder.iterdir()} == {
         *("config.yaml", "metrics.jsonl", "run.log", "privacy.md", "schema.json", "result.json"),
         *("checkpoint.safetensors", "model.safetensors", "lineage.json", "details.json"),

@@ -15,7 +15,7 @@ from dpkfc.engine.batches import trainable_parameters
 from dpkfc.errors import UsageError
 from dpkfc.experiment.assembly.methods import build_preconditioner, build_source
 from dpkfc.experiment.assembly.objective import objective_of
-from dpkfc.experiment.assembly.plan import weighing_of
+from dpkfc.experiment.assembly.plan import chosen_by, weighing_of, with_chosen
 from dpkfc.experiment.assembly.sites import noise_factor
 from dpkfc.experiment.assembly.steps import build_clipping, build_lr_schedule
 from dpkfc.experiment.config.schema import Config
@@ -42,6 +42,8 @@ def with_numbers(
     if plan and is_kronecker and config.kfac.trace_damping is None and not config.has_sites:
         kfac = config.kfac.model_copy(update={"trace_damping": auto.trace_damping(model, plan)})
         config = config.model_copy(update={"kfac": kfac})
+    if plan:  # so that the same plan follows from the numbers
+        config = with_chosen(config, chosen_by(plan, config))
     untuned = _untuned(config, data, model, features)
     if plan and plan.calibration and untuned.inputs == "other":
         untuned = replace(untuned, is_calibrated=True)

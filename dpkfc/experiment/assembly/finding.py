@@ -15,7 +15,7 @@ from dpkfc.data.overlap import files_of, origin_of
 from dpkfc.errors import UsageError
 from dpkfc.experiment.assembly import parent
 from dpkfc.experiment.assembly.accounts import concealed, ledger_of, subject_of
-from dpkfc.experiment.assembly.plan import UNBUILT, Built, build_plan
+from dpkfc.experiment.assembly.plan import UNBUILT, Built, build_plan, with_chosen
 from dpkfc.experiment.assembly.reading import Inputs, plain_fingerprints, read
 from dpkfc.experiment.config.identity import Fingerprints, run_id, settings, with_settings_of
 from dpkfc.experiment.config.schema import Config
@@ -75,10 +75,7 @@ class Run:
         """Its config with what `auto` chose when a release began, whatever the rule is by now."""
         with contextlib.suppress(UsageError):
             if self.config.release and not self.config.rerun and (result := self.folder.result()):
-                chosen = dict(result.get("chosen") or {})
-                if bands := chosen.pop("bands", None):
-                    chosen["privacy"] = self.config.privacy.model_copy(update={"bands": bands})
-                return self.config.model_copy(update=chosen)
+                return with_chosen(self.config, result.get("chosen") or {})
         return self.config
 
     @cached_property

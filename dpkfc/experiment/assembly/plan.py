@@ -1,5 +1,6 @@
 """The stage that plans a run: its schedule and its noise, from the size of its data."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
@@ -141,6 +142,21 @@ def build_plan(
             workload=_workload(config, built.weights),
             calibration_rounds=ROUNDS * _calibrates(config, data, built),
         )
+
+
+def chosen_by(plan: PrivacyPlan, config: Config) -> dict[str, Any]:
+    """List what a plan has made of `calibrate` and of automatic bands."""
+    is_open = config.privacy.bands == "auto" and config.privacy.name != "bisr"
+    bands = {"bands": plan.mechanism.parts} if is_open else {}
+    return {"calibrate": plan.calibration is not None} | bands
+
+
+def with_chosen(config: Config, chosen: Mapping[str, Any]) -> Config:
+    """Copy a config with these values in place of `auto`."""
+    values = dict(chosen)
+    if bands := values.pop("bands", None):
+        values["privacy"] = config.privacy.model_copy(update={"bands": bands})
+    return config.model_copy(update=values)
 
 
 def _calibrates(config: Config, data: Data | None, built: Built) -> bool:

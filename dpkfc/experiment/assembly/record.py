@@ -17,6 +17,7 @@ from dpkfc.experiment.assembly.assemble import Assembly
 from dpkfc.experiment.assembly.discovery import keep
 from dpkfc.experiment.assembly.finding import Run
 from dpkfc.experiment.assembly.parent import may_be_split_by_position, write_lineage
+from dpkfc.experiment.assembly.plan import chosen_by
 from dpkfc.experiment.assembly.plugins import plugin_code
 from dpkfc.experiment.assembly.reading import Inputs
 from dpkfc.experiment.config.builders import with_defaults
@@ -180,9 +181,7 @@ def _chosen(config: Config, used: Config, plan: PrivacyPlan | None) -> dict[str,
     """The numbers that stand for `auto` from now on."""
     assert plan
     chosen: dict[str, Any] = {"delta": plan.delta, "clip": used.clip}
-    chosen["calibrate"] = plan.calibration is not None
-    if config.privacy.bands == "auto" and config.privacy.name != "bisr":
-        chosen["bands"] = plan.mechanism.parts
+    chosen |= chosen_by(plan, config)
     if not config.has_sites and config.batch_size == "auto":
         chosen["batch_size"] = plan.schedule.batch_size
     if not config.has_sites and config.epochs == "auto":

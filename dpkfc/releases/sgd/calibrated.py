@@ -18,7 +18,7 @@ from dpkfc.training.steps import PrivateTraining
 
 @torch.no_grad()
 def last_layer(model: nn.Module, inputs: Batch) -> nn.Linear | None:
-    """Find the linear layer, with a bias and weights of its own, whose output the model returns."""
+    """Find the linear layer whose output the model returns. It must train a bias, and be untied."""
     seen: list[tuple[nn.Linear, Tensor, int]] = []
     uses = Counter(id(x) for _, x in model.named_parameters(remove_duplicate=False))
     hooks = [
@@ -33,7 +33,7 @@ def last_layer(model: nn.Module, inputs: Batch) -> nn.Linear | None:
         for hook in hooks:
             hook.remove()
     for layer, output, version in seen[-1:]:
-        is_own = layer.bias is not None and uses[id(layer.weight)] == 1
+        is_own = layer.bias is not None and layer.bias.requires_grad and uses[id(layer.weight)] == 1
         is_once = sum(other is layer for other, _, _ in seen) == 1
         if is_own and is_once and output is logits and version == logits._version:
             return layer

@@ -1,0 +1,93 @@
+"""The paid calibration: its sensitivity, what it finds, and a default run's probabilities."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import dpkfc
+from dpkfc.privacy.guarantee import NoisySum
+from dpkfc.privacy.noise import GaussianNoise
+from dpkfc.privacy.streams import Streams
+from dpkfc.releases.sgd.calibrated import last_layer
+from dpkfc.training.recalibration import ROUNDS, recalibration
+from tests.commands import result_of, train, weights_of
+
+
+def sums_at(deviation):
+    return NoisySum(ROUNDS, None, GaussianNoise(deviation, Streams.create(0)))
+
+
+@settings(max_examples=25, deadline=None)
+@given(st.integers(1, 3), st.integers(2, 6), st.sampled_from([0.01, 1, 30, 1e30]))
+def test_no_row_adds_more_than_one_to_a_release(tasks, classes, spread):
+    logits, labels = spread * torch.randn(40, tasks, classes), torch.randint(classes, (40, tasks))
+    logits[0], logits[1, 0, 0], labels[2] = torch.nan, torch.inf, -100
+    seen = []
+
+    def total(values):
+        seen.append(values.flatten(1).norm(dim=1) / tasks**0.5)
+        return values.sum(0)
+
+    scale, shift = recalibration(logits, labels, total, sums_at(3.0))
+    assert len(seen) == ROUNDS
+    assert torch.stack(seen).max() <= 1 + 1e-12
+    assert not torch.stack(seen)[:, [0, 2]].any()
+    assert torch.cat([scale, shift.flatten()]).isfinite().all()
+
+
+@pytest.mark.parametrize(("factor", "offset"), [(1, 0), (4, -8), (0.3, 2)])
+@pytest.mark.parametrize("shares", [[0.9, 0.1], [0.6, 0.3, 0.1]])
+def test_it_undoes_a_scale_and_a_shift(shares, factor, offset):
+    torch.manual_seed(0)
+    shares = torch.tensor(shares)
+    labels = shares.multinomial(20_000, True)
+    true = torch.randn(20_000, len(shares)) + torch.eye(len(shares))[labels] + shares.log()
+    given = factor * true + offset * torch.eye(len(shares))[-1]
+    scale, shift = recalibration(given[:, None], labels[:, None], lambda x: x.sum(0), sums_at(20.0))
+    assert ((scale * given + shift).softmax(1) - true.softmax(1)).abs().mean() < 0.01
+
+
+def test_only_a_layer_that_gives_the_logits_is_changed():
+    layer, x = nn.Linear(3, 2), torch.ones(2, 3)
+    assert last_layer(nn.Sequential(nn.Linear(3, 3), layer), x) is layer
+    for after in (nn.LogSoftmax(1), nn.ReLU(inplace=True)):
+        assert last_layer(nn.Sequential(layer, after), x) is None
+    assert last_layer(nn.Linear(3, 2, bias=False), x) is None
+
+
+def rare(path, shape, rows=6000, **others):
+    chance = np.random.default_rng(0)
+    y = chance.random(rows) < 0.1
+    x = (
+        chance.normal(size=(rows, *shape))
+        + 2 * y.reshape(-1, *[1] * len(shape)) / np.prod(shape) ** 0.5
+    )
+    np.savez(path, x=x.astype("float32"), y=y.astype(int), **others)
+    return f"dataset=npz dataset.path={path} wandb.mode=disabled privacy.accountant=rdp", x, y
+
+
+@pytest.mark.parametrize("options", ["model.hidden=[16] epochs=3", "model=logreg dataset.user=who"])
+def test_a_release_expects_as_many_rare_events_as_there_are(tmp_path, options):
+    others = {"who": np.arange(6000) // 2} if "who" in options else {}
+    command, x, y = rare(tmp_path / "rows.npz", (8,), **others)
+    folder = train(tmp_path, command, options)
+    assert dpkfc.load(folder).predict_proba(x)[:, 1].sum() == pytest.approx(y.sum(), rel=0.1)
+    assert "calibrate its probabilities" in (folder / "privacy.md").read_text()
+    assert result_of(folder)["epsilon"] <= 3
+    before = weights_of(folder)
+    (folder / "result.json").unlink()  # so that it resumes from its last checkpoint
+    after = weights_of(train(tmp_path, command, options))
+    assert all(torch.equal(before[name], after[name]) for name in before)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "model"),
+    [((1, 16, 16), "", "wavelet_linear"), ((1, 16, 16), "lr=1", "mlp"), ((2, 40), "", "mlp")],
+)
+def test_small_images_get_fixed_features_unless_a_network_is_meant(tmp_path, shape, options, model):
+    command, _, _ = rare(tmp_path / "rows.npz", shape, 200)
+    folder = train(tmp_path, command, options, "fast=true kfac.probes=16 dataset.classes=[0,1]")
+    assert result_of(folder)["model"] == model
