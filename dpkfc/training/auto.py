@@ -56,8 +56,8 @@ class Aim(NamedTuple):
 RANKING = 1.0
 WRITING = 1.0  # in the likely tokens' logits
 # The noise in a writer's LoRA. Random tokens upset such models far more than texts do, so this is
-# measured and not rehearsed.
-_ADAPTER_NOISE = 0.05
+# measured and not rehearsed. So is the floor, which is lower since texts' gradients point many ways.
+_ADAPTER_NOISE, _ADAPTER_LEAST_NOISE = 0.015, 0.15
 
 
 @dataclass(frozen=True)
@@ -154,15 +154,16 @@ def small_clip_rate(
     sites: float = 1.0,
 ) -> float:
     """Find the rate that leaves as much noise in the weights as the outputs tolerate."""
+    least = _LEAST_NOISE
     if is_linear(model):
         tolerated = output_noise / output_scale(model, source)
     elif is_writer(model) and all("lora_" in name for name in trainable_parameters(model)):
-        tolerated = _ADAPTER_NOISE
+        tolerated, least = _ADAPTER_NOISE, _ADAPTER_LEAST_NOISE
     else:
         tolerated = tolerated_noise(model, source, output_noise)
         if output_noise == RANKING and not (is_pretrained(model) or is_writer(model)):
             tolerated = _hastened(tolerated, plan, optimizer)
-    rate = tolerated / Walk.of(plan, schedule, sites, _LEAST_NOISE).weight_noise(optimizer)
+    rate = tolerated / Walk.of(plan, schedule, sites, least).weight_noise(optimizer)
     if (momentum := optimizer.param_groups[0].get("momentum")) is None:
         return rate
     return min(rate, _LONGEST_STEP * tolerated * (1 - momentum) / plan.clipping.norm)
