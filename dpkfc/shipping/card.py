@@ -25,7 +25,7 @@ writer = pipeline("text-generation", "THIS_FOLDER")"""
 _WITH_PEFT = """from peft import AutoPeftModelForCausalLM
 from transformers import pipeline
 
-model = AutoPeftModelForCausalLM.from_pretrained("THIS_FOLDER")
+model = AutoPeftModelForCausalLM.from_pretrained("THIS_FOLDER", dtype="float32")
 writer = pipeline("text-generation", model, tokenizer="THIS_FOLDER")"""
 
 

@@ -46,7 +46,9 @@ def generate(
     if source.is_whole:
         raise UsageError("this model writes whole rows, and answers none. Use task=sample.")
     path = locate(str(input), folder=None)
-    file = TableFile(path, Source(form="text"), (), encoding, quotes, sheet=sheet, records={})
+    file = TableFile(
+        path, Source(form="text"), (), encoding, quotes, sheet=sheet, usual=KEYS, records={}
+    )
     rows, prompts = _read(file, source, template)
     key = "answer"
     while any(key in row for row in rows):  # such as the true one, to compare with
@@ -87,7 +89,9 @@ def _read(
                 # A benchmark's facts end with the end token, and their run has no form.
                 prompts.append(template.prompt(row) + [template.end] * (source.form is None))
                 if len(prompts[-1]) >= template.length:
-                    raise RowError(f"it leaves no room for an answer in {template.length} tokens")
+                    raise RowError(
+                        f"it leaves no room for an answer in {template.length} tokens. Shorten it"
+                    )
             except RowError as error:
                 file.problems.add(number, str(error))
             rows.append(file.records[number] if file.records else cells)

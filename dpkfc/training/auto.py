@@ -56,7 +56,7 @@ class Aim(NamedTuple):
 RANKING = 1.0
 WRITING = 1.0  # in the likely tokens' logits
 # The noise in a writer's LoRA. Random tokens upset such models far more than texts do, so this is
-# measured and not rehearsed. So is the floor, which is lower since texts' gradients point many ways.
+# measured and not rehearsed. So is its floor: texts' gradients point many ways.
 _ADAPTER_NOISE, _ADAPTER_LEAST_NOISE = 0.015, 0.15
 
 

@@ -111,6 +111,7 @@ def test_a_split_by_position_is_refuted(tmp_path, monkeypatch):
     draw = random.Random(0)
     rows = [f"w{draw.randrange(10**6)} w{draw.randrange(10**6)},{n % 2}" for n in range(10_001)]
     options = "dataset.label=y dataset.text=note text.features=2048 dataset.classes=[0,1]"
+    options += " calibrate=false"  # whose noisy scale would blur the weights
     table = write_table(tmp_path / "notes.csv", rows, "note,y")
     with pytest.raises(SystemExit, match="1"):
         run(tmp_path, AUDIT, options, table, "audit.models=35 epsilon=0.5 dataset.test_share=0.5")

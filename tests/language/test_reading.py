@@ -120,6 +120,32 @@ def test_ids_that_repeat_need_a_unit(on, tmp_path, capsys, name):
     assert data.train.units + data.test.units == 30
 
 
+def test_ids_inside_an_object_are_found_and_can_be_named(on, tmp_path, capsys):
+    command = on(
+        [
+            row | {"meta": {"author": f"A{n // 3}"}, "by": {"user_id": n // 3}}
+            for n, row in enumerate(chats(60))
+        ]
+    )
+    with pytest.raises(SystemExit):
+        run(tmp_path, command, "fast=true")
+    assert "dataset.user=by_user_id" in capsys.readouterr().err
+    for name in ("by.user_id", "by_user_id"):
+        data = data_of(config_of(command, f"dataset.user={name} dataset.test_share=0.2"))
+        assert data.train.units + data.test.units == 20
+
+
+def test_a_lone_column_of_texts_may_hold_any_separator(on, tmp_path):
+    texts = [f"a | b; c\td {n}" for n in range(30)]
+    (path := tmp_path / "texts.csv").write_text("\n".join(["Text", *texts]))
+    data = data_of(config_of(on([]), f"dataset.path={path} dataset.test_share=0"))
+    read = [
+        data.encoder.tokenizer.decode(x[x >= 0], skip_special_tokens=True)
+        for x in data.train.targets
+    ]
+    assert sorted(read) == sorted(texts)
+
+
 @pytest.mark.parametrize("model", ["lm", "gpt2", "hf"])
 def test_weights_that_do_not_load_are_an_error(on, tmp_path, capsys, model):
     folder = standins.write_llama(tmp_path / "other")

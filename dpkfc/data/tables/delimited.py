@@ -43,7 +43,9 @@ class Grid:
         csv.field_size_limit(LONGEST_LINE)
         head = list(itertools.islice(lines, _HEADER_WITHIN))
         ranks = [(*rank, x) for x in _SEPARATORS for rank in self._candidates(_records(head, x))]
-        above, self.separator = self._best(ranks)[-2:]
+        *_, width, above, self.separator = self._best(ranks)
+        if width == 1:  # a lone heading shows no separator, and its texts may hold any
+            self.separator = ","
         reader = csv.reader(
             itertools.chain(head[above:], lines),
             delimiter=self.separator,

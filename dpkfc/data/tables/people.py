@@ -10,8 +10,8 @@ from dpkfc.data.storage import Array
 from dpkfc.data.tables.cells import Cells
 
 _ID = "id|ids|identifier|nbr|no|nr|num|number|key|index|uuid|guid"
-_PERSON = "patient|subject|person|user|customer|client|participant|respondent|speaker"
-_HOLDER = "pat|pt|subj|usubj|member|student|employee|account|household|record|author|nhs"
+_PERSON = "patient|subject|person|user|customer|client|participant|respondent|speaker|author|sender"
+_HOLDER = "pat|pt|subj|usubj|member|student|employee|account|household|record|nhs"
 # Such a heading holds ids if its column has at least so many values.
 _HEADINGS = {
     3: re.compile(

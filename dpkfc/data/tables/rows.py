@@ -68,6 +68,7 @@ class TableFile:
     Attributes:
         needed: the headings of the columns that it must have.
         frame: its rows, if they are in memory. `path` then only names them.
+        usual: further names that show which line is its header.
         records: if given, it gets each object of JSON Lines as the file has it, by its line.
         problems: its faults so far. Whoever reads its cells adds to them, and checks them.
         headings: by each column's name, once its first rows are read. So is `separator`.
@@ -82,6 +83,7 @@ class TableFile:
     quotes: bool | None = None
     frame: Sequence[pa.RecordBatch] | None = None
     sheet: str | None = None
+    usual: Sequence[str] = ()
     records: dict[int, dict[str, Any]] | None = None
     problems: Problems = field(init=False)
 
@@ -93,9 +95,8 @@ class TableFile:
         """Read the file to its end, or until it has too many faults."""
         name = self.path.name.lower()
         suffix = Path(Path(name).stem if name.endswith(_COMPRESSED) else name).suffix
-        grid = Grid(
-            self.problems, [*map(column_name, self.needed)], self.source.header, self.quotes
-        )
+        known = [*map(column_name, self.needed), *self.usual]
+        grid = Grid(self.problems, known, self.source.header, self.quotes)
         if self.sheet is not None and suffix not in _WORKBOOKS:
             raise UsageError(f"{self.path} is no workbook. Leave dataset.sheet out.")
         if suffix == ".zip":
@@ -191,6 +192,10 @@ class TableFile:
             self._layout = self._layout or (*record,)
             self.is_uniform &= self._layout == (*record,)
             return dict(zip(self._names(record), record.values(), strict=True))
+        if self._layout is None and line.lstrip().startswith("["):
+            raise self._stop(
+                number, "the file is a JSON array. Write one {...} object on each line"
+            )
         self.problems.add(number, "JSON Lines needs one whole {...} object on each line")
         return None
 

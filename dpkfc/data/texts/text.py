@@ -18,7 +18,7 @@ from dpkfc.data.tables.people import has_repeated_ids, objection_to_ids
 from dpkfc.data.tables.rows import Chunk, TableFile
 from dpkfc.data.texts.chats import KEYS, Piece, RowError, Template, form_of
 from dpkfc.data.texts.codes import code_line, whole_pieces
-from dpkfc.data.texts.records import records
+from dpkfc.data.texts.records import records, with_nested_keys
 from dpkfc.data.texts.tokens import Tokenized
 from dpkfc.data.types import Data, DataRequest, Split
 from dpkfc.errors import UsageError
@@ -61,10 +61,13 @@ def text_file(
     names = tuple(map(str, codes))
     template = Template(encoder.tokenizer, encoder.length)
     reader = _Reader(template, headings, names, objective == "density", user, unit)
-    needed = [*named.values(), *names, *filter(None, [user])]
+    needed = [*named.values(), *names]
+    usual = [*KEYS, column_name(user or "user")]  # a user's id may lie inside an object
     options: dict[str, Any] = {"encoding": encoding, "quotes": quotes, "sheet": sheet}
     train, test = (
-        reader.read(TableFile(locate(x, folder=None), Source(form="text"), needed, **options))
+        reader.read(
+            TableFile(locate(x, folder=None), Source(form="text"), needed, usual=usual, **options)
+        )
         if x is not None
         else None
         for x in (path, test_path)
@@ -147,8 +150,13 @@ class _Reader:
                     cut.append(number)
 
         def parts() -> Iterator[Array]:
-            for chunk in file.chunks():
+            for chunk in map(with_nested_keys, file.chunks()):
                 self._require_texts(file, chunk)
+                if self.user and not (ids or chunk.name_of(self.user) in chunk.columns):
+                    raise UsageError(
+                        f"{file.path} has no column {self.user}, but "
+                        f"{listing([*map(quote, chunk.columns)], 20)}. Correct dataset.user."
+                    )
                 if self.user:
                     ids[:] = ids or [Ids(chunk.name_of(self.user), file.problems)]
                     ids[0].add(chunk)
