@@ -172,6 +172,8 @@ def small_clip_rate(
 def _hastened(tolerated: float, plan: PrivacyPlan, optimizer: Optimizer) -> float:
     """Let a classifier from scratch bear more noise where its fit lags. The limits are measured."""
     is_adam = isinstance(_stepping(optimizer), Adam | AdamW)
+    if is_adam and plan.mechanism.parts > 1:
+        return tolerated
     haste = _MOST_HASTE if is_adam else math.sqrt(mean_noise(plan) / _LAGGING_NOISE)
     return max(tolerated, min(tolerated * min(haste, _MOST_HASTE), _MOST_HASTENED))
 

@@ -113,7 +113,10 @@ def test_scores_use_every_reference():
 @pytest.mark.slow
 def test_a_model_learns_to_write(small, tmp_path, capsys):
     options = "trainable=all optimizer=adam batch_size=32 epochs=30 eval_epochs=30 eval_start=true"
-    folder = train(tmp_path, small, "dataset=e2e noise_multiplier=0.1 kfac.probes=16", options)
+    rate = "lr=0.01"  # auto would take these random weights for pretrained ones
+    folder = train(
+        tmp_path, small, "dataset=e2e noise_multiplier=0.1 kfac.probes=16", options, rate
+    )
     before, after = metrics_of(folder)[0], result_of(folder)
     assert before["test_bleu"] == 0
     assert after["test_bleu"] > 80

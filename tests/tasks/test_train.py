@@ -73,6 +73,15 @@ def test_local_steps_learn_with_every_optimizer_that_they_take(tmp_path, choice)
     assert result_of(folder)["test_accuracy"] > 0.8
 
 
+@pytest.mark.parametrize(("privacy", "share"), [("gaussian", 1), ("banded privacy.bands=2", 0.271)])
+def test_adam_warms_up_under_banded_noise(tmp_path, privacy, share):
+    options = "optimizer=adam lr=0.01 lr_schedule=constant steps=3 batch_size=64"
+    folder = train(
+        tmp_path, "model=logreg method=dp_sgd wandb.mode=disabled", options, f"privacy={privacy}"
+    )
+    assert metrics_of(folder)[-1]["lr"] == pytest.approx(0.01 * share)
+
+
 def test_the_run_folder(tmp_path, capsys):
     folder = train(
         tmp_path,
@@ -238,6 +247,7 @@ def test_the_engines_agree(tmp_path, method):
                 tmp_path / engine,
                 QUICK,
                 f"model=cnn fast=true method={method} engine={engine} physical_batch_size=100",
+                "calibrate=false",  # which would magnify the last layer's rounding
             )
         )
         for engine in ("one_pass", "opacus")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.optim import Adam, AdamW
 
 from dpkfc import registry
 from dpkfc.data import Data
@@ -49,7 +50,7 @@ from dpkfc.releases.sgd.descent import Descent
 from dpkfc.releases.sgd.pretraining import pretrain
 from dpkfc.releases.single import FilledOnce, SingleRelease
 from dpkfc.training.augment import Augment
-from dpkfc.training.auto import is_linear, mean_noise
+from dpkfc.training.auto import is_linear, mean_noise, momentum_of
 from dpkfc.training.loop import Hook, LrSchedule
 from dpkfc.training.next_token import is_writer
 from dpkfc.training.steps import PrivateTraining, Training
@@ -236,7 +237,13 @@ def _features(config: Config, model: nn.Module, device: torch.device) -> Feature
 def _rates(config: Config, training: Training) -> tuple[LrSchedule, float]:
     """The schedule of the rates, and what they are divided by."""
     noise = training.plan.noise_multiplier if training.plan and config.lr_over_noise else 0
-    return build_lr_schedule(config), noise or 1
+    schedule = build_lr_schedule(config)
+    is_banded = training.plan and training.plan.mechanism.parts > 1
+    if not (is_banded and isinstance(training.optimizer, Adam | AdamW)):
+        return schedule, noise or 1
+    # Adam's bias correction magnifies the first steps, whose noise later ones then fail to cancel.
+    beta, steps = momentum_of(training.optimizer), training.steps
+    return lambda done: schedule(done) * (1 - beta ** (done * steps + 1)), noise or 1
 
 
 def _check_options(config: Config, data: Data, model: nn.Module) -> None:
