@@ -135,6 +135,11 @@ def test_ids_inside_an_object_are_found_and_can_be_named(on, tmp_path, capsys):
         assert data.train.units + data.test.units == 20
 
 
+def test_a_completion_needs_its_prompt(on):
+    with pytest.raises(UsageError, match="dataset.prompt=NAME"):
+        data_of(config_of(on([{"question": f"q{n}", "completion": "a"} for n in range(9)])))
+
+
 def test_a_lone_column_of_texts_may_hold_any_separator(on, tmp_path):
     texts = [f"a | b; c\td {n}" for n in range(30)]
     (path := tmp_path / "texts.csv").write_text("\n".join(["Text", *texts]))

@@ -191,7 +191,9 @@ class _Reader:
         return pieces
 
     def _require_texts(self, file: TableFile, chunk: Chunk) -> None:
-        if not chunk.columns.keys() & map(column_name, self.headings.values()):
+        # A completion alone would be learnt without the prompt that has another heading.
+        firsts = (column_name(x) for key, x in self.headings.items() if key != "completion")
+        if not chunk.columns.keys() & firsts:
             raise UsageError(
                 f"{file.path} has no column messages, prompt or text, but "
                 f"{listing([*map(quote, chunk.columns)], 20)}. Name its own, as in "

@@ -154,7 +154,10 @@ def changed_defaults(
     for folder, result in _releases(folders) if trial.release and trial._command else ():
         if _choices(folder.command(), trial) == _choices(trial._command, trial):
             # A key is missing from the settings where it is idle, or at its default.
-            theirs, now = flatten(folder.config()) | result["settings"], flatten(trial.model_dump())
+            # One that is newer than the run is missing from its config too.
+            stored = validate(Config, folder.config())
+            theirs = flatten(stored.model_dump()) | result["settings"]
+            now = flatten(trial.model_dump())
             keys = (ours.keys() | result["settings"].keys()) & theirs.keys() - free
             own = now | ours
             return {k: theirs[k] for k in sorted(keys) if k in own and theirs[k] != own[k]}
