@@ -187,7 +187,7 @@ def test_a_noise_of_ones_own_has_its_law_and_its_event(tmp_path):
         train(
             tmp_path / "b",
             *EXTRAS,
-            "release=true epsilon=5 calibrate=false",
+            "release=true epsilon=5 privacy=gaussian",
             [f"parent.path={parent}"],
         )
     )

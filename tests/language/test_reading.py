@@ -136,7 +136,7 @@ def test_ids_inside_an_object_are_found_and_can_be_named(on, tmp_path, capsys):
 
 
 def test_a_completion_needs_its_prompt(on):
-    with pytest.raises(UsageError, match="dataset.prompt=NAME"):
+    with pytest.raises(UsageError, match=r"dataset\.prompt=NAME"):
         data_of(config_of(on([{"question": f"q{n}", "completion": "a"} for n in range(9)])))
 
 

@@ -64,9 +64,11 @@ def _suits_bands(config: Config) -> bool:
     is_own_fit = (
         config.has_sites or config.method.fedavg or config.model.name in ("posterior", "mixture")
     )
+    # Adam divides by each step's noise, which bands raise, so a stated rate would be too low.
+    is_rate_suited = config.lr == "auto" or config.privacy.bands != "auto"
     return (
         bool(config.epsilon)
-        and config.optimizer.name in ("sgd", "adam", "adamw")
+        and config.optimizer.name in ("sgd", *("adam", "adamw") * is_rate_suited)
         and config.privacy.sampling == "users"
         and config.task.name not in ("benchmark", "analyze")
         and not (is_own_fit or config.is_convex)
