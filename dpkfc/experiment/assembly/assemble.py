@@ -182,7 +182,7 @@ def assemble(
     model = build_model(config, inputs.data, device, channels_last=config.engine != "opacus")
     _check_options(config, inputs.data, model)
     head = _last_layer(config, inputs.data, model, device)
-    built = Built(sum(x.numel() for x in trainable_parameters(model).values()), head is not None)
+    built = Built(_planned_weights(inputs.data, model), head is not None)
     plan_for = plan_for or (lambda built: build_plan(config, inputs, built=built))
     plan = plan_for(built) if config.method.private else None
     if isinstance(model, FilledOnce):
@@ -213,6 +213,13 @@ def assemble(
     return Assembly(
         config, inputs, model, kind(training, *_rates(config, training)), built, features
     )
+
+
+def _planned_weights(data: Data, model: nn.Module) -> int:
+    """A classifier's head is left out: the plan must not depend on the labels that were found."""
+    head = head_of(model) if data.objective == "classification" else []
+    weights = {*trainable_parameters(model).values()} - {x for y in head for x in y.parameters()}
+    return sum(x.numel() for x in weights)
 
 
 def _last_layer(
