@@ -164,13 +164,18 @@ def _own_side(is_timm: bool, source: str) -> int | None:
     return None if reads_text else _side_of(from_hub("AutoImageProcessor", source))
 
 
-def _from_timm(source: str, pretrained: bool) -> tuple[nn.Module, dict[str, Any]]:
-    """A network without its head, and how it wants its images."""
+def timm_network(source: str, pretrained: bool, classes: int) -> nn.Module:
+    """Build one of timm's networks, by its name or from a folder. For 0 classes it has no head."""
     timm, folder = require("timm", "vision"), os.path.expanduser(source)  # noqa: PTH111
     is_here = os.path.isdir(folder)  # noqa: PTH112
     name = f"local-dir:{folder}" if is_here else source.removeprefix("timm/")
-    create = partial(timm.create_model, name, pretrained=pretrained, num_classes=0)
-    network = fetched_once(source.removeprefix("timm/"), pretrained, create)
+    create = partial(timm.create_model, name, pretrained=pretrained, num_classes=classes)
+    return fetched_once(source.removeprefix("timm/"), pretrained, create)
+
+
+def _from_timm(source: str, pretrained: bool) -> tuple[nn.Module, dict[str, Any]]:
+    """A network without its head, and how it wants its images."""
+    timm, network = require("timm", "vision"), timm_network(source, pretrained, 0)
     return network, timm.data.resolve_model_data_config(network)
 
 

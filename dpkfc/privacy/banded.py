@@ -14,11 +14,12 @@ from dpkfc.checks import require_count
 from dpkfc.engine.devices import has_float64
 from dpkfc.errors import UsageError
 from dpkfc.privacy.accounting import Releases, rough_noise
+from dpkfc.privacy.correlation import divided, reciprocal
 from dpkfc.privacy.mechanisms import POISSON, Mechanism
 from dpkfc.privacy.noise import GaussianNoise, Noise
 from dpkfc.privacy.sampling import PoissonSampler, Sampler
 from dpkfc.privacy.schedule import Schedule
-from dpkfc.privacy.strategy import Workload, divided
+from dpkfc.privacy.strategy import Workload
 from dpkfc.privacy.streams import Streams
 
 _MOST_BANDS, _MOST_CHOSEN = 1024, 64
@@ -87,7 +88,7 @@ class Banded(Mechanism):
         return PartSampler(schedule.dataset_size, self.parts, self._rate(schedule), streams)
 
     def mixture(self, schedule: Schedule, step: int) -> dict[int, float]:
-        return dict(enumerate(_inverse(self.coefficients, step + 1)[::-1].tolist()))
+        return dict(enumerate(reciprocal(self.coefficients, step + 1)[::-1].tolist()))
 
     def exposure(self, schedule: Schedule, steps: int) -> float:
         return -(-steps // self.parts)
@@ -135,11 +136,6 @@ def _best(
         if found < _WORTHWHILE * least:
             best, least = bands, found
     return best
-
-
-def _inverse(coefficients: Sequence[float], length: int) -> Any:
-    """The first column of C^-1."""
-    return divided(np.eye(1, length)[0], coefficients)
 
 
 @dataclass(frozen=True)
@@ -209,5 +205,5 @@ class BandedNoise(GaussianNoise):
         return self.deviation * float(np.linalg.norm(divided(np.array(weights[::-1]), self.c)))
 
     def variance(self, steps: range) -> float:
-        squares = np.square(_inverse(self.c, steps.stop)).cumsum()
+        squares = np.square(reciprocal(self.c, steps.stop)).cumsum()
         return self.deviation**2 * float(squares[steps.start :].mean())

@@ -30,6 +30,18 @@ def _estimate(last_leaf: int, height: int, honaker: bool) -> dict[int, float]:
     }
 
 
+def divided(values: np.ndarray, series: object) -> np.ndarray:
+    """Divide by a power series, which is to multiply by the inverse of its Toeplitz matrix."""
+    from scipy.signal import lfilter
+
+    return np.asarray(lfilter([1.0], series, values))
+
+
+def reciprocal(series: object, length: int) -> np.ndarray:
+    """Compute the first `length` coefficients of one over a power series."""
+    return divided(np.eye(1, length)[0], series)
+
+
 def inverse_root(bands: int) -> list[float]:
     """Compute the first `bands` coefficients of the power series of sqrt(1 - x)."""
     series = [1.0]
@@ -43,9 +55,7 @@ def banded_strategy(bands: int, steps: int) -> np.ndarray:
 
     It holds the first `steps` coefficients of the reciprocal of `inverse_root(bands)`.
     """
-    from scipy.signal import lfilter
-
-    return np.asarray(lfilter([1.0], inverse_root(min(bands, steps)), np.eye(1, steps)[0]))
+    return reciprocal(inverse_root(min(bands, steps)), steps)
 
 
 @functools.lru_cache(maxsize=16)

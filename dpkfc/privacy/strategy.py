@@ -11,6 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from dpkfc.privacy.correlation import divided
+
 _HORIZON = 1024  # steps. The best coefficients of a longer run are nearly the same.
 _MEMORY = 2**30  # bytes of earlier noise, at 8 a weight
 
@@ -46,13 +48,6 @@ class Strategy(NamedTuple):
 
     coefficients: tuple[float, ...]
     error: float
-
-
-def divided(values: NDArray[np.float64], series: object) -> NDArray[np.float64]:
-    """Divide by a power series, which is to multiply by the inverse of its Toeplitz matrix."""
-    from scipy.signal import lfilter
-
-    return np.asarray(lfilter([1.0], series, values))
 
 
 @functools.lru_cache(maxsize=64)

@@ -9,9 +9,7 @@ from torch import nn
 from dpkfc import registry
 from dpkfc.data import Data
 from dpkfc.extras import require
-from dpkfc.files import expanded
-from dpkfc.models.backbones import Refit
-from dpkfc.pretrained import fetched_once
+from dpkfc.models.backbones import Refit, timm_network
 
 
 class Refitting(BaseModel):
@@ -30,9 +28,7 @@ def is_timm(model: dict[str, Any]) -> bool:
 
 def timm_classifier(source: str, refitting: Refitting, data: Data) -> nn.Sequential:
     """Build timm's network with its own head, after the step that resizes and normalises."""
-    create = require("timm", "vision").create_model
-    name = f"local-dir:{expanded(source)}" if expanded(source).is_dir() else source
-    network = fetched_once(source, False, lambda: create(name, num_classes=data.classes))
+    network = timm_network(source, False, data.classes)
     return nn.Sequential(Refit(data, **dict(refitting)), network).eval()
 
 
