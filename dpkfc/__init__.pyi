@@ -7,6 +7,7 @@ from .models.aligning import align_adapters as align_adapters
 from .models.trainable import set_trainable as set_trainable
 from .precondition.adadps import AdaDps as AdaDps
 from .precondition.base import Preconditioner as Preconditioner
+from .precondition.fitted import FittedKfac as FittedKfac
 from .precondition.kfac import Kfac as Kfac
 from .precondition.private import PrivateKfac as PrivateKfac
 from .precondition.probes import PinkNoise as PinkNoise

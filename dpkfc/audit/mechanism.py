@@ -85,7 +85,7 @@ class _Evidence:
         noise = self._whitening(silent.gradients) if self._whitening else silent.gradients
         self._gradient.add_noise(noise, len(silent.batch))
         if self._factor and silent.factor:
-            own_rows = silent.reads[: len(silent.reads) - len(silent.batch)]
+            own_rows = silent.reads[: len(silent.reads) - len(silent.batch)].unique()
             self._factor.add_noise(silent.factor, len(own_rows))
             self._with_factor.append((silent.batch, own_rows))
         self._batches.append(silent.batch)

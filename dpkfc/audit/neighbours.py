@@ -21,7 +21,7 @@ from dpkfc.data.edits import Edit
 from dpkfc.engine.batches import Batch, trainable_parameters
 from dpkfc.privacy.streams import Streams
 from dpkfc.privacy.users import WholeUsers
-from dpkfc.training.refresh import WithPrivateFactor
+from dpkfc.training.factor_releases import WithProfile, WithReleases
 from dpkfc.training.steps import PrivateTraining, Training
 
 _CROWD = 256  # different rows, which repeat
@@ -136,7 +136,7 @@ class _World:
             group["lr"] = 0.0
         training.optimizer.register_step_pre_hook(self._take_gradients)
         if isinstance(training, PrivateTraining) and training.plan.factor:
-            assert isinstance(training.gradient.preconditioning, WithPrivateFactor)
+            assert isinstance(training.gradient.preconditioning, WithReleases)
             training.gradient.preconditioning.watch = self._take_factor
 
     def step(
@@ -156,13 +156,22 @@ class _World:
             weights[units == row] = canary.weight if canary else 0
             if canary:
                 picks[units == row] = len(self._crowd)
-            return pool[picks].weighted(weights)
+            inputs, targets = pool[picks].weighted(weights)
+            if self._is_profiling:  # it reads no loss, and leaves out what is not finite
+                inputs = torch.as_tensor(inputs).clone()
+                inputs[weights == 0] = torch.nan
+            return inputs, targets
 
         self._factor, self._like, batch = [], like, next(self._batches)
         self.training.step_with(fetch)
         read, (drawn, rows) = torch.cat(reads), self._units(batch).unique(return_counts=True)
         all_read = torch.cat([read[: len(read) - len(batch)], drawn])
         return Step(drawn, all_read, self._gradients, self._factor, rows)
+
+    @property
+    def _is_profiling(self) -> bool:
+        held = getattr(self.training.gradient, "preconditioning", None)
+        return isinstance(held, WithProfile) and held.found is None
 
     def _units(self, rows: Tensor) -> Tensor:
         roster = self.training.gradient.roster
@@ -176,7 +185,8 @@ class _World:
             parameter.grad.zero_()  # or a NaN would reach the weights
 
     def _take_factor(self, sums: list[Tensor]) -> None:
-        self._factor = [total.flatten().cpu().clone() for total in sums]
+        before = len(self._factor)  # a release may come in parts
+        self._factor = [*self._factor, *(total.flatten().cpu().clone() for total in sums)]
         if self._like:
-            for total, earlier in zip(sums, self._like.factor, strict=True):
+            for total, earlier in zip(sums, self._like.factor[before:], strict=False):
                 total.copy_(earlier.view(total.shape))

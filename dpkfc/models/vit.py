@@ -48,8 +48,9 @@ class TinyVit(nn.Module):
     ) -> None:
         super().__init__()
         self.embed = nn.Conv2d(channels, width, patch, stride=patch)
-        self.class_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
-        self.positions = nn.Parameter(0.02 * torch.randn(1, patches + 1, width))
+        # At the usual 0.02, a short private run ends before the positions show beside the patches.
+        self.class_token = nn.Parameter(torch.randn(1, 1, width))
+        self.positions = nn.Parameter(torch.randn(1, patches + 1, width))
         self.blocks = nn.Sequential(*(Block(width) for _ in range(blocks)))
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, classes))
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,7 @@ from dpkfc.engine.numerics import full_precision, plain_autograd, seeded
 from dpkfc.engine.uses import Transform
 from dpkfc.errors import UsageError
 from dpkfc.precondition.probes import ProbeSource
+from dpkfc.privacy.factors import MOMENTS, FactorKind
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ class Preconditioner(ABC):
             training in whitened coordinates.
     """
 
+    kind: ClassVar[FactorKind] = MOMENTS  # of its `releases`
     source: ProbeSource
     _: KW_ONLY
     probes: int = 1024
@@ -112,6 +114,11 @@ class Preconditioner(ABC):
         """Whether a source hands it private rows without noise, which voids the guarantee."""
         return any(getattr(source, "is_private", False) for source in self.sources)
 
+    @property
+    def maps_updates(self) -> bool:
+        """Whether it has any `update_transforms`."""
+        return self.repeat
+
     def releases(self, refreshes: int) -> int:
         """Count the noisy releases of private data that the plan must charge for `refreshes`."""
         return 0
@@ -130,6 +137,10 @@ class Preconditioner(ABC):
     @abstractmethod
     def transforms(self, state: Any) -> list[Transform]:
         """Turn the state from `estimate` into the linear maps that are applied before clipping."""
+
+    def update_transforms(self, state: Any) -> list[Transform]:
+        """Turn the same state into the maps that the optimizer's update goes through."""
+        return self.transforms(state) if self.repeat else []
 
     @abstractmethod
     def _estimate(self, model: nn.Module, loss_fn: LossFn, draw: Draw) -> Any:

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from dpkfc.engine.devices import in_float64
 from dpkfc.precondition.moments import Spectrum
 
 
@@ -48,6 +49,12 @@ class DenseFactor:
         tail = torch.addmv(corner if last is Constant.ONE else last * corner, rows, edge)
         return _joint_product(rows, last, body, edge, addmm), tail
 
+    def brake(self, exponent: float) -> "DenseFactor":
+        """Compute (U / its largest gain)^exponent."""
+        gains, vectors = torch.linalg.eigh(in_float64(self.matrix))
+        shares = (gains / gains[-1]).clamp(min=0) ** exponent
+        return DenseFactor(((vectors * shares) @ vectors.T).to(self.matrix))
+
     @cached_property
     def _coarse(self) -> Tensor:
         return self.matrix.bfloat16()
@@ -70,6 +77,11 @@ class LowRankFactor:
         result = addmm(rows, along, back[: rows.shape[1]].T, beta=self.scale)
         last = one if last is Constant.ONE else last
         return result, None if last is None else torch.addmv(last, along, back[-1], beta=self.scale)
+
+    def brake(self, exponent: float) -> "LowRankFactor":
+        """Compute (U / its scale)^exponent, which leaves all but the leading directions alone."""
+        shares = (1 + self.offsets / self.scale).clamp(0, 1) ** exponent
+        return LowRankFactor(1.0, self.vectors, shares - 1)
 
     @cached_property
     def _sides(self) -> tuple[Tensor, ...]:

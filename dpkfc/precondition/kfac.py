@@ -45,6 +45,8 @@ class Kfac(Preconditioner):
         output_source: other probes for G, which makes a hybrid. It needs side="both".
         trace_damping: the share of a factor's trace that is added to its damping. None follows the
             noise under lr="auto" or with users, and is otherwise 0.
+        brake: the optimizer's update goes through (U_A / its largest gain)^brake. That lessens the
+            step, and its noise, along the inputs' largest directions, where noise does most harm.
 
     Example:
         >>> import dpkfc, torch
@@ -67,6 +69,7 @@ class Kfac(Preconditioner):
     rank: int = 64
     output_source: ProbeSource | None = None
     trace_damping: float | None = None
+    brake: float = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -75,12 +78,19 @@ class Kfac(Preconditioner):
         require_count("rank", self.rank)
         if self.trace_damping is not None:
             require_number("trace_damping", self.trace_damping, zero_allowed=True)
+        require_number("brake", self.brake, zero_allowed=True)
+        if self.brake and self.repeat:
+            raise UsageError("brake and repeat each transform the update. Set brake=0 to repeat.")
         if self.output_source is not None and self.side != "both":
             raise UsageError("a source for the output factor needs side=both")
 
     @property
     def sources(self) -> tuple[ProbeSource, ...]:
         return (self.source,) if self.output_source is None else (self.source, self.output_source)
+
+    @property
+    def maps_updates(self) -> bool:
+        return self.repeat or self.brake > 0
 
     def damped(self, trace_damping: float) -> "Kfac":
         """Copy it with this `trace_damping`, without calling a subclass's own constructor."""
@@ -93,6 +103,11 @@ class Kfac(Preconditioner):
             outputs = load_factor(entry["outputs"]) if entry["outputs"] else None
             found.append(Kronecker(block_of(entry), load_factor(entry["inputs"]), outputs))
         return found
+
+    def update_transforms(self, state: Any) -> list[Transform]:
+        if not self.brake:
+            return super().update_transforms(state)
+        return [Kronecker(block_of(x), load_factor(x["inputs"]).brake(self.brake)) for x in state]
 
     def _estimate(self, model: nn.Module, loss_fn: LossFn, draw: Draw) -> Any:
         blocks = find_blocks(model, next(draw(self.source))[:2].inputs)

@@ -29,8 +29,15 @@ class ProbeSource(Protocol):
         """Yield up to `count` probes in all, as batches of (inputs, targets or None) on the CPU."""
 
 
-def _sizes(count: int) -> list[int]:
+def draw_sizes(count: int) -> list[int]:
+    """Cut a number of probes into the batches that they are drawn in."""
     return [part.stop - part.start for part in even_slices(count, _DRAW)]
+
+
+def frequencies(space: Sequence[int]) -> Tensor:
+    """Compute the length of each frequency that `rfftn` gives, in cycles a value."""
+    axes = [*map(torch.fft.fftfreq, space[:-1]), torch.fft.rfftfreq(space[-1])]
+    return torch.stack(torch.meshgrid(axes, indexing="ij")).norm(dim=0)
 
 
 def _require_shape(shape: Sequence[int]) -> None:
@@ -61,7 +68,7 @@ class WhiteNoise:
 
     def draw(self, count: int, generator: torch.Generator) -> Iterator[Probes]:
         """Yield `count` probes in batches, without targets."""
-        for size in _sizes(count):
+        for size in draw_sizes(count):
             yield torch.randn(size, *self.shape, generator=generator), None
 
 
@@ -103,14 +110,17 @@ class PinkNoise:
     def _space(self) -> Sequence[int]:
         return self.shape[1:] or self.shape
 
+    @property
+    def amplitude(self) -> Tensor:
+        """The relative size of each frequency in space."""
+        cycles = frequencies(self._space) * max(self._space)
+        return torch.where(cycles > 0, cycles**-self.alpha, 0)
+
     def draw(self, count: int, generator: torch.Generator) -> Iterator[Probes]:
         """Yield `count` probes in batches, without targets."""
-        *leading, last = space = list(self._space)
-        axes = [*(torch.fft.fftfreq(size) for size in leading), torch.fft.rfftfreq(last)]
-        frequency = torch.stack(torch.meshgrid(axes, indexing="ij")).norm(dim=0)
-        amplitude = torch.where(frequency > 0, (frequency * max(space)) ** -self.alpha, 0)
+        space, amplitude = list(self._space), self.amplitude
         dims = list(range(-len(space), 0))
-        for size in _sizes(count):
+        for size in draw_sizes(count):
             white = torch.randn(size, *self.shape, generator=generator)
             pink = torch.fft.irfftn(torch.fft.rfftn(white, dim=dims) * amplitude, space, dims)
             scale = self.deviation / pink.flatten(1).std(dim=1, correction=0)
@@ -179,7 +189,7 @@ class RandomTokens:
     def draw(self, count: int, generator: torch.Generator) -> Iterator[Probes]:
         """Yield `count` texts in batches, with targets only if `next_token` is set."""
         weights = torch.arange(1, self.vocabulary + 1, dtype=torch.float64) ** -self.zipf
-        for size in _sizes(count):
+        for size in draw_sizes(count):
             ids = weights.multinomial(size * self.length, True, generator=generator).view(size, -1)
             lengths = torch.randint(3, self.length + 1, (size, 1), generator=generator)
             mask = torch.arange(self.length) < lengths

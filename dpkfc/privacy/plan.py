@@ -22,20 +22,18 @@ from dpkfc.privacy.accounting import (
     renyi_divergence,
 )
 from dpkfc.privacy.counting import Count
+from dpkfc.privacy.factors import MOMENTS, FactorKind
 from dpkfc.privacy.guarantee import Guarantee, NoisySum
 from dpkfc.privacy.mechanisms import POISSON, CappedExamples, CustomNoise, Mechanism
 from dpkfc.privacy.noise import Noise
 from dpkfc.privacy.rounding import format_epsilon
 from dpkfc.privacy.sampling import Sampler
-from dpkfc.privacy.schedule import Schedule
+from dpkfc.privacy.schedule import RoundSchedule, Schedule
 from dpkfc.privacy.selection import Selection
 from dpkfc.privacy.strategy import Workload
 from dpkfc.privacy.streams import Streams
 from dpkfc.privacy.users import ROWS_PER_USER, CappedRows, Roster, Sampling, WholeUsers
 
-# A private factor takes this share of the budget, measured as the Gaussian mechanism's mu^2, which
-# adds up over releases. That raises the gradients' noise by about 7%.
-FACTOR_SHARE = 1 / 8
 # Discovery takes the share at which a value held by a thirtieth of the rows stands out, within
 # these limits. Its thresholds take a hundredth of delta.
 _DISCOVERY_SHARES, _DISCOVERY_DELTA = (0.05, 0.5), 0.01
@@ -153,6 +151,7 @@ class PrivacyPlan:
     counted: Count | None = None  # without it, the number of units is taken as public
     scores_held_out: bool = False
     calibration: Releases | None = None  # of the logits at the end, charged with the first step
+    factor_kind: FactorKind = MOMENTS
 
     @classmethod
     def create(
@@ -165,6 +164,7 @@ class PrivacyPlan:
         delta: float,
         accountant: Accountant | None = None,
         factor_releases: int = 0,
+        factor_kind: FactorKind = MOMENTS,
         mechanism: Mechanism = POISSON,
         earlier: History = History(),
         discovery: Demand | None = None,
@@ -188,6 +188,7 @@ class PrivacyPlan:
         )
         plan = cls(schedule, clipping, noise, float(delta), accountant, None, mechanism, earlier)
         plan = replace(plan, users=users, counted=counted, scores_held_out=scores_held_out)
+        plan = replace(plan, factor_kind=factor_kind)
         if earlier.releases and earlier.unit != plan.unit:
             raise UsageError(
                 f"the earlier run protects one {earlier.unit} and this one would protect one "
@@ -289,9 +290,10 @@ class PrivacyPlan:
             ] = (self.gradient_releases(steps),)
         if steps and (factor := self.factor):
             releases[
-                f"{factor.count:g} noisy sums of the layers' input moments, each over a Poisson "
-                f"sample at rate {factor.rate:g}, each example's of Frobenius norm at most 1, with "
-                f"Gaussian noise of {factor.noise_multiplier:g}{read}"
+                f"{factor.count:g} noisy sum{'s' * (factor.count > 1)} of "
+                f"{self.factor_kind.words}, each over a Poisson sample at rate {factor.rate:g}, "
+                "each example's of Frobenius norm at most 1, with Gaussian noise of "
+                f"{factor.noise_multiplier:g}{read}"
             ] = (factor,)
         if steps and (last := self.calibration):
             releases[
@@ -368,6 +370,7 @@ class PrivacyPlan:
         values = asdict(
             plain, dict_factory=lambda pairs: {k: x for k, x in pairs if (k, x) not in _LATER}
         )
+        del values["factor_kind"]  # the preconditioner's class is saved beside these
         if self.factor:
             del values["factor"]["gaussian"]
         if self.mechanism == POISSON:
@@ -431,18 +434,15 @@ class PrivacyPlan:
             return None
         whole, (least, most) = _whole_noise(epsilon, self.delta), _CALIBRATION_SHARES
         share = min(most, max(least, _CALIBRATION_UNITS * whole / self.schedule.dataset_size))
+        if isinstance(self.schedule, RoundSchedule):  # sites of all sizes must have one plan
+            share = most
         return Releases(float(f"{whole * math.sqrt(rounds / share):.3g}"), 1.0, rounds)
 
     def _factor(self, epsilon: float, count: int) -> Releases | None:
         if not count:
             return None
-        whole = _whole_noise(epsilon, self.delta)
-        noise = whole * math.sqrt(count / FACTOR_SHARE)  # if every row were read
-        # Down to a multiplier of 4, fewer rows with less noise cost the same, and take less time.
-        rate = min(1.0, max(4 / noise if noise else 1.0, 4096 / self.schedule.dataset_size))
-        if self.mechanism.zero_out:  # the data cannot be sampled
-            rate = 1.0
-        return Releases(float(f"{noise * rate:.3g}"), float(f"{rate:.3g}"), count)
+        whole, units = _whole_noise(epsilon, self.delta), self.schedule.dataset_size
+        return self.factor_kind.reserved(count, whole, units, samples=not self.mechanism.zero_out)
 
 
 def _whole_noise(epsilon: float, delta: float) -> float:

@@ -14,9 +14,9 @@ _FITS = ("posterior", "synthesize", "curve")  # a run, and then files that follo
 def dispatch(configs: list[Config], multirun: bool) -> None:
     """Run the points of one command."""
     if (tasks := {config.task.name for config in configs}) <= _OF_A_RUN:
-        from dpkfc.experiment.assembly.defaults import with_suited_model
+        from dpkfc.experiment.assembly.defaults import with_suited_defaults
 
-        configs = [*map(with_suited_model, configs)]
+        configs = [*map(with_suited_defaults, configs)]
     first = configs[0]
     if len(tasks) > 1 and (lone := tasks & {*_READ_SWEEPS, "tune", "audit"}):
         raise UsageError(f"task={min(lone)} needs a command of its own")

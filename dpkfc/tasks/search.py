@@ -1,10 +1,11 @@
 """Tie a study to the runs of one config."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from dpkfc.data import Data
 from dpkfc.errors import UsageError
 from dpkfc.experiment.assembly.finding import Run, changed_defaults, find, paid_under_other_defaults
 from dpkfc.experiment.assembly.objective import evaluator_of
@@ -14,6 +15,7 @@ from dpkfc.experiment.config.compose import Point, varied
 from dpkfc.experiment.config.identity import settings, with_settings_of
 from dpkfc.experiment.config.schema import Config
 from dpkfc.experiment.runs.folder import RunFolder
+from dpkfc.experiment.runs.leading import is_unbalanced
 from dpkfc.experiment.runs.status import inspect
 from dpkfc.experiment.tuning.space import Space, space_of
 from dpkfc.experiment.tuning.study import Study
@@ -40,7 +42,7 @@ class Search:
     def __post_init__(self) -> None:
         config, data = self.config, read(self.config).data
         names = evaluator_of(config, data).names
-        self.metric = self.metric or next((x for x in ("accuracy", "dice") if x in names), "rmse")
+        self.metric = self.metric or _usual_metric(config, data, names)
         self.study = Study(self.space, self.metric, config.seed)
         if self.metric not in names:
             raise UsageError(
@@ -82,6 +84,24 @@ class Search:
             replay.tell(trial, run.folder, inspect(run.folder).state.removeprefix("finished"))
         fresh = find(varied(self.config, self._as_trial))
         yield from [replace(fresh, folder=RunFolder(self.config.sweep_folder / FOLDER))] * trials
+
+
+def _usual_metric(config: Config, data: Data, names: Sequence[str]) -> str:
+    """On unbalanced classes most trials have a constant's accuracy, so AUC ranks them."""
+    if data.objective == "classification" and not _has_paid_by_accuracy(config):
+        shares = data.train.targets.bincount() / len(data.train)
+        if is_unbalanced(float(shares.max()), 1 / data.classes):
+            return "auc"
+    return next((x for x in ("accuracy", "dice") if x in names), "rmse")
+
+
+def _has_paid_by_accuracy(config: Config) -> bool:
+    """Stored trials that lack this score were ranked so. Another order would pay for new ones."""
+    paths = (config.sweep_folder / FOLDER / "trials").glob("*/result.json")
+    results = (RunFolder(path.parent).result() or {} for path in paths if config.release)
+    return any(
+        "validation_auc" in x and "validation_constant_balanced_accuracy" not in x for x in results
+    )
 
 
 def _resolve(config: Config, overrides: Point) -> tuple[Point, Point]:

@@ -26,6 +26,7 @@ from dpkfc.releases.federated.site import REFUSALS, Site
 from dpkfc.releases.federated.wire import Letter
 from dpkfc.tasks.train import claim, is_complete, scorer_of
 from dpkfc.terminal import warn
+from dpkfc.training.steps import PrivateTraining
 
 
 @tasks.register("site")
@@ -73,7 +74,9 @@ class _SiteRun:
         self._fetch = data.fetcher(data.train, device_of(assembly.model))
         self._scorer = scorer_of(assembly, data)
         hooks = self._before_step, self._save
-        self._site = Site(self._training, config.sites.bits, hash_of(self._terms), *hooks)
+        assert isinstance(self._training, PrivateTraining)
+        agreed = config.sites.bits, hash_of(self._terms), assembly.form
+        self._site = Site(self._training, *agreed, *hooks)
         state, charged = recorder.saved_state()
         if state is not None:
             self._site.load_state_dict(state)

@@ -32,7 +32,7 @@ def tune(
     *,
     trials: Annotated[int, option("for each method", gt=0)] = 20,
     parallel: Annotated[int, option("trials of a method that start together", gt=0)] = 1,
-    metric: Annotated[str | None, option("such as auc; null is accuracy, dice or rmse")] = None,
+    metric: Annotated[str | None, option("null is accuracy, auc, dice or rmse, as suits")] = None,
     space: Annotated[dict[str, Any], option("KEY=[LOW,HIGH], more choices, or null")] = {},  # noqa: B006
 ) -> None:
     """Search each config's settings on validation data, and write the winners as experiments."""

@@ -22,8 +22,8 @@ from dpkfc.privacy.schedule import Schedule
 from dpkfc.privacy.strategy import Workload
 from dpkfc.privacy.streams import Streams
 from dpkfc.training.auto import momentum_of, trace_damping
+from dpkfc.training.factor_releases import factor_releases
 from dpkfc.training.loop import LrSchedule
-from dpkfc.training.refresh import factor_releases
 from dpkfc.training.sizes import batch_and_epochs
 from dpkfc.training.steps import only_optimized
 from dpkfc.training.untuned import Untuned, probes_at_hand
@@ -36,6 +36,8 @@ def plan_run(
 ) -> PrivacyPlan:
     """Plan a run, with what its preconditioner releases. `budget` is for `PrivacyPlan.create`."""
     releases = factor_releases(preconditioner, schedule)
+    if preconditioner:
+        budget["factor_kind"] = preconditioner.kind
     return PrivacyPlan.create(schedule, clipping, factor_releases=releases, **budget)
 
 

@@ -31,10 +31,11 @@ from dpkfc.privacy.ledger.named import Charges
 from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.streams import Seed
 from dpkfc.training.class_weights import has_class_weights, warning_if_cancelled
+from dpkfc.training.factor_releases import preconditioning
 from dpkfc.training.gradient import Batches, Gradient
 from dpkfc.training.padding import PaddingCheck
 from dpkfc.training.physical import in_memory
-from dpkfc.training.refresh import Preconditioning, preconditioning
+from dpkfc.training.refresh import Preconditioning
 from dpkfc.training.spending import warn_of_lost_steps
 from dpkfc.training.unaccounted import StepWatch, permitted
 

@@ -7,13 +7,13 @@ expects as many of each class as there are, and is right as often as it says.
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from dpkfc.engine.batches import IGNORED
-from dpkfc.privacy.guarantee import NoisySum
 
 ROUNDS = 14
 _SCALED = range(3, 11)  # rounds. Before them a scale would make up for the shifts, which end it.
@@ -22,40 +22,68 @@ _SCALED = range(3, 11)  # rounds. Before them a scale would make up for the shif
 _WEIGHTS, _SHIFT_WEIGHTS = (0.5, 0.8, 0.48, 0.4), (0.66, 0.9, 1e-9, 1e-9)
 _DOUBT, _LONGEST_STEP = (1.5, 0.6), (1.5, 0.5)  # of a shift, and of the scale's logarithm
 
-Mean = Callable[[Tensor], Tensor]  # rows' values -> the sum of each unit's bounded mean
 
+class Question(NamedTuple):
+    """Asks for the noisy sum `number`, at a scale of [tasks, 1] and shifts of [tasks, classes].
 
-def recalibration(
-    logits: Tensor, labels: Tensor, total: Mean, sums: NoisySum
-) -> tuple[Tensor, Tensor]:
-    """Find a of [tasks] and b of [tasks, classes], from logits of [rows, tasks, classes].
-
-    Each of the `ROUNDS` releases has sensitivity 1. A row whose label is `IGNORED`, or whose logits
-    are not finite, adds nothing.
+    Attributes:
+        centre: the logits of the best constant, about which the scale turns.
     """
-    _, tasks, classes = logits.shape
-    counts = ((labels != IGNORED) & logits.isfinite().all(2))[..., None]
-    logits = logits.double().where(counts, 0)
-    truth = functional.one_hot(labels.clamp(min=0), classes).double()
-    noise = sums.noise.deviation * math.sqrt(tasks)
 
-    def released(values: Tensor, number: int) -> Tensor:
-        bounded = values * counts / values.norm(dim=2, keepdim=True).clamp(min=1)
-        sums.add_noise([found := (total(bounded) / math.sqrt(tasks)).contiguous()], number)
-        return found * math.sqrt(tasks)
+    number: int
+    scale: Tensor
+    shift: Tensor
+    centre: Tensor
 
-    centre = released(truth, 0).clamp(min=noise + 1).log()  # the logits of the best constant
-    scale, shift = logits.new_ones(tasks, 1), logits.new_zeros(tasks, classes)
+    @property
+    def weights(self) -> Tensor:
+        """What a row's values are multiplied by. The first sum only counts the classes."""
+        classes = self.shift.shape[1]
+        if not self.number:
+            return self.shift.new_ones(classes)
+        weights = self.shift.new_tensor(_WEIGHTS if self.number in _SCALED else _SHIFT_WEIGHTS)
+        return weights.repeat_interleave(torch.tensor([classes, classes, 1, 1]))
+
+    @classmethod
+    def first(cls, tasks: int, classes: int) -> "Question":
+        """Make the question that begins a calibration."""
+        zeros = torch.zeros(tasks, classes, dtype=torch.float64)
+        return cls(0, zeros.new_ones(tasks, 1), zeros, zeros)
+
+    def terms(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Compute each row's term, of norm at most 1, from logits of [rows, tasks, classes].
+
+        A row whose label is `IGNORED`, or whose logits are not finite, adds nothing.
+        """
+        counts = ((labels != IGNORED) & logits.isfinite().all(2))[..., None]
+        values = functional.one_hot(labels.clamp(min=0), logits.shape[2]).double()
+        if self.number:
+            moved = self.scale * logits.double().where(counts, 0) + self.shift
+            values = _scores(moved, self.centre, values) * self.weights
+        norms = values.norm(dim=2, keepdim=True).clamp(min=1) * math.sqrt(len(self.scale))
+        return values * counts / norms
+
+
+# Gives the noisy sum of a question's terms and its noise's deviation, or None if it is lost.
+Ask = Callable[[Question], tuple[Tensor, float] | None]
+
+
+def recalibration(ask: Ask, tasks: int, classes: int) -> tuple[Tensor, Tensor]:
+    """Find a of [tasks] and b of [tasks, classes], from `ROUNDS` noisy sums."""
+    _, scale, shift, centre = Question.first(tasks, classes)
     of_shift, of_scale = (
         _Filter(x.new_full(x.shape, doubt**2), longest)
         for x, doubt, longest in zip((shift, scale), _DOUBT, _LONGEST_STEP, strict=True)
     )
-    sizes = [classes, classes, 1, 1]
-    for number in range(1, ROUNDS):
-        weights = logits.new_tensor(_WEIGHTS if number in _SCALED else _SHIFT_WEIGHTS)
-        weights = weights.repeat_interleave(torch.tensor(sizes))
-        found = released(_scores(scale * logits + shift, centre, truth) * weights, number) / weights
-        values, noises = (x.split(sizes, -1) for x in (found, noise / weights))
+    for number in range(ROUNDS):
+        question = Question(number, scale, shift, centre)
+        if (answer := ask(question)) is None:
+            continue
+        found, noise = (x * math.sqrt(tasks) / question.weights for x in answer)
+        if not number:
+            centre = found.maximum(noise + 1).log()
+            continue
+        values, noises = (x.split([classes, classes, 1, 1], -1) for x in (found, noise))
         # All shifts move at once, and one class gains what the others lose.
         error = values[0] - values[0].mean(1, keepdim=True)
         shift = shift + of_shift.step(error, values[1] * classes / (classes - 1), *noises[:2])

@@ -19,6 +19,7 @@ def batch_and_epochs(
     epsilon: float | None,
     delta: float,
     is_convex: bool,
+    is_banded: bool = False,
 ) -> tuple[int, Any]:
     """Fill in whichever of the two is "auto". Epochs that it chooses are an exact fraction."""
     if batch_size != "auto" and epochs != "auto":
@@ -38,6 +39,8 @@ def batch_and_epochs(
         steps = _within(4 * math.sqrt(units * mu), _DEEP_STEPS)
         # The noise multiplier is about rate x sqrt(steps) / mu.
         useful = min(_DEEP_EPOCHS, _ENOUGH_NOISE * mu * math.sqrt(steps))
+        if is_banded:  # bands undo most of what a smaller batch loses, and more steps fit better
+            steps = _within(2 * steps, _DEEP_STEPS)
         if batch_size == "auto":
             batch_size = min(
                 units, math.ceil(units * (useful if epochs == "auto" else epochs) / steps)

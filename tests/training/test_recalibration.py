@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from torch import nn
 
 import dpkfc
-from dpkfc.privacy.guarantee import NoisySum
 from dpkfc.privacy.noise import GaussianNoise
 from dpkfc.privacy.streams import Streams
 from dpkfc.releases.sgd.calibrated import last_layer
@@ -16,8 +15,15 @@ from dpkfc.training.recalibration import ROUNDS, recalibration
 from tests.commands import result_of, train, weights_of
 
 
-def sums_at(deviation):
-    return NoisySum(ROUNDS, None, GaussianNoise(deviation, Streams.create(0)))
+def calibrated(logits, labels, deviation, seen=lambda terms: None):
+    noise = GaussianNoise(deviation, Streams.create(0))
+
+    def ask(question):
+        seen(terms := question.terms(logits, labels))
+        noise.add_to([total := terms.sum(0)], question.number)
+        return total, deviation
+
+    return recalibration(ask, *logits.shape[1:])
 
 
 @settings(max_examples=25, deadline=None)
@@ -26,12 +32,7 @@ def test_no_row_adds_more_than_one_to_a_release(tasks, classes, spread):
     logits, labels = spread * torch.randn(40, tasks, classes), torch.randint(classes, (40, tasks))
     logits[0], logits[1, 0, 0], labels[2] = torch.nan, torch.inf, -100
     seen = []
-
-    def total(values):
-        seen.append(values.flatten(1).norm(dim=1) / tasks**0.5)
-        return values.sum(0)
-
-    scale, shift = recalibration(logits, labels, total, sums_at(3.0))
+    scale, shift = calibrated(logits, labels, 3.0, lambda x: seen.append(x.flatten(1).norm(dim=1)))
     assert len(seen) == ROUNDS
     assert torch.stack(seen).max() <= 1 + 1e-12
     assert not torch.stack(seen)[:, [0, 2]].any()
@@ -46,7 +47,7 @@ def test_it_undoes_a_scale_and_a_shift(shares, factor, offset):
     labels = shares.multinomial(20_000, True)
     true = torch.randn(20_000, len(shares)) + torch.eye(len(shares))[labels] + shares.log()
     given = factor * true + offset * torch.eye(len(shares))[-1]
-    scale, shift = recalibration(given[:, None], labels[:, None], lambda x: x.sum(0), sums_at(20.0))
+    scale, shift = calibrated(given[:, None], labels[:, None], 20.0)
     assert ((scale * given + shift).softmax(1) - true.softmax(1)).abs().mean() < 0.01
 
 
@@ -69,7 +70,14 @@ def rare(path, shape, rows=6000, **others):
     return f"dataset=npz dataset.path={path} wandb.mode=disabled privacy.accountant=rdp", x, y
 
 
-@pytest.mark.parametrize("options", ["model.hidden=[16] epochs=3", "model=logreg dataset.user=who"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        "model.hidden=[16] epochs=3",
+        "model=logreg dataset.user=who",
+        "model.hidden=[16] sites.count=3 sites.rounds=15 dataset.classes=[0,1]",
+    ],
+)
 def test_a_release_expects_as_many_rare_events_as_there_are(tmp_path, options):
     others = {"who": np.arange(6000) // 2} if "who" in options else {}
     command, x, y = rare(tmp_path / "rows.npz", (8,), **others)

@@ -44,7 +44,7 @@ from dpkfc.releases.federated.coordinator import Federation
 from dpkfc.releases.federated.rounds import Rounds
 from dpkfc.releases.posterior.fit import VariationalFit
 from dpkfc.releases.posterior.variational import Variational
-from dpkfc.releases.sgd.calibrated import CalibratedDescent, last_layer
+from dpkfc.releases.sgd.calibrated import CalibratedDescent, Head, last_layer
 from dpkfc.releases.sgd.continual import mix_in
 from dpkfc.releases.sgd.descent import Descent
 from dpkfc.releases.sgd.pretraining import pretrain
@@ -119,6 +119,7 @@ class Assembly:
     release: Release
     built: Built
     features: Features | None = None
+    form: tuple[int, int] | None = None  # the tasks and classes of its calibration
 
     @property
     def data(self) -> Data:
@@ -194,13 +195,14 @@ def assemble(
             )
         single = SingleRelease(model, plan, seeded_streams(config), inputs.data.train.owners)
         return Assembly(config, inputs, model, single, built)
-    kind: Callable[..., Release] = partial(Rounds, federation) if federation else Descent
+    head = head if plan and plan.calibration else None
+    kind: Callable[..., Release] = partial(CalibratedDescent, head) if head else Descent
     if isinstance(model, Variational):
         config, kind = for_posterior(config, inputs.data, model), VariationalFit
     elif inputs.data.objective == "density":
         raise UsageError("dataset.objective=density needs model=marginals, mixture or aim")
-    elif plan and plan.calibration and head:
-        kind = partial(CalibratedDescent, head, inputs.data.train)
+    elif config.has_sites and config.sites.role != "site":
+        kind = partial(Rounds, head)
     if plan and not config.parent.path:
         weight = weighing_of(config, inputs.data).mean
         for curves in (x for x in model.modules() if isinstance(x, Curves)):
@@ -209,10 +211,12 @@ def assemble(
     features = _features(config, model, device)
     trained = model.get_submodule("head") if features else model
     config = with_numbers(config, inputs.data, trained, features, plan)
-    training = build_training(config, inputs, trained, features, federation=federation, plan=plan)
-    return Assembly(
-        config, inputs, model, kind(training, *_rates(config, training)), built, features
+    form = head.form if head else None
+    training = build_training(
+        config, inputs, trained, features, federation=federation, plan=plan, form=form
     )
+    release = kind(training, *_rates(config, training))
+    return Assembly(config, inputs, model, release, built, features, form)
 
 
 def _planned_weights(data: Data, model: nn.Module) -> int:
@@ -222,14 +226,13 @@ def _planned_weights(data: Data, model: nn.Module) -> int:
     return sum(x.numel() for x in weights)
 
 
-def _last_layer(
-    config: Config, data: Data, model: nn.Module, device: torch.device
-) -> nn.Linear | None:
+def _last_layer(config: Config, data: Data, model: nn.Module, device: torch.device) -> Head | None:
     """Find the layer that a calibration would change."""
     is_plain = trainable_parameters(model) and not isinstance(model, Variational)
     if not (config.calibrate and is_plain and data.objective in ("classification", "multilabel")):
         return None
-    return last_layer(model, synthetic_like(*data.example(device), varied=False)[0])
+    layer = last_layer(model, synthetic_like(*data.example(device), varied=False)[0])
+    return Head(layer, data.objective == "multilabel") if layer else None
 
 
 def _features(config: Config, model: nn.Module, device: torch.device) -> Features | None:

@@ -18,7 +18,7 @@ from dpkfc.experiment.assembly.objective import objective_of
 from dpkfc.experiment.assembly.plan import chosen_by, weighing_of, with_chosen
 from dpkfc.experiment.assembly.sites import noise_factor
 from dpkfc.experiment.assembly.steps import build_clipping, build_lr_schedule
-from dpkfc.experiment.config.schema import Config
+from dpkfc.experiment.config.schema import KRONECKERS, Config
 from dpkfc.models.additive import Curves
 from dpkfc.models.features import Features
 from dpkfc.precondition.probes import PublicData
@@ -37,7 +37,7 @@ def with_numbers(
     plan: PrivacyPlan | None,
 ) -> Config:
     """Choose the automatic settings for `model`, from the plan and from probes."""
-    is_kronecker = config.method.preconditioner in ("kfac", "private_kfac")
+    is_kronecker = config.method.preconditioner in KRONECKERS
     # Sites each have their own noise, and must agree on one preconditioner.
     if plan and is_kronecker and config.kfac.trace_damping is None and not config.has_sites:
         kfac = config.kfac.model_copy(update={"trace_damping": auto.trace_damping(model, plan)})

@@ -10,6 +10,7 @@ from dpkfc.experiment.config.schema import Config
 from dpkfc.models.features import FeatureProbes, Features
 from dpkfc.precondition.adadps import AdaDps
 from dpkfc.precondition.base import Preconditioner
+from dpkfc.precondition.fitted import FittedKfac
 from dpkfc.precondition.kfac import Kfac
 from dpkfc.precondition.private import PrivateKfac
 from dpkfc.precondition.probes import PinkNoise, ProbeSource, RandomTokens, WhiteNoise, WithMasks
@@ -17,7 +18,7 @@ from dpkfc.registry import preconditioners, probes
 
 _WRITING_PROBES = 64  # tokens. A causal model reads a short text as it reads the start of any.
 _SHARED = {"probes", "refresh_epochs", "exponent", "damping", "damping_mode", "rescale", "repeat"}
-_KRONECKER = _SHARED | {"side", "probe_loss", "rank", "trace_damping"}
+_KRONECKER = _SHARED | {"side", "probe_loss", "rank", "trace_damping", "brake"}
 
 
 @probes.register("pink")
@@ -61,6 +62,12 @@ def private(config: Config, data: Data) -> ProbeSource:
 def kfac(config: Config, source: ProbeSource) -> Preconditioner:
     """Build the Kronecker-factored preconditioner of DP-KFC."""
     return Kfac(source, **config.kfac.model_dump(include=_KRONECKER))
+
+
+@preconditioners.register("fitted_kfac")
+def fitted_kfac(config: Config, source: ProbeSource) -> Preconditioner:
+    """Build DP-KFC from probes that a small part of the budget fits to the inputs."""
+    return FittedKfac(source, **config.kfac.model_dump(include=_KRONECKER))
 
 
 @preconditioners.register("private_kfac")

@@ -18,7 +18,7 @@ from dpkfc.experiment.assembly.reading import Inputs
 from dpkfc.experiment.assembly.steps import build_clipping, build_lr_schedule
 from dpkfc.experiment.config.builders import build
 from dpkfc.experiment.config.schema import Config
-from dpkfc.precondition.probes import WhiteNoise
+from dpkfc.precondition.probes import PinkNoise
 from dpkfc.privacy.banded import Banded
 from dpkfc.privacy.calibrations import calibrations_in
 from dpkfc.privacy.counting import USUAL_DELTA, Count, count_release, delta_for, delta_for_stated
@@ -49,7 +49,9 @@ def size_of_run(config: Config, rows: int) -> tuple[int, int, Any]:
     """Work out the rows, the batch size and the epochs, as a schedule takes them."""
     stated = config.batch_size or rows, "auto" if config.steps else config.epochs
     budget = config.epsilon if config.method.private else None, delta_of(config, rows)
-    batch_size, epochs = batch_and_epochs(rows, *stated, *budget, config.is_convex)
+    is_banded = config.method.private and isinstance(build_mechanism(config), Banded)
+    kinds = config.is_convex, is_banded and config.is_from_scratch
+    batch_size, epochs = batch_and_epochs(rows, *stated, *budget, *kinds)
     a_step = Fraction(batch_size, rows)
     epochs = config.steps * a_step if config.steps else epochs
     return rows, batch_size, min(FAST_STEPS * a_step, epochs) if config.fast else epochs
@@ -119,7 +121,7 @@ def build_plan(
     stated = None if config.fast or config.has_sites else config.steps
     schedule = replace(schedule, steps=steps or stated or schedule.steps)
     name = config.method.preconditioner  # its releases do not depend on its probes
-    preconditioner = name and build(config, preconditioners, name, config, WhiteNoise((1,)))
+    preconditioner = name and build(config, preconditioners, name, config, PinkNoise((2,)))
     discovery = inputs.discovery if inputs and data else None
     is_scored = bool(inputs and inputs.pays and data and data.test and data.objective in SCORED)
     with calibrations_in(Path(str(config.cache_root), "calibrations")):
@@ -164,11 +166,11 @@ def _calibrates(config: Config, data: Data | None, built: Built) -> bool:
     if data is None or config.calibrate is False:
         return False
     is_classifier = data.objective in ("classification", "multilabel")
-    is_possible = is_classifier and built.has_last_layer and not config.has_sites
+    is_possible = is_classifier and built.has_last_layer
     if config.calibrate is True and not is_possible:
         raise UsageError(
-            "calibrate=true needs a classifier at one site, whose logits come straight from a "
-            "linear layer with a bias. Leave it out."
+            "calibrate=true needs a classifier whose logits come straight from a linear layer "
+            "with a bias. Leave it out."
         )
     is_table = config.dataset.name == "csv" and not data.source.texts
     is_untuned = config.clip == "auto" and config.loss is None and bool(config.epsilon)

@@ -33,10 +33,10 @@ from dpkfc.releases.federated.site import Site
 from dpkfc.releases.posterior.variational import Variational
 from dpkfc.training.api import checked_engine
 from dpkfc.training.augment import Augment
+from dpkfc.training.factor_releases import preconditioning
 from dpkfc.training.gradient import PlainGradient
 from dpkfc.training.physical import Limit
 from dpkfc.training.private import PrivateGradient
-from dpkfc.training.refresh import preconditioning
 from dpkfc.training.steps import PrivateTraining, Training
 
 
@@ -49,6 +49,7 @@ def build_training(
     streams: Streams | None = None,
     federation: Federation | None = None,
     plan: PrivacyPlan | None = None,
+    form: tuple[int, int] | None = None,
 ) -> Training:
     """Join the optimizer, the preconditioner and the plan. `config` must have no auto left."""
     data, rows = inputs.data, inputs.data.train
@@ -74,7 +75,7 @@ def build_training(
     engine = checked_engine(config.engine, model, optimizer, loss_fn, example, autocast)
     parts = _Private(config, engine, optimizer, preconditioner)
     if config.has_sites:
-        return parts.across_sites(plan, inputs, seed, federation)
+        return parts.across_sites(plan, inputs, seed, federation, form)
     return parts.training(plan, rows, seed, config.averaging)
 
 
@@ -139,7 +140,12 @@ class _Private:
         )
 
     def across_sites(
-        self, plan: PrivacyPlan, inputs: Inputs, seed: Streams | None, federation: Federation | None
+        self,
+        plan: PrivacyPlan,
+        inputs: Inputs,
+        seed: Streams | None,
+        federation: Federation | None,
+        form: tuple[int, int] | None,
     ) -> Training:
         config, limit = self.config, self.config.physical_batch_size
         rows, counts = inputs.data.train, inputs.counts
@@ -161,7 +167,7 @@ class _Private:
         if federation is None:
             kept = {str(n): x for n, x in enumerate(rows_of_sites(config, rows), 1)}
             trainings = {n: site(rows.rows(x), int(n) - 1) for n, x in kept.items()}
-            sites = {n: Site(x, config.sites.bits) for n, x in trainings.items()}
+            sites = {n: Site(x, config.sites.bits, form=form) for n, x in trainings.items()}
             federation = Simulation(sites, kept)
         parts = self.engine.model, plan, federation, shared, config.sites, config.seed
         return Training(

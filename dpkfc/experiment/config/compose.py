@@ -169,7 +169,7 @@ class Composer:
         return named != dataset or _is_winner(file)
 
 
-def varied(config: Config, overrides: Point, dropping: str = "task.") -> Config:
+def varied(config: Config, overrides: Point, dropping: str | tuple[()] = "task.") -> Config:
     """Compose the same command with these overrides, and without the keys under `dropping`."""
     composer, point = config._origin
     kept = {key: value for key, value in point.items() if not key.lstrip("~").startswith(dropping)}

@@ -23,17 +23,23 @@ MEDICAL = (
     *("bloodmnist", "breastmnist", "chestmnist", "dermamnist", "octmnist", "organamnist"),
     *("organcmnist", "organsmnist", "pathmnist", "pneumoniamnist", "retinamnist", "tissuemnist"),
 )
+VOLUMES = (
+    *("adrenalmnist3d", "fracturemnist3d", "nodulemnist3d", "organmnist3d"),
+    *("synapsemnist3d", "vesselmnist3d"),
+)
 # Public data, on which runs are seeded by default and rows are held out by position.
 BENCHMARKS = frozenset(
     {
         *("digits", "photo_patches", "mnist", "fashion_mnist", "cifar10", "cifar100"),
         *("imdb", "sst2", "qnli", "ag_news", "stackoverflow", "e2e", "dart"),
         *MEDICAL,
-        *("adrenalmnist3d", "fracturemnist3d", "nodulemnist3d", "organmnist3d"),
-        *("synapsemnist3d", "vesselmnist3d", "medmnist_mix", "random_images", "random_tokens"),
+        *VOLUMES,
+        *("medmnist_mix", "random_images", "random_tokens"),
         *("qmnist", "flair", "docvqa"),
     }
 )
+_FROM_SCRATCH = "cnn", "tanh_cnn", "mlp", "tiny_vit", "small_resnet"
+KRONECKERS = "kfac", "fitted_kfac", "private_kfac"
 _USERS = {"qmnist": "writer", "flair": "user", "docvqa": "provider"}
 
 
@@ -71,7 +77,7 @@ def _private(config: "Config") -> bool:
 def _under(*names: str, unless: Callable[["Config"], Any] = lambda config: False) -> Any:
     """Say which of our preconditioners read an option. One of a user's may read any."""
     return lambda config: (
-        (name := config.method.preconditioner) not in ("kfac", "private_kfac", "diagonal")
+        (name := config.method.preconditioner) not in (*KRONECKERS, "diagonal")
         or (name in names and not unless(config))
     )
 
@@ -88,7 +94,7 @@ def _reads_named_public(config: "Config") -> bool:
     return config.text.reads_public or config.trains_on_public or _probed_by("public")(config)
 
 
-_KRONECKER, _PINK = _under("kfac", "private_kfac"), _probed_by("pink")
+_KRONECKER, _PINK = _under(*KRONECKERS), _probed_by("pink")
 _PRIVATE_FACTOR = _under("private_kfac")
 
 
@@ -137,7 +143,7 @@ class Method(Component):
 
     private: bool = option("whether to clip and add noise", default=True)
     preconditioner: str | None = option(
-        "kfac, private_kfac, diagonal, or one of your own", default=None
+        "kfac, fitted_kfac, private_kfac, diagonal, or one of your own", default=None
     )
     probes: str | None = option("pink, white, public, private, or your own source", default=None)
     output_probes: str | None = option("another source for the output factor", default=None)
@@ -230,7 +236,7 @@ class Kfac(Node):
     rescale: bool = option("keep each layer's share of the gradient norm")
     probe_loss: Literal["sum", "mean"] = option(
         "the loss that the output factor comes from",
-        affects=_under("kfac", "private_kfac", unless=lambda c: c.kfac.side == "input"),
+        affects=_under(*KRONECKERS, unless=lambda c: c.kfac.side == "input"),
     )
     probes: int = option("probes at each refresh", gt=0)
     refresh_epochs: float | None = option(
@@ -256,6 +262,12 @@ class Kfac(Node):
         "and this deviation, if brightness is set", gt=0, default=0.35, affects=_PINK
     )
     repeat: bool = option("transform the update too, after the noise", default=False)
+    brake: float = option(
+        "slow the update along the inputs' largest directions, by this power of their gains",
+        ge=0,
+        default=0.0,
+        affects=_KRONECKER,
+    )
     directions: int = option(
         "the width of a private factor", gt=0, default=600, affects=_PRIVATE_FACTOR
     )
@@ -433,6 +445,12 @@ class Config(SessionOptions):
         """Whether it trains a linear model, or one on a table that is treated as such."""
         is_on_columns = self.dataset.name == "csv" and self.text.tokenizer is None
         return self.trainable == "head" or self.model.name == "logreg" or is_on_columns
+
+    @property
+    def is_from_scratch(self) -> bool:
+        """Whether it trains one of the built-in classifiers of grids, from random weights."""
+        is_whole = self.trainable == "all" and not (self.parent.path or self.is_convex)
+        return is_whole and self.model.name in _FROM_SCRATCH
 
     @property
     def is_sensitive(self) -> bool:

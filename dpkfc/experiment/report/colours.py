@@ -17,6 +17,7 @@ _BUILT_IN = {
     "adadps_pink": "#fbafe4",
     "dp_kfac_pink_public": "#ca9161",
     "dp_kfac_public_pink": "#ece133",
+    "dp_kfac_fitted": "#882255",
     "dp_fedavg": "#332288",
     "dp_fedavg_kfac": "#999933",
     "nonprivate": "#404040",

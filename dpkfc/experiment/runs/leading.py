@@ -66,7 +66,7 @@ def leading_metric(runs: Collection[Scores], wanted: str | None = None) -> str |
     known = {name for scores in runs for name, x in scores.items() if x is not None}
     if wanted in known:
         return wanted
-    if not any(map(_is_unbalanced, runs)):
+    if not any(map(_are_unbalanced, runs)):
         known.discard("auc")
     names = [name for name in _MOST_TELLING_FIRST if name in known]
     scored = [scores for scores in runs if any(x is not None for x in scores.values())]
@@ -74,13 +74,15 @@ def leading_metric(runs: Collection[Scores], wanted: str | None = None) -> str |
     return next(iter(shared or names), None)
 
 
-def _is_unbalanced(scores: Scores) -> bool:
+def is_unbalanced(commonest: float, mean: float) -> bool:
     """Whether the commonest class has over twice the share of the other, or of an average one."""
-    commonest, other = scores.get("constant_accuracy"), scores.get("constant_pr_auc")
-    if commonest is None or other is None:
-        return False
+    return commonest > max(2 * min(mean, 1 - commonest), _LEAST_MAJORITY)
+
+
+def _are_unbalanced(scores: Scores) -> bool:
     # A constant's PR-AUC is the rarer share of two classes, and the mean share of more.
-    return commonest > max(2 * min(other, 1 - commonest), _LEAST_MAJORITY)
+    commonest, other = scores.get("constant_accuracy"), scores.get("constant_pr_auc")
+    return commonest is not None and other is not None and is_unbalanced(commonest, other)
 
 
 def require_recorded(metric: str, runs: Iterable[Scores]) -> None:

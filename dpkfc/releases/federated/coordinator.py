@@ -1,5 +1,6 @@
 """The coordinator's side: a step's gradient is the mean of what the sites answer."""
 
+import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,6 +19,7 @@ from dpkfc.releases.federated.options import Sites
 from dpkfc.releases.federated.site import REFUSALS, Site
 from dpkfc.releases.federated.wire import Letter, packed, unpacked
 from dpkfc.training.gradient import Batches, Gradient
+from dpkfc.training.recalibration import Question
 from dpkfc.training.refresh import Preconditioning
 from dpkfc.training.unaccounted import permitted
 
@@ -101,7 +103,7 @@ class FederatedGradient(Gradient):
     ) -> None:
         super().__init__(model, plan.schedule, seed)
         self.plan, self.preconditioning = plan, preconditioning
-        self._federation, self._options = federation, options
+        self.federation, self._options = federation, options
         self._notes = {"total_bytes_down": 0.0, "total_bytes_up": 0.0}
         count = len(federation.divisors)
         if (asked := options.per_round or count) > count:
@@ -114,7 +116,7 @@ class FederatedGradient(Gradient):
 
     @property
     def made_release(self) -> bool:
-        return self._federation.keeps_own_ledgers  # each round is then spent for good
+        return self.federation.keeps_own_ledgers  # each round is then spent for good
 
     def rows(self, step: int | None = None) -> Tensor:
         return torch.zeros(0, dtype=torch.int64)
@@ -128,28 +130,41 @@ class FederatedGradient(Gradient):
             yield
 
     def forfeit_until(self, step: int) -> None:
-        if not self._federation.keeps_own_ledgers:  # or a site repeats its last answer for free
+        if not self.federation.keeps_own_ledgers:  # or a site repeats its last answer for free
             super().forfeit_until(step)
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"notes": self._notes, "sites": self._federation.state_dict()}
+        own = {"notes": self._notes, "sites": self.federation.state_dict()}
         return super().state_dict() | self.preconditioning.state_dict() | own
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.preconditioning.load_state_dict(state)
-        self._federation.load_state_dict(state["sites"])
+        self.federation.load_state_dict(state["sites"])
         self._notes = state["notes"]
+
+    def ask(self, question: Question, fetch: Fetch) -> tuple[Tensor, float] | None:
+        """Add up all sites' noisy sums for a calibration, at the present weights."""
+        assert self.plan.calibration
+        names, values = sorted(self.federation.divisors), {"sum": question.number}
+        numbers = packed([*trainable_parameters(self.model).values(), *question[1:]], 32)
+        request = Letter("calibrate", values | {"terms": self.federation.terms}, numbers)
+        replies = self.federation.exchange(request.encoded(), names, fetch)
+        like = question.shift.new_zeros(len(question.shift), len(question.weights))
+        wanted = Letter("sum", values), [like], 32, "the calibration"
+        sums = [x[0] for name in names if (x := _read(name, replies.get(name), *wanted))]
+        noise = self.plan.calibration.noise_multiplier * math.sqrt(len(sums))
+        return (torch.stack(sums).sum(0), noise) if sums else None
 
     def _gradients(
         self, batches: Batches, views: Sequence[View], fetch: Fetch | None, sizes: Tensor | None
     ) -> dict[str, Tensor]:
-        federation, number = self._federation, self.steps_taken
+        federation, number = self.federation, self.steps_taken
         parameters: dict[str, Any] = trainable_parameters(self.model)
         weights = [p.detach().clone() for p in parameters.values()]
         if not all(x.isfinite().all() for x in weights):
             raise UsageError("training has diverged. Lower lr.")
-        if self.preconditioning.repeats:
+        if self.preconditioning.maps_updates:
             self.preconditioning.before(number, None)
         values = {"round": number, "terms": federation.terms}
         request = Letter("round", values, packed(weights, self._options.bits)).encoded()
@@ -161,8 +176,9 @@ class FederatedGradient(Gradient):
             with torch.no_grad():  # simulated sites have rounded them
                 torch._foreach_copy_([*parameters.values()], weights)
         totals, divisor, answered = [torch.zeros_like(x) for x in weights], 0, 0
+        wanted = Letter("gradient", {"round": number}), weights, self._options.bits
         for name in asked:
-            if gradients := self._read(name, replies.get(name), weights):
+            if gradients := _read(name, replies.get(name), *wanted, f"round {number + 1}"):
                 torch._foreach_add_(totals, gradients, alpha=federation.divisors[name])
                 divisor, answered = divisor + federation.divisors[name], answered + 1
         # A round that a killed site has spent is lost for good. Other faults can be mended.
@@ -176,24 +192,10 @@ class FederatedGradient(Gradient):
         return {name: x / (divisor or 1) for name, x in zip(parameters, totals, strict=True)}
 
     def _asked(self) -> list[str]:
-        names = sorted(self._federation.divisors)
+        names = sorted(self.federation.divisors)
         generator = torch.Generator().manual_seed(self.streams.seed("sites", self.steps_taken))
         chosen = torch.randperm(len(names), generator=generator)[: self._options.per_round]
         return [names[n] for n in sorted(chosen.tolist())]
-
-    def _read(self, name: str, reply: bytes | None, like: list[Tensor]) -> list[Tensor] | None:
-        letter, fault = Letter.decoded(reply or b""), "its answer cannot be used"
-        is_answer = (letter.kind, letter.values) == ("gradient", {"round": self.steps_taken})
-        if is_answer and (found := unpacked(letter.numbers, like, self._options.bits)):
-            return found
-        if letter.kind == "refusal":
-            fault = REFUSALS.get(str(letter.values.get("reason")), fault)
-        warnings.warn(
-            f"round {self.steps_taken + 1} goes on without site {name}: "
-            f"{fault if reply else 'it has not answered'}",
-            stacklevel=1,
-        )
-        return None
 
     def _note(self, down: int, up: int, answered: int) -> None:
         self._notes = {
@@ -204,3 +206,19 @@ class FederatedGradient(Gradient):
             "total_bytes_down": self._notes["total_bytes_down"] + down,
             "total_bytes_up": self._notes["total_bytes_up"] + up,
         }
+
+
+def _read(
+    name: str, reply: bytes | None, wanted: Letter, like: list[Tensor], bits: int, what: str
+) -> list[Tensor] | None:
+    """Unpack a site's answer, or warn that `what` goes on without it."""
+    letter, fault = Letter.decoded(reply or b""), "its answer cannot be used"
+    if letter[:2] == wanted[:2] and (found := unpacked(letter.numbers, like, bits)):
+        return found
+    if letter.kind == "refusal":
+        fault = REFUSALS.get(str(letter.values.get("reason")), fault)
+    warnings.warn(
+        f"{what} goes on without site {name}: {fault if reply else 'it has not answered'}",
+        stacklevel=1,
+    )
+    return None

@@ -1,23 +1,25 @@
-"""Rounds across real sites, as the coordinator's release."""
+"""Rounds across sites, as the coordinator's release."""
+
+from functools import partial
 
 from dpkfc.engine.batches import Fetch
-from dpkfc.releases.federated.coordinator import Federation
-from dpkfc.releases.sgd.descent import Descent
-from dpkfc.training.loop import Hook, LrSchedule
-from dpkfc.training.steps import Training
+from dpkfc.releases.federated.coordinator import FederatedGradient
+from dpkfc.releases.sgd.calibrated import CalibratedDescent
+from dpkfc.training.loop import Hook
+from dpkfc.training.recalibration import Ask
 
 
-class Rounds(Descent):
+class Rounds(CalibratedDescent):
     """Steps on the mean of the sites' answers, and then sends them the weights."""
 
-    def __init__(
-        self, federation: Federation, training: Training, lr_schedule: LrSchedule, divisor: float
-    ) -> None:
-        super().__init__(training, lr_schedule, divisor)
-        self._federation = federation
+    spending: FederatedGradient
 
     def fit(
         self, fetch: Fetch, before_step: Hook = lambda: None, after_step: Hook = lambda: None
     ) -> None:
         super().fit(fetch, before_step, after_step)
-        self._federation.finish(self.model)  # before the run is complete, so a restart repeats it
+        # Before the run is complete, so that a restart repeats it.
+        self.spending.federation.finish(self.model)
+
+    def _asker(self, fetch: Fetch) -> Ask:
+        return partial(self.spending.ask, fetch=fetch)

@@ -10,7 +10,9 @@ import torch
 
 from dpkfc.engine.batches import Fetch, trainable_parameters
 from dpkfc.releases.federated.wire import Letter, packed, unpacked
-from dpkfc.training.steps import Training
+from dpkfc.training.calibration_rows import CalibrationRows
+from dpkfc.training.recalibration import ROUNDS, Question
+from dpkfc.training.steps import PrivateTraining
 
 # All that a site ever says of a failure, since an error's own text could hold its data.
 REFUSALS = {
@@ -30,27 +32,38 @@ class Site:
 
     Attributes:
         terms: a hash of the settings and the schema, which each request must repeat.
+        form: the tasks and classes of the calibration that follows the rounds, if any does.
         before_step: is told the number of the round that is about to be spent.
         after_step: must save `state_dict()` if the site is to outlive its process.
     """
 
-    training: Training
+    training: PrivateTraining
     bits: int
     terms: str = ""
+    form: tuple[int, int] | None = None
     before_step: Callable[[int], None] = lambda step: None
     after_step: Callable[[], None] = lambda: None
 
     def __post_init__(self) -> None:
         self._last = "", b""  # the hash of a request, and its answer
+        self._sums = 0  # of the calibration, that are spent
+        self._rows: CalibrationRows | None = None
 
     def answer(self, request: bytes, fetch: Fetch) -> bytes:
-        """Take the round that is asked for. The same request again gets the same answer, free."""
+        """Release what is asked for. The same request again gets the same answer, free."""
         if (digest := hashlib.sha256(request).hexdigest()) == self._last[0]:
             return self._last[1]
-        letter, training = Letter.decoded(request), self.training
-        number = letter.values.get("round")
-        if letter.kind != "round" or letter.values.get("terms") != self.terms:
-            return _refusal("terms")
+        letter = Letter.decoded(request)
+        release = {"round": self._round, "calibrate": self._sum}.get(letter.kind)
+        if not release or letter.values.get("terms") != self.terms:
+            return _refusal("terms").encoded()
+        if (reply := release(letter, fetch)).kind != "refusal":
+            self._last = digest, reply.encoded()
+            self.after_step()
+        return reply.encoded()
+
+    def _round(self, letter: Letter, fetch: Fetch) -> Letter:
+        training, number = self.training, letter.values.get("round")
         if not (isinstance(number, int) and number < training.steps):
             return _refusal("budget")
         if number < training.steps_taken:
@@ -62,10 +75,26 @@ class Site:
         next(training.batches())
         training.backward_with(fetch)
         gradients: Any = [p.grad for p in trainable_parameters(training.model).values()]
-        reply = Letter("gradient", {"round": number}, packed(gradients, self.bits))
-        self._last = digest, reply.encoded()
-        self.after_step()
-        return self._last[1]
+        return Letter("gradient", {"round": number}, packed(gradients, self.bits))
+
+    @torch.no_grad()
+    def _sum(self, letter: Letter, fetch: Fetch) -> Letter:
+        """A calibration ends the rounds, and reads the rows once, at its first weights."""
+        training, number = self.training, letter.values.get("sum")
+        if not (self.form and isinstance(number, int) and number < ROUNDS):
+            return _refusal("budget")
+        if number < self._sums:
+            return _refusal("spent")
+        parameters: list[Any] = [*trainable_parameters(training.model).values()]
+        like = [*parameters, *Question.first(*self.form)[1:]]
+        if (found := unpacked(letter.numbers, like, 32)) is None:
+            return _refusal("weights")
+        torch._foreach_copy_(parameters, found[:-3])
+        self.before_step(training.steps - 1)
+        training.gradient.forfeit_until(training.steps)
+        self._sums, self._rows = number + 1, self._rows or CalibrationRows(training, fetch)
+        total, _ = self._rows.answer(Question(number, *found[-3:]))
+        return Letter("sum", {"sum": number}, packed([total], 32))
 
     @torch.no_grad()
     def load_weights(self, numbers: bytes, bits: int) -> bool:
@@ -78,13 +107,15 @@ class Site:
     def state_dict(self) -> dict[str, Any]:
         """Return what is spent, and the last answer."""
         answer = torch.from_numpy(np.frombuffer(self._last[1], np.uint8).copy())
-        return {"training": self.training.state_dict(), "request": self._last[0], "answer": answer}
+        last = {"request": self._last[0], "answer": answer}
+        return {"training": self.training.state_dict(), "sums": self._sums} | last
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a saved state."""
         self.training.load_state_dict(state["training"])
         self._last = state["request"], state["answer"].numpy().tobytes()
+        self._sums = state.get("sums", 0)
 
 
-def _refusal(reason: str) -> bytes:
-    return Letter("refusal", {"reason": reason}).encoded()
+def _refusal(reason: str) -> Letter:
+    return Letter("refusal", {"reason": reason})
