@@ -99,12 +99,14 @@ def test_banded_noise_is_refuted_once_a_row_is_in_two_parts(monkeypatch):
     assert planted.refutations()
 
 
-def test_a_private_factor_is_measured_too(monkeypatch):
-    sound = finding_of(SMALL, "method=dp_kfac_private")
+@pytest.mark.parametrize("method", ["dp_kfac_private", "dp_kfac_fitted"])
+def test_a_private_factor_is_measured_too(monkeypatch, method):
+    sound = finding_of(SMALL, f"method={method}")
     (sensitivity,) = (check for check in sound.checks if check.name == "factor sensitivity")
     assert 0.9 < sensitivity.measured <= 1
+    assert not failed(sound)
     faults.half_the_noise_on_a_private_factor(monkeypatch)
-    found = failed(finding_of(SMALL, "method=dp_kfac_private"))
+    found = failed(finding_of(SMALL, f"method={method}"))
     assert found == {"factor noise deviation", "factor noise deviation, a step"}
 
 

@@ -24,6 +24,7 @@ from dpkfc.experiment.runs.folder import RunFolder
 from dpkfc.releases.federated.site import Site
 from dpkfc.releases.federated.wire import Letter, packed, unpacked
 from dpkfc.tasks.coordinate import _Remote
+from dpkfc.training.recalibration import ROUNDS, Question
 from tests.commands import (
     config_of,
     data_of,
@@ -80,6 +81,32 @@ def test_a_site_answers_each_round_once_and_never_past_its_budget(tmp_path):
     assert site.training.epsilon() == pytest.approx(3, abs=1e-3)
 
 
+def test_a_site_answers_each_sum_of_a_calibration_once_and_then_no_round(tmp_path):
+    options = "task=site task.key=k calibrate=true"
+    config = config_of(STUDY, write_table(tmp_path / "a.csv", stays()), options)
+    assembly, data = assemble(config, read(config), torch.device("cpu")), data_of(config)
+    site, later, unplanned = (
+        Site(assembly.training, 32, "", x) for x in [assembly.form] * 2 + [None]
+    )
+    fetch, weights = data.fetcher(data.train, torch.device("cpu")), [*assembly.model.parameters()]
+
+    def reason(site, number, shift=0.0):
+        _, *numbers = Question.first(1, 2)
+        content = packed([*weights, *(x + shift for x in numbers)], 32)
+        request = Letter("calibrate", {"sum": number, "terms": ""}, content).encoded()
+        return Letter.decoded(site.answer(request, fetch)).values.get("reason")
+
+    assert reason(unplanned, 0) == reason(site, ROUNDS) == "budget"
+    assert reason(site, 0, float("nan")) == "weights"
+    assert (reason(site, 0), reason(site, 0), reason(site, 0, 1.0)) == (None, None, "spent")
+    assert site.training.epsilon() == pytest.approx(3, abs=1e-3)
+    assert reason(site, 5, 1e30) is None
+    later.load_state_dict(site.state_dict())
+    assert (reason(later, 4), reason(later, 6)) == ("spent", None)
+    request = Letter("round", {"round": 5, "terms": ""}, packed(weights, 32)).encoded()
+    assert Letter.decoded(site.answer(request, fetch)).values["reason"] == "spent"
+
+
 def test_each_simulated_site_adds_the_whole_noise(tmp_path):
     options = (
         "release=false model=mlp model.hidden=[3000] lr=1 clip=1 noise_multiplier=1000 "
@@ -123,7 +150,7 @@ def test_a_round_without_a_gradient_is_never_silent(tmp_path, fault):
     options = "release=false sites.count=3 sites.per_round=1"
     config = config_of(STUDY, write_table(tmp_path / "a.csv", stays(200)), options)
     training, data = assemble(config, read(config), torch.device("cpu")).training, data_of(config)
-    federation, fetch = training.gradient._federation, data.fetcher(data.train, torch.device("cpu"))
+    federation, fetch = training.gradient.federation, data.fetcher(data.train, torch.device("cpu"))
     exchange, refusal = federation.exchange, Letter("refusal", {"reason": fault}).encoded()
 
     def faulty(request, names, fetch):

@@ -38,6 +38,10 @@ EXACT = {
     "nonprivate": f"{SEEDED} method=nonprivate lr=0.05",
     "transformer": f"{IMAGES} model=tiny_vit kfac.side=both kfac.rank=4 kfac.repeat=true",
     "private factor": f"{IMAGES} method=dp_kfac_private",
+    "fitted probes and bands": f"{IMAGES} method=dp_kfac_fitted kfac.rank=4 privacy=banded "
+    "privacy.bands=2 calibrate=true",
+    "masks": f"{IMAGES} dataset=npz dataset.path=HOME/masks.npz dataset.objective=segmentation "
+    "model.levels=2",
     "adadps": f"{IMAGES} method=adadps_pink model=logreg optimizer=adambc lr=0.001",
     "opacus": f"{IMAGES} engine=opacus model=mlp optimizer=disk",
     "public phase": f"{IMAGES} model=logreg public_share=0.2 public_phase.steps=2 public_mix=0.1",
@@ -97,6 +101,8 @@ def home(tmp_path_factory):
     write_table(home / "patients.csv", patients())
     write_table(home / "stays.csv", stays())
     write_table(home / "visits.csv", visits(), VISIT_COLUMNS)
+    pixels = np.random.default_rng(0).normal(size=(200, 8, 8)).astype("float32")
+    np.savez(home / "masks.npz", x=pixels, masks=pixels > 0.5)
     standins.write_sst2(home / "sst2")
     standins.write_e2e(home / "e2e")
     standins.write_bert(home / "bert")

@@ -203,9 +203,8 @@ def test_it_needs_a_budget_and_a_way_to_read_rows():
 def test_the_statement_and_the_budget_task_name_the_release(tmp_path, capsys, model, count):
     options = QUICK, f"method=dp_kfac_private model={model}"
     folder = train(tmp_path, *options)
-    assert (
-        f"| {count} noisy sums of the layers' input moments" in (folder / "privacy.md").read_text()
-    )
+    sums = {1: "1 noisy sum", 2: "2 noisy sums"}[count]
+    assert f"| {sums} of the layers' input moments" in (folder / "privacy.md").read_text()
     assert 2.99 < result_of(folder)["epsilon"] <= 3
     capsys.readouterr()
     run(tmp_path, *options, "task=budget")

@@ -1,10 +1,11 @@
 import os
 
+import numpy as np
 import pandas as pd
 import pytest
 
 from dpkfc.experiment.config.identity import settings
-from dpkfc.tasks.search import space_around
+from dpkfc.tasks.search import Search, space_around
 from tests.commands import PLUGINS, QUICK, config_of, folders, metrics_of, result_of, run
 
 TUNE = QUICK, "task=tune"
@@ -95,6 +96,14 @@ def test_the_least_loss_wins_and_one_trial_is_enough(tmp_path):
     ((name, table),) = tables_of(tmp_path).items()
     winner = config_of(f"experiment={name}", folders=[tmp_path / "default" / "tuning"])
     assert winner.lr_factor == table.lr_factor[table.score.idxmin()]
+
+
+@pytest.mark.parametrize(("share", "metric"), [(0.5, "accuracy"), (0.1, "auc")])
+def test_unbalanced_classes_are_ranked_by_auc(tmp_path, share, metric):
+    draw = np.random.default_rng(0)
+    np.savez(path := tmp_path / "a.npz", x=draw.normal(size=(400, 3)), y=draw.random(400) < share)
+    config = config_of(QUICK, f"dataset=npz dataset.path={path} release=false")
+    assert Search(config, space_around(config, {}), "").metric == metric
 
 
 def test_the_space():

@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 from torch import nn
 
 import dpkfc
+from dpkfc.experiment.assembly.defaults import with_suited_defaults
 from dpkfc.privacy.noise import GaussianNoise
 from dpkfc.privacy.streams import Streams
 from dpkfc.releases.sgd.calibrated import last_layer
 from dpkfc.training.recalibration import ROUNDS, recalibration
-from tests.commands import result_of, train, weights_of
+from tests.commands import config_of, result_of, train, weights_of
 
 
 def calibrated(logits, labels, deviation, seen=lambda terms: None):
@@ -92,10 +93,19 @@ def test_a_release_expects_as_many_rare_events_as_there_are(tmp_path, options):
 
 
 @pytest.mark.parametrize(
-    ("shape", "options", "model"),
-    [((1, 16, 16), "", "wavelet_linear"), ((1, 16, 16), "lr=1", "mlp"), ((2, 40), "", "mlp")],
+    ("shape", "options", "expected"),
+    [
+        ((1, 16, 16), "", "wavelet_linear dp_kfac_private"),
+        ((1, 16, 16), "lr=1", "mlp dp_kfac_fitted"),
+        ((1, 16, 16), "model=cnn kfac.repeat=true", "cnn dp_kfac_pink"),
+        ((1, 16, 16), "model=cnn noise_multiplier=1", "cnn dp_kfac_pink"),
+        ((2, 64), "", "cnn dp_kfac_fitted"),
+        ((1, 8, 8, 8), "method=dp_sgd", "cnn dp_sgd"),
+        ((2, 40), "", "mlp dp_kfac_pink"),
+        ((100, 64), "", "mlp dp_kfac_pink"),
+    ],
 )
-def test_small_images_get_fixed_features_unless_a_network_is_meant(tmp_path, shape, options, model):
+def test_the_default_model_and_method_follow_the_shape(tmp_path, shape, options, expected):
     command, _, _ = rare(tmp_path / "rows.npz", shape, 200)
-    folder = train(tmp_path, command, options, "fast=true kfac.probes=16 dataset.classes=[0,1]")
-    assert result_of(folder)["model"] == model
+    suited = with_suited_defaults(config_of(command, options))
+    assert f"{suited.model.name} {suited.method.name}" == expected

@@ -17,7 +17,7 @@ _OF_GRIDS = (*_FROM_FILES, *MEDICAL, *VOLUMES, "mnist", "fashion_mnist", "cifar1
 _OF_A_NETWORK = re.compile(
     r"(model|optimizer|augment|parent|public_phase)(\..*)?|trainable|lr|clip|pretrain_steps|privacy"
 )
-_OF_A_METHOD = re.compile(r"(method|kfac)(\..*)?|engine")
+_OF_A_METHOD = re.compile(r"method(\..*)?|kfac\.repeat|engine")
 
 
 def with_suited_defaults(config: Config) -> Config:
