@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +27,6 @@ from dpkfc.engine.numerics import full_precision, plain_autograd, seeded
 from dpkfc.engine.uses import Transform
 from dpkfc.errors import UsageError
 from dpkfc.precondition.probes import ProbeSource
-from dpkfc.privacy.factors import MOMENTS, FactorKind
 
 
 @dataclass(frozen=True)
@@ -83,7 +82,6 @@ class Preconditioner(ABC):
             training in whitened coordinates.
     """
 
-    kind: ClassVar[FactorKind] = MOMENTS  # of its `releases`
     source: ProbeSource
     _: KW_ONLY
     probes: int = 1024

@@ -2,7 +2,6 @@
 
 import copy
 from dataclasses import dataclass
-from typing import ClassVar
 
 from torch import Tensor
 
@@ -11,7 +10,6 @@ from dpkfc.errors import UsageError
 from dpkfc.precondition.kfac import Kfac
 from dpkfc.precondition.probes import PinkNoise
 from dpkfc.precondition.profile import Profile
-from dpkfc.privacy.factors import PROFILE, FactorKind
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +40,6 @@ class FittedKfac(Kfac):
         (2, True)
     """
 
-    kind: ClassVar[FactorKind] = PROFILE
     probes: int = 256
     refresh_epochs: float | None = 0.25
     brake: float = 0.5

@@ -1,6 +1,7 @@
 """What a preconditioner may release of the private data, and its share of the budget."""
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from dpkfc.privacy.accounting import Releases
@@ -36,3 +37,14 @@ class FactorKind(NamedTuple):
 
 MOMENTS = FactorKind("the layers' input moments", (1 / 8, 1 / 8))
 PROFILE = FactorKind("the inputs' mean, spread and spectrum", (0.005, 0.05), 1e-3)
+
+
+@dataclass(frozen=True)
+class FactorDemand:
+    """How many sums of a kind a preconditioner releases in a run."""
+
+    sums: int = 0
+    kind: FactorKind = MOMENTS
+
+
+NO_FACTOR = FactorDemand()

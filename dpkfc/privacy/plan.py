@@ -22,7 +22,7 @@ from dpkfc.privacy.accounting import (
     renyi_divergence,
 )
 from dpkfc.privacy.counting import Count
-from dpkfc.privacy.factors import MOMENTS, FactorKind
+from dpkfc.privacy.factors import MOMENTS, NO_FACTOR, FactorDemand, FactorKind
 from dpkfc.privacy.guarantee import Guarantee, NoisySum
 from dpkfc.privacy.mechanisms import POISSON, CappedExamples, CustomNoise, Mechanism
 from dpkfc.privacy.noise import Noise
@@ -163,8 +163,7 @@ class PrivacyPlan:
         noise_multiplier: float | None,
         delta: float,
         accountant: Accountant | None = None,
-        factor_releases: int = 0,
-        factor_kind: FactorKind = MOMENTS,
+        factor: FactorDemand = NO_FACTOR,
         mechanism: Mechanism = POISSON,
         earlier: History = History(),
         discovery: Demand | None = None,
@@ -188,14 +187,14 @@ class PrivacyPlan:
         )
         plan = cls(schedule, clipping, noise, float(delta), accountant, None, mechanism, earlier)
         plan = replace(plan, users=users, counted=counted, scores_held_out=scores_held_out)
-        plan = replace(plan, factor_kind=factor_kind)
+        plan = replace(plan, factor_kind=factor.kind)
         if earlier.releases and earlier.unit != plan.unit:
             raise UsageError(
                 f"the earlier run protects one {earlier.unit} and this one would protect one "
                 f"{plan.unit}, so their budgets do not add up. Give both the same unit."
             )
         steps = mechanism.releases(noise, schedule, schedule.steps)
-        others = _Others(factor_releases, discovery, calibration_rounds)
+        others = _Others(factor.sums, discovery, calibration_rounds)
         if trials:
             return plan._selecting(trials, epsilon, others)
         if epsilon is None:

@@ -78,7 +78,8 @@ def make_private(
         lr: "auto" sets the optimizer's rate from the noise. It reads the preconditioner's probes,
             or else `example`. Make any scheduler afterwards. None leaves the rate as it is.
         epsilon: the budget for the whole run. Give this or `noise_multiplier`.
-        preconditioner: `Kfac(...)`, `PrivateKfac(...)` or `AdaDps(...)`; None gives DP-SGD.
+        preconditioner: `Kfac(...)`, `FittedKfac(...)`, `PrivateKfac(...)` or `AdaDps(...)`.
+            None gives DP-SGD.
         noise_multiplier: the noise's deviation over `clip`, in place of a budget.
         delta: the chance that the bound fails. None is 1e-5, or less past 100,000 units.
         accountant: "pld", "rdp" or "prv". None takes the tightest that suits the mechanism.

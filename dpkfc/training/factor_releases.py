@@ -20,6 +20,7 @@ from dpkfc.precondition import profile
 from dpkfc.precondition.base import Preconditioner
 from dpkfc.precondition.fitted import FittedKfac
 from dpkfc.precondition.private import PrivateKfac
+from dpkfc.privacy.factors import MOMENTS, NO_FACTOR, PROFILE, FactorDemand
 from dpkfc.privacy.guarantee import NoisySum
 from dpkfc.privacy.plan import PrivacyPlan
 from dpkfc.privacy.schedule import Schedule
@@ -30,12 +31,13 @@ from dpkfc.training.refresh import FromProbes, Preconditioning
 _LEAST_BATCH = 8
 
 
-def factor_releases(preconditioner: Preconditioner | None, schedule: Schedule) -> int:
-    """Count the noisy releases that a preconditioner makes over the whole run."""
+def factor_releases(preconditioner: Preconditioner | None, schedule: Schedule) -> FactorDemand:
+    """Say which noisy releases a preconditioner makes over the whole run."""
     if preconditioner is None:
-        return 0
+        return NO_FACTOR
     refreshes = math.ceil(schedule.steps / schedule.period(preconditioner.refresh_epochs))
-    return preconditioner.releases(refreshes)
+    kind = PROFILE if isinstance(preconditioner, FittedKfac) else MOMENTS
+    return FactorDemand(preconditioner.releases(refreshes), kind)
 
 
 @dataclass

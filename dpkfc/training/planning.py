@@ -35,10 +35,8 @@ def plan_run(
     schedule: Schedule, clipping: Clipping, preconditioner: Preconditioner | None, **budget: Any
 ) -> PrivacyPlan:
     """Plan a run, with what its preconditioner releases. `budget` is for `PrivacyPlan.create`."""
-    releases = factor_releases(preconditioner, schedule)
-    if preconditioner:
-        budget["factor_kind"] = preconditioner.kind
-    return PrivacyPlan.create(schedule, clipping, factor_releases=releases, **budget)
+    factor = factor_releases(preconditioner, schedule)
+    return PrivacyPlan.create(schedule, clipping, factor=factor, **budget)
 
 
 def warn_if_seeded(seed: object, name: str) -> None:

@@ -99,7 +99,7 @@ def test_a_release_expects_as_many_rare_events_as_there_are(tmp_path, options):
         ((1, 16, 16), "lr=1", "mlp dp_kfac_fitted"),
         ((1, 16, 16), "model=cnn kfac.repeat=true", "cnn dp_kfac_pink"),
         ((1, 16, 16), "model=cnn noise_multiplier=1", "cnn dp_kfac_pink"),
-        ((2, 64), "", "cnn dp_kfac_fitted"),
+        ((2, 64), "", "cnn dp_kfac_pink"),
         ((1, 8, 8, 8), "method=dp_sgd", "cnn dp_sgd"),
         ((2, 40), "", "mlp dp_kfac_pink"),
         ((100, 64), "", "mlp dp_kfac_pink"),

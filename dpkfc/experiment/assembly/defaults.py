@@ -7,12 +7,12 @@ from typing import Any
 from dpkfc.data import Data
 from dpkfc.experiment.assembly.reading import read
 from dpkfc.experiment.config.compose import choices_of, varied
-from dpkfc.experiment.config.schema import MEDICAL, VOLUMES, Config
+from dpkfc.experiment.config.schema import MEDICAL, Config
 
 _LEAST_SIDE, _MOST_VALUES = 16, 3 * 64 * 64  # of an image. A larger one has too many features.
 _LEAST_LENGTH, _MOST_CHANNELS = 64, 32  # of a signal. Anything else may be a small table.
 _FROM_FILES = ("npz", "image_folder")
-_OF_GRIDS = (*_FROM_FILES, *MEDICAL, *VOLUMES, "mnist", "fashion_mnist", "cifar10", "cifar100")
+_MAY_HOLD_IMAGES = (*_FROM_FILES, *MEDICAL, "mnist", "fashion_mnist", "cifar10", "cifar100")
 # Whoever sets one of these has the data set's usual network in mind, or its usual method.
 _OF_A_NETWORK = re.compile(
     r"(model|optimizer|augment|parent|public_phase)(\..*)?|trainable|lr|clip|pretrain_steps|privacy"
@@ -24,19 +24,20 @@ def with_suited_defaults(config: Config) -> Config:
     """Replace the model and the method that a command leaves open, where others are better."""
     is_open = not (config.experiment or config.has_sites or choices_of(config).get("sweeps"))
     is_open &= not getattr(config.task, "dataset_size", None)  # which spares the reading
-    if not (is_open and config.dataset.name in _OF_GRIDS):
+    if not (is_open and config.dataset.name in _MAY_HOLD_IMAGES):
         return config
     has_model, has_method = (
         any(map(keys.fullmatch, config._stated)) for keys in (_OF_A_NETWORK, _OF_A_METHOD)
     )
     chosen: dict[str, Any] = {}
-    is_grid = True
+    is_image = True
     if config.dataset.name in (*_FROM_FILES, *MEDICAL) and not (has_model and has_method):
         data = read(config, public=False).data
-        chosen, is_grid = {} if has_model else _model_for(data, config), _is_grid(data.shape)
+        chosen = {} if has_model else _model_for(data, config)
+        is_image = _is_grid(data.shape) and len(data.shape) == 3
     is_from_scratch = config.is_from_scratch and chosen.get("model", "cnn") == "cnn"
-    if is_grid and is_from_scratch and config.epsilon and not has_method:
-        chosen["method"] = "dp_kfac_fitted"
+    if is_image and is_from_scratch and config.epsilon and not has_method:
+        chosen["method"] = "dp_kfac_fitted"  # on signals and volumes it has gained nothing
     if not chosen:
         return config
     suited = varied(config, chosen, dropping=())

@@ -67,6 +67,7 @@ def kfac(config: Config, source: ProbeSource) -> Preconditioner:
 @preconditioners.register("fitted_kfac")
 def fitted_kfac(config: Config, source: ProbeSource) -> Preconditioner:
     """Build DP-KFC from probes that a small part of the budget fits to the inputs."""
+    source = source.source if isinstance(source, WithMasks) else source  # A needs no targets
     return FittedKfac(source, **config.kfac.model_dump(include=_KRONECKER))
 
 

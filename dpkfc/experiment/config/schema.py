@@ -23,18 +23,14 @@ MEDICAL = (
     *("bloodmnist", "breastmnist", "chestmnist", "dermamnist", "octmnist", "organamnist"),
     *("organcmnist", "organsmnist", "pathmnist", "pneumoniamnist", "retinamnist", "tissuemnist"),
 )
-VOLUMES = (
-    *("adrenalmnist3d", "fracturemnist3d", "nodulemnist3d", "organmnist3d"),
-    *("synapsemnist3d", "vesselmnist3d"),
-)
 # Public data, on which runs are seeded by default and rows are held out by position.
 BENCHMARKS = frozenset(
     {
         *("digits", "photo_patches", "mnist", "fashion_mnist", "cifar10", "cifar100"),
         *("imdb", "sst2", "qnli", "ag_news", "stackoverflow", "e2e", "dart"),
         *MEDICAL,
-        *VOLUMES,
-        *("medmnist_mix", "random_images", "random_tokens"),
+        *("adrenalmnist3d", "fracturemnist3d", "nodulemnist3d", "organmnist3d"),
+        *("synapsemnist3d", "vesselmnist3d", "medmnist_mix", "random_images", "random_tokens"),
         *("qmnist", "flair", "docvqa"),
     }
 )
