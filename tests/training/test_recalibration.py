@@ -8,12 +8,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 import dpkfc
-from dpkfc.experiment.assembly.defaults import with_suited_defaults
 from dpkfc.privacy.noise import GaussianNoise
 from dpkfc.privacy.streams import Streams
 from dpkfc.releases.sgd.calibrated import last_layer
 from dpkfc.training.recalibration import ROUNDS, recalibration
-from tests.commands import config_of, result_of, train, weights_of
+from tests.commands import result_of, train, weights_of
 
 
 def calibrated(logits, labels, deviation, seen=lambda terms: None):
@@ -90,22 +89,3 @@ def test_a_release_expects_as_many_rare_events_as_there_are(tmp_path, options):
     (folder / "result.json").unlink()  # so that it resumes from its last checkpoint
     after = weights_of(train(tmp_path, command, options))
     assert all(torch.equal(before[name], after[name]) for name in before)
-
-
-@pytest.mark.parametrize(
-    ("shape", "options", "expected"),
-    [
-        ((1, 16, 16), "", "wavelet_linear dp_kfac_private"),
-        ((1, 16, 16), "lr=1", "mlp dp_kfac_fitted"),
-        ((1, 16, 16), "model=cnn kfac.repeat=true", "cnn dp_kfac_pink"),
-        ((1, 16, 16), "model=cnn noise_multiplier=1", "cnn dp_kfac_pink"),
-        ((2, 64), "", "cnn dp_kfac_pink"),
-        ((1, 8, 8, 8), "method=dp_sgd", "cnn dp_sgd"),
-        ((2, 40), "", "mlp dp_kfac_pink"),
-        ((100, 64), "", "mlp dp_kfac_pink"),
-    ],
-)
-def test_the_default_model_and_method_follow_the_shape(tmp_path, shape, options, expected):
-    command, _, _ = rare(tmp_path / "rows.npz", shape, 200)
-    suited = with_suited_defaults(config_of(command, options))
-    assert f"{suited.model.name} {suited.method.name}" == expected

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from dpkfc.data import Data
+from dpkfc.experiment.assembly import parent
 from dpkfc.experiment.assembly.reading import read
 from dpkfc.experiment.config.compose import choices_of, varied
 from dpkfc.experiment.config.schema import MEDICAL, Config
@@ -29,12 +30,16 @@ def with_suited_defaults(config: Config) -> Config:
     has_model, has_method = (
         any(map(keys.fullmatch, config._stated)) for keys in (_OF_A_NETWORK, _OF_A_METHOD)
     )
+    if inherited := parent.model_of(config):  # whose default may have been chosen here
+        has_model = "model" in config._stated
     chosen: dict[str, Any] = {}
     is_image = True
     if config.dataset.name in (*_FROM_FILES, *MEDICAL) and not (has_model and has_method):
         data = read(config, public=False).data
         chosen = {} if has_model else _model_for(data, config)
         is_image = _is_grid(data.shape) and len(data.shape) == 3
+    if inherited and chosen.get("model") != inherited:
+        return config
     is_from_scratch = config.is_from_scratch and chosen.get("model", "cnn") == "cnn"
     if is_image and is_from_scratch and config.epsilon and not has_method:
         chosen["method"] = "dp_kfac_fitted"  # on signals and volumes it has gained nothing

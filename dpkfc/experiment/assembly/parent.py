@@ -73,6 +73,12 @@ def lineage(config: Config) -> list[DataUse]:
     raise UsageError(f"{folder / FILE} is damaged. Restore it, or train that run again.")
 
 
+def model_of(config: Config) -> str | None:
+    """Name the model that the parent trained, if there is one."""
+    result = RunFolder(_folder(config)).result() if config.parent.path else None
+    return result["model"] if result else None
+
+
 def write_lineage(config: Config, inputs: Inputs, folder: Path, plan: PrivacyPlan | None) -> None:
     """`plan` is None for a run without a guarantee."""
     own = _own_use(config, inputs, folder.name)
