@@ -5,7 +5,7 @@ from typing import Literal
 
 from dpkfc.data.spelling import MISSING, DecimalMark
 
-Layout = Literal["channels_first", "channels_last"]
+Layout = Literal["channels_first", "channels_last", "grey"]
 Format = Literal["picture", "dicom", "nifti", "sound"]
 Window = tuple[float, float]
 Form = Literal["text", "completion", "messages", "replies"]  # the last pairs two chats

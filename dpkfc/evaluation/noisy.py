@@ -68,6 +68,11 @@ def in_words(scores: Mapping[str, Mapping[str, float]]) -> dict[str, str]:
         places = 2 - Decimal(score["value"]).adjusted()  # for three digits of the value
         numbers = (f"{round(x, places):.{max(places, 0)}f}" for x in score.values())
         words[_NAMES[name]] = "{} ({} to {})".format(*numbers)
+    if rate := scores.get("observed_rate"):  # or a high accuracy would flatter
+        share = rate["value"]
+        for name, constant in (("accuracy", max(share, 1 - share)), ("brier", share * (1 - share))):
+            if name in scores:
+                words[_NAMES[name]] += f"; a constant has about {constant:.3f}"
     return words
 
 

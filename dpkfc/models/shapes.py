@@ -22,8 +22,9 @@ def grid_shape(data: Data, model: str, least_side: int) -> tuple[int, ...]:
     if data.tokens or len(data.shape) not in (2, 3, 4) or min(data.shape[1:]) < least_side:
         raise UsageError(
             f"model={model} needs signals [C, T], images [C, H, W] or volumes [C, D, H, W], with "
-            f"sides of at least {least_side}, but the data set has {_describe(data)}. Put the "
-            f"channels first, or choose another model, such as {_alternative(data)}."
+            f"sides of at least {least_side}, but the data set has {_describe(data)}. If the "
+            f"channels are last, set dataset.layout=channels_last, or choose another model, such "
+            f"as {_alternative(data)}."
         )
     return data.shape
 

@@ -1,6 +1,8 @@
 """DP-KFC from probes that are fitted to the data, by one small noisy release."""
 
 import copy
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -10,6 +12,12 @@ from dpkfc.errors import UsageError
 from dpkfc.precondition.kfac import Kfac
 from dpkfc.precondition.probes import PinkNoise
 from dpkfc.precondition.profile import Profile
+
+UNFIT = (
+    "fitted probes start from pink noise, and suit images, signals and volumes. For other inputs "
+    "use method=dp_kfac_pink (Kfac)."
+)
+_VALUES = 2**21  # in one part of a batch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,12 +53,9 @@ class FittedKfac(Kfac):
     brake: float = 0.5
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         if not isinstance(self.source, PinkNoise):
-            raise UsageError(
-                "fitted probes start from pink noise, and suit images, signals and volumes. For "
-                "other inputs use method=dp_kfac_pink (Kfac)."
-            )
+            raise UsageError(UNFIT)
+        super().__post_init__()
 
     @property
     def prior(self) -> PinkNoise:
@@ -63,14 +68,15 @@ class FittedKfac(Kfac):
         object.__setattr__(other := copy.copy(self), "source", profile)
         return other
 
-    def checked(self, inputs: Batch) -> Tensor:
-        """Bring a batch to the CPU in float64, if it has the probes' shape."""
+    def in_parts(self, inputs: Batch) -> Iterator[Tensor]:
+        """Bring a batch to the CPU in small parts of float64, if it has the probes' shape."""
         if not (isinstance(inputs, Tensor) and inputs.shape[1:] == tuple(self.prior.shape)):
             raise UsageError(
                 f"fitted probes of shape {tuple(self.prior.shape)} need inputs that are one tensor "
                 "of that shape. Give PinkNoise the shape of an example."
             )
-        return inputs.detach().cpu().double()
+        rows = max(1, _VALUES // math.prod(self.prior.shape))
+        return (part.cpu().double() for part in inputs.detach().split(rows))
 
     def releases(self, refreshes: int) -> int:
         return 1

@@ -80,7 +80,9 @@ class Kfac(Preconditioner):
             require_number("trace_damping", self.trace_damping, zero_allowed=True)
         require_number("brake", self.brake, zero_allowed=True)
         if self.brake and self.repeat:
-            raise UsageError("brake and repeat each transform the update. Set brake=0 to repeat.")
+            raise UsageError(
+                "brake and repeat each transform the update. To repeat, set kfac.brake=0."
+            )
         if self.output_source is not None and self.side != "both":
             raise UsageError("a source for the output factor needs side=both")
 

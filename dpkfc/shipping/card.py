@@ -18,6 +18,11 @@ from dpkfc.privacy.statement import attack_section
 from dpkfc.shipping.sketches import effects_section
 from dpkfc.shipping.usage import usage_sections
 
+_BY_USER = (
+    " They average over users, as the training does, so a user with many rows counts for less than "
+    "those rows do. If such users differ from the others, the scores and the model's probabilities "
+    "are off for a random row."
+)
 _WHOLE = """from transformers import pipeline
 
 writer = pipeline("text-generation", "THIS_FOLDER")"""
@@ -58,7 +63,7 @@ def model_card(schema: Schema, weights: Path, about: Mapping[str, Any]) -> str:
     if schema.objective == "density":
         return f"""# A generator of {markdown(about["data"])}
 
-This is dpkfc's `{markdown(about["model"]["name"])}` model, which writes synthetic rows.
+This is dpkfc's {markdown(about["model"]["name"])} model, which writes synthetic rows.
 {promise} [The privacy statement](privacy.md) says what that covers. Any number of sets is free:
 
 ```
@@ -74,7 +79,7 @@ patterns that the model has learnt, so do not take a test's p-value on them at f
     effects = effects_section(schema, weights) if about["model"]["name"] == "additive" else ""
     return f"""# A model of {markdown(about["data"])}
 
-This is dpkfc's `{markdown(about["model"]["name"])}` model, which predicts {markdown(output)}.
+This is dpkfc's {markdown(about["model"]["name"])} model, which predicts {markdown(output)}.
 It was trained with dpkfc. {promise} [The privacy statement](privacy.md) says what that covers.
 
 ## What it reads
@@ -143,6 +148,7 @@ def _scores(about: Mapping[str, Any]) -> str:
     return (
         f"These scores are from held-out rows, with noise, and may be published with the model. "
         "Each 95% interval allows for that noise and for the choice of rows."
+        f"{_BY_USER * (about.get('unit') == 'user')}"
         f"\n\n| | |\n|---|---|{rows}"
     )
 
@@ -185,15 +191,21 @@ def _inputs(schema: Schema) -> Iterator[str]:
         channels, length = schema.stored_shape
         yield (
             f"Recordings, which are cut or padded to {length} samples at {schema.source.rate} a "
-            f"second, with {channels} channels."
+            f"second, with {_channels(channels)}."
         )
     elif schema.pixels:
         channels, *space = schema.stored_shape
         kind = {"dicom": "DICOM scans", "nifti": "NIfTI volumes"}.get(schema.source.format)
         size = f"{' x '.join(map(str, space))} {'pixels' if len(space) == 2 else 'voxels'}"
         if kind or len(space) == 2:
-            yield f"{kind or 'Images'}, which are stretched to {size} with {channels} channels."
+            yield f"{kind or 'Images'}, which are stretched to {size} with {_channels(channels)}."
+            if not kind:
+                yield "An array must have that size already, and the type uint8."
         else:
-            yield f"Arrays of uint8 volumes, each of {size} with {channels} channels."
+            yield f"Arrays of uint8 volumes, each of {size} with {_channels(channels)}."
     elif not schema.encoder:
         yield f"Arrays in which one example has the shape {schema.stored_shape}."
+
+
+def _channels(count: int) -> str:
+    return f"{count} channel{'s' * (count > 1)}"

@@ -180,8 +180,10 @@ class Reader:
         if rows.stored.shape[1:] != schema.stored_shape or are_images != bool(schema.pixels):
             kind = "uint8 images" if schema.pixels else "numbers"
             raise UsageError(
-                f"{where} has examples of shape {rows.stored.shape[1:]} and type "
-                f"{rows.stored.dtype}, but the model reads {kind} of shape {schema.stored_shape}."
+                f"{where} has {'uint8 images' if are_images else 'numbers'} of shape "
+                f"{rows.stored.shape[1:]}, but the model reads {kind} of shape "
+                f"{schema.stored_shape}. Give examples along a first axis, in the shape and the "
+                "type that it was trained on."
             )
         return rows
 

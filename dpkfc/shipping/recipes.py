@@ -71,7 +71,17 @@ inputs = np.broadcast_to((255 * shades).round(), {shape}).astype(np.uint8)
 """
 _NIFTI = """
 scan = nibabel.as_closest_canonical(nibabel.load("NEW_DATA")).get_fdata(dtype=np.float32)
+assert np.isfinite(scan).all()
 shades = np.stack([windowed(x) for x in scan.reshape(*scan.shape[:3], -1).T])"""
+_NIFTI_MASK = """
+# Back to the file's own size and axes. Each voxel gets its class's place in about["classes"].
+image, axes = nibabel.load("NEW_DATA"), nibabel.orientations
+factors = np.divide(scan.shape[:3], logits.shape[:1:-1])
+stretched = [zoom(x.T, factors, order=1, mode="nearest", grid_mode=True) for x in logits[0]]
+back = axes.ornt_transform(axes.axcodes2ornt("RAS"), axes.io_orientation(image.affine))
+places = axes.apply_orientation(np.argmax(stretched, 0).astype(np.uint8), back)
+mask = nibabel.Nifti1Image(places, image.affine)
+"""
 _DICOM = """
 def place_of(part):
     if not (part.get("ImagePositionPatient") and part.get("ImageOrientationPatient")):
@@ -107,11 +117,16 @@ inputs = np.pad(values, [(0, 0), (0, {length} - values.shape[1])])[None].astype(
 
 
 class Recipe(NamedTuple):
-    """What the inputs mean, the code that makes them, and what it imports beside NumPy."""
+    """What the inputs mean, the code that makes them, and what it imports beside NumPy.
+
+    Attributes:
+        after: the code that brings the outputs back to the file's own grid.
+    """
 
     meaning: str
     code: str
     imports: tuple[str, ...] = ()
+    after: str = ""
 
 
 def recipe_of(schema: Schema) -> Recipe:
@@ -177,7 +192,11 @@ def _scan(schema: Schema) -> Recipe:
         imports = ["import pydicom", "from pathlib import Path"]
     code = _SCAN.format(shades=shades, space=shape[1:], shape=(1, *shape))
     meaning = f"{_shades(255)}\nThe code below reads one scan."
-    return Recipe(meaning, code, (*imports, "from PIL import Image"))
+    imports.append("from PIL import Image")
+    if (schema.source.format, schema.objective) != ("nifti", "segmentation"):
+        return Recipe(meaning, code, (*imports,))
+    meaning += " The model's axes point up, forwards and to the patient's right."
+    return Recipe(meaning, code, (*imports, "from scipy.ndimage import zoom"), _NIFTI_MASK)
 
 
 def _array(schema: Schema) -> Recipe:

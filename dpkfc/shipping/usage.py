@@ -78,7 +78,7 @@ The output `predictions` holds {output}, and `logits` holds the network's raw ou
 session = onnxruntime.InferenceSession("THIS_FOLDER/{graph.FILE}")
 about = json.loads(session.get_modelmeta().custom_metadata_map["dpkfc"])
 {recipe.code}predictions, logits = session.run(None, {{"inputs": inputs}})
-```
+{recipe.after}```
 """
 
 

@@ -26,6 +26,7 @@ from dpkfc.training.augment import Augment
 from dpkfc.training.physical import PHYSICAL_BATCH_SIZE, Limit
 from dpkfc.training.planning import Auto, Planner, plan_run, warn_if_seeded
 from dpkfc.training.private import PrivateGradient, ShardedGradient
+from dpkfc.training.recalibration import ROUNDS
 from dpkfc.training.steps import PrivateTraining, only_optimized
 
 EngineName = Literal["one_pass", "opacus"]
@@ -61,6 +62,7 @@ def make_private(
     sampling: Sampling = "users",
     ledger: str | None = None,
     budget: float | None = None,
+    calibrate: bool = False,
 ) -> PrivateTraining:
     """Plan a private run. The model stays your own object, with no hooks or wrappers on it.
 
@@ -108,6 +110,8 @@ def make_private(
         ledger: the name of an account in the ledger, which is charged before the first step. The
             steps are then counted on disk, so a run that resumes from `state_dict()` pays once.
         budget: the epsilon that all runs on that account may spend together.
+        calibrate: set a part of the budget aside for `calibrate()`. Clipping leaves a classifier
+            expecting too few of a rare class, and that call mends it.
 
     Example:
         >>> import torch, dpkfc
@@ -140,6 +144,7 @@ def make_private(
     if after.releases and not isinstance(seed, Streams | None):  # or it replays that run's noise
         seed = Streams.create(seed).branch(f"after {after}")
     planner = Planner(model, optimizer, preconditioner, example)
+    head = planner.head() if calibrate else None
     plan = plan_run(
         mechanism.schedule(units, *planner.sizes(units, batch_size, epochs, epsilon, delta)),
         clipping_of(planner.clip(clip), clipping),
@@ -152,6 +157,7 @@ def make_private(
         earlier=after,
         users=level,
         workload=planner.workload,
+        calibration_rounds=ROUNDS * calibrate,
     )
     checked = checked_engine(engine, model, optimizer, loss_fn, example, autocast)
     limit = (
@@ -163,7 +169,9 @@ def make_private(
     kind = ShardedGradient if is_sharded(model) else PrivateGradient
     gradient = kind(checked, plan, preconditioner, seed, limit.rows, owners)
     gradient.charges = Charges(plan, "make_private", account) if account else None
-    return PrivateTraining(gradient, optimizer, limit, augment, averaging)
+    training = PrivateTraining(gradient, optimizer, limit, augment, averaging)
+    training.head = head
+    return training
 
 
 def _units(

@@ -9,20 +9,21 @@ from torch import Tensor
 from dpkfc.engine.batches import IGNORED, Fetch, device_of, fetched, forward, logits_of
 from dpkfc.engine.independence import evaluating
 from dpkfc.engine.numerics import autocast
+from dpkfc.training.private import PrivateGradient
 from dpkfc.training.recalibration import Question
-from dpkfc.training.steps import PrivateTraining
 
 
 @dataclass(frozen=True)
 class CalibrationRows:
     """Answers questions on the training rows, at the weights that the model has at the first."""
 
-    training: PrivateTraining
+    gradient: PrivateGradient
     fetch: Fetch
+    batch_limit: int
 
     def answer(self, question: Question) -> tuple[Tensor, float]:
         """Release the noisy sum that is asked for. The caller must ask for each number once."""
-        plan, gradient = self.training.plan, self.training.gradient
+        plan, gradient = self.gradient.plan, self.gradient
         assert plan.calibration
         streams = gradient.streams.branch("calibration")
         noisy = plan.whole.noisy_sum(plan.calibration, plan.exact_units, streams)
@@ -36,7 +37,7 @@ class CalibrationRows:
     @torch.no_grad()
     def _outputs(self) -> tuple[Tensor, Tensor]:
         """Each row's logits and labels, in order, by task. The ranks share the work."""
-        model, gradient = self.training.model, self.training.gradient
+        model, gradient = self.gradient.model, self.gradient
         ranks, owners = gradient.ranks, gradient.roster.owners
         own = ranks.shard(
             torch.arange(gradient.plan.exact_units if owners is None else len(owners))
@@ -44,13 +45,13 @@ class CalibrationRows:
         with evaluating(model), autocast(device_of(model), gradient.engine.autocast):
             found = [
                 (logits_of(forward(model, x)).float().cpu(), torch.as_tensor(y).cpu())
-                for x, y in fetched(self.fetch, own, self.training.physical_batch_size)
+                for x, y in fetched(self.fetch, own, self.batch_limit)
             ]
         order = torch.cat(ranks.gather(own)).argsort()
         pairs = (pair for part in ranks.gather(found) for pair in part)
         logits, targets = (torch.cat(x)[order] for x in zip(*pairs, strict=True))
-        if targets.ndim == 1:
+        if targets.ndim == 1 and logits.shape[1] > 1:
             return logits[:, None], targets[:, None]
         # Each of several labels is a task with two classes.
-        labels = (targets > 0.5).long().where(targets != IGNORED, IGNORED)
+        labels = (targets > 0.5).long().where(targets != IGNORED, IGNORED).view(logits.shape)
         return torch.stack([torch.zeros_like(logits), logits], 2), labels

@@ -66,7 +66,7 @@ class WithReleases(FromProbes):
 
 def _required(fetch: Fetch | None) -> Fetch:
     if fetch is None:
-        raise UsageError("a private factor reads rows of its own. Train with step_with(fetch).")
+        raise UsageError("this preconditioner reads rows of its own. Train with step_with(fetch).")
     return fetch
 
 
@@ -113,7 +113,8 @@ class WithProfile(WithReleases):
         ) -> list[Tensor]:
             sums = [*map(torch.zeros_like, noise)]
             for inputs, _ in fetched(fetch, rows, self.batch_limit):
-                torch._foreach_add_(sums, sums_of(self.preconditioner.checked(inputs)))
+                for part in self.preconditioner.in_parts(inputs):
+                    torch._foreach_add_(sums, sums_of(part))
             Ranks.current().add_up(sums)
             # Secret noise is finer than float32, and is rounded into the sums once.
             self.watch(sums := [(x + y).float() for x, y in zip(sums, noise, strict=True)])

@@ -14,7 +14,7 @@ from dpkfc.engine.batches import Batch
 from dpkfc.engine.clipping import Clipping
 from dpkfc.engine.ranks import Ranks
 from dpkfc.errors import UsageError
-from dpkfc.precondition.base import Preconditioner
+from dpkfc.precondition.base import Preconditioner, probe_batches
 from dpkfc.precondition.kfac import Kfac
 from dpkfc.privacy.counting import Count, count_release, noisy_counts
 from dpkfc.privacy.plan import PrivacyPlan
@@ -23,6 +23,7 @@ from dpkfc.privacy.strategy import Workload
 from dpkfc.privacy.streams import Streams
 from dpkfc.training.auto import momentum_of, trace_damping
 from dpkfc.training.factor_releases import factor_releases
+from dpkfc.training.heads import last_layer
 from dpkfc.training.loop import LrSchedule
 from dpkfc.training.sizes import batch_and_epochs
 from dpkfc.training.steps import only_optimized
@@ -94,6 +95,18 @@ class Planner:
             return stated
         with only_optimized(self.model, self.optimizer):
             return self._untuned.clip()
+
+    def head(self) -> nn.Linear:
+        """Find the layer that a calibration would change."""
+        source = probes_at_hand(self.model, self.preconditioner, self.example)
+        with only_optimized(self.model, self.optimizer):
+            found = last_layer(self.model, next(probe_batches(self.model, 2, 0, 2, source)).inputs)
+        if found is None:
+            raise UsageError(
+                "calibrate=True needs logits that come straight from a trained linear layer with a "
+                "bias. Move whatever follows that layer into the loss."
+            )
+        return found
 
     def settle(
         self, plan: PrivacyPlan, lr: Auto | None, schedule: LrSchedule = lambda done: 1.0

@@ -84,10 +84,8 @@ class FromProbes(Preconditioning):
 
     def __post_init__(self) -> None:
         self.period = self.plan.schedule.period(self.preconditioner.refresh_epochs)
-        self.repeats, self.maps_updates = (
-            self.preconditioner.repeat,
-            self.preconditioner.maps_updates,
-        )
+        self.repeats = self.preconditioner.repeat
+        self.maps_updates = self.preconditioner.maps_updates
         self._of_updates: Sequence[Transform] = ()
         self._estimate: Any = None
         self._estimated_in: int | None = None  # the period that the estimate belongs to

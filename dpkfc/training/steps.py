@@ -21,7 +21,9 @@ from dpkfc.errors import UsageError
 from dpkfc.privacy.plan import History, PrivacyPlan
 from dpkfc.training.augment import Augment
 from dpkfc.training.averaging import TailAverage
+from dpkfc.training.calibration_rows import CalibrationRows
 from dpkfc.training.gradient import Batches, Gradient
+from dpkfc.training.heads import Head
 from dpkfc.training.loader import Draw, PrivateLoader
 from dpkfc.training.optimizers import announce_noise, views_of
 from dpkfc.training.physical import Limit, PhysicalBatches
@@ -265,6 +267,8 @@ class PrivateTraining(Training):
 
     gradient: PrivateGradient
     plan: PrivacyPlan
+    head: nn.Linear | None = None  # that `calibrate` changes
+    _may_calibrate = False
 
     @property
     def noise_multiplier(self) -> float:
@@ -291,6 +295,24 @@ class PrivateTraining(Training):
         super().step(inputs, targets)
         return found
 
+    def calibrate(self, fetch: Fetch) -> None:
+        """Make a classifier's probabilities true, after the last step. It needs `calibrate=True`.
+
+        `fetch(indices)` loads those training rows as `(inputs, targets)`. Targets are class
+        numbers, or a 0 or 1 for each output.
+        """
+        if self.head is None:
+            raise UsageError("a calibration must be paid for. Pass calibrate=True to make_private.")
+        if not self._may_calibrate:  # or each copy of a saved run could release its own
+            raise UsageError(
+                "calibrate() works once, after the last step and in the process that took it."
+            )
+        self._may_calibrate, targets = False, torch.as_tensor(fetch(torch.zeros(1).long())[1])
+        is_multilabel = targets.ndim > 1 or self.head.out_features == 1
+        rows = CalibrationRows(self.gradient, fetch, self.physical_batch_size)
+        Head(self.head, is_multilabel).calibrate(rows.answer)
+        self.gradient.ranks.copy_leader(self.head)
+
     def history(self) -> History:
         """Return what this run has spent, for `make_private(after=...)` on the same data."""
         if not self.has_guarantee:
@@ -308,6 +330,10 @@ class PrivateTraining(Training):
         """Compute what a step would add its noise to. The guarantee does not cover it."""
         with only_optimized(self.model, self.optimizer):
             return self.gradient.clipped_sum(batches, self._views(), self.plan.clipping, sizes)
+
+    def _update(self) -> None:
+        super()._update()
+        self._may_calibrate = self.steps_taken == self.steps
 
 
 def require_own_parameters(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:

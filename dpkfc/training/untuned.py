@@ -161,7 +161,7 @@ def probes_at_hand(
 ) -> ProbeSource:
     """Find probes among what a call from Python has brought."""
     if is_sharded(model):
-        raise UsageError("lr='auto' and clip='auto' do not work under FSDP2. Give numbers.")
+        raise UsageError("auto and calibrate do not work under FSDP2. Give lr and clip numbers.")
     if preconditioner and not preconditioner.reads_private_data:
         return preconditioner.source
     if example and count_examples(*example):
@@ -171,8 +171,8 @@ def probes_at_hand(
     if isinstance(first := _layers(model)[0], nn.Linear):
         return WhiteNoise((first.in_features,))
     raise UsageError(
-        "lr='auto' and clip='auto' need probes. Give a preconditioner, or a few public or "
-        "made-up rows as example=(inputs, targets)."
+        "lr='auto', clip='auto' and calibrate need probes. Give a preconditioner, or a few public "
+        "or made-up rows as example=(inputs, targets)."
     )
 
 

@@ -127,6 +127,7 @@ def test_each_simulated_site_adds_the_whole_noise(tmp_path):
         ("sites.count=2 epochs=3", "Set sites.rounds"),
         ("", "needs sites"),
         ("sites.count=2 method=dp_kfac_private", "does not work across sites"),
+        ("sites.count=2 method=dp_kfac_fitted", "images, signals and volumes"),
         ("sites.count=2 sites.per_round=3", "more than the 2 sites"),
         ("dataset.site=place", "at several sites"),
         ("sites.count=2 ~dataset.ranges.age", "needs a role"),
@@ -347,7 +348,7 @@ def test_a_finished_site_leaves_even_if_its_last_answer_finds_no_coordinator(stu
 
 @pytest.mark.slow
 def test_training_outlasts_a_killed_site_and_a_killed_coordinator(study, tmp_path):
-    options = ["sites.rounds=30", "dataset.budget=3", "task.timeout=120"]
+    options = ["sites.rounds=30 calibrate=true", "dataset.budget=3", "task.timeout=120"]
     sites = {name: study.start(name, *options[:2]) for name in NAMES}
     coordinator = study.start("coordinator", *options)
     wait_until(lambda: len(study.rounds()) >= 3 or coordinator.exitcode)
@@ -377,13 +378,16 @@ def test_training_outlasts_a_killed_site_and_a_killed_coordinator(study, tmp_pat
         "yes",
     ]
     assert "against the coordinator" in model.statement
+    assert "calibrate its probabilities" in model.statement
+    assert "the calibration goes on without" not in study.said("coordinator")
 
 
 @pytest.mark.slow
 def test_a_site_that_stays_away_is_left_out_and_a_stranger_is_not_let_in(study, tmp_path):
     (tmp_path / "west.pub").unlink()
-    stranger, south, north = (study.start(name, "sites.rounds=20") for name in NAMES[::-1])
-    coordinator = study.start("coordinator", "sites.rounds=20 task.timeout=3")
+    options = "sites.rounds=20 calibrate=true"
+    stranger, south, north = (study.start(name, options) for name in NAMES[::-1])
+    coordinator = study.start("coordinator", options, "task.timeout=3")
     wait_until(lambda: study.rounds() or coordinator.exitcode)
     south.terminate()
     for process in (coordinator, north):
@@ -391,6 +395,7 @@ def test_a_site_that_stays_away_is_left_out_and_a_stranger_is_not_let_in(study, 
         assert process.exitcode == 0
     assert [row["sites"] for row in study.rounds()][::19] == [2, 1]
     assert "without site south: it has not answered" in study.said("coordinator")
+    assert "the calibration goes on without site south" in study.said("coordinator")
     assert "admit this key" in study.said("west")
     assert stranger.exitcode != 0
     assert not folders(tmp_path / "west")

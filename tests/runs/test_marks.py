@@ -5,15 +5,17 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 from dpkfc.experiment.assembly.accounts import ledger_of, subject_of
 from dpkfc.experiment.assembly.reading import read
 from dpkfc.privacy.accounting import Releases
 from dpkfc.privacy.ledger import marks
 from dpkfc.privacy.ledger.account import Entry
+from dpkfc.privacy.ledger.marks import Marks
 from dpkfc.privacy.ledger.store import Claim
 from dpkfc.tasks.ledger import _subject
-from tests.commands import config_of
+from tests.commands import config_of, data_of
 
 
 def people(seed, count=3000):
@@ -132,3 +134,23 @@ def test_an_account_that_keeps_only_a_sample_still_knows_an_extract(tmp_path, mo
     charged(tmp_path, people(0))
     assert is_known(renamed(people(0).tail(100), 0), tmp_path)
     assert not is_known(renamed(people(1), 0), tmp_path)
+
+
+def test_pictures_are_found_among_arrays_of_the_same_pixels(tmp_path):
+    x, y = (
+        np.random.default_rng(0).integers(256, size=(20, 5, 5), dtype=np.uint8),
+        np.arange(20) % 2,
+    )
+    np.savez(tmp_path / "a.npz", x=x, y=y)
+    for number, image in enumerate(x):
+        (folder := tmp_path / "pictures" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / f"{number}.png")
+    sizes = "dataset.height=5 dataset.width=5 dataset.channels=1"
+    arrays, pictures = (
+        Marks.of(data_of(config_of(options, [f"dataset.path={tmp_path / name}"])).marks)
+        for options, name in (
+            ("dataset=npz", "a.npz"),
+            (f"dataset=image_folder {sizes}", "pictures"),
+        )
+    )
+    assert arrays.resembles(pictures)

@@ -221,6 +221,17 @@ def write_volume(draw):
     return "new.nii"
 
 
+def test_a_scans_mask_comes_back_on_its_own_grid():
+    about = {"class_names": ("0", "1", "2"), "pixels": Pixels(), "source": Source(format="nifti")}
+    ship(parts_of(schema_of((1, 5, 6, 7), "segmentation", **about), name="unet", levels=2))
+    found = follow("Without dpkfc, in ONNX", new := write_volume(np.random.default_rng(0)))["mask"]
+    run("out", f"task=predict task.model={SHIPPED} task.input={new} task.output=masks")
+    wanted = nibabel.load("masks/new.nii.gz")
+    assert len(np.unique(wanted.get_fdata())) > 1
+    assert (found.get_fdata() == wanted.get_fdata()).all()
+    assert (found.affine == wanted.affine).all()
+
+
 def write_series(draw, count=3):
     Path("new").mkdir()
     for name, height in enumerate(draw.permutation(count)):

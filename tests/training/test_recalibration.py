@@ -8,11 +8,13 @@ from hypothesis import strategies as st
 from torch import nn
 
 import dpkfc
+from dpkfc.evaluation.noisy import in_words
 from dpkfc.privacy.noise import GaussianNoise
 from dpkfc.privacy.streams import Streams
-from dpkfc.releases.sgd.calibrated import last_layer
+from dpkfc.training.heads import last_layer
 from dpkfc.training.recalibration import ROUNDS, recalibration
 from tests.commands import result_of, train, weights_of
+from tests.training.test_api import private_for
 
 
 def calibrated(logits, labels, deviation, seen=lambda terms: None):
@@ -83,9 +85,47 @@ def test_a_release_expects_as_many_rare_events_as_there_are(tmp_path, options):
     command, x, y = rare(tmp_path / "rows.npz", (8,), **others)
     folder = train(tmp_path, command, options)
     assert dpkfc.load(folder).predict_proba(x)[:, 1].sum() == pytest.approx(y.sum(), rel=0.1)
+    shared = in_words(result_of(folder)["noisy_scores"])["accuracy"]
+    assert float(shared.partition("a constant has about ")[2]) == pytest.approx(0.9, abs=0.04)
     assert "calibrate its probabilities" in (folder / "privacy.md").read_text()
     assert result_of(folder)["epsilon"] <= 3
     before = weights_of(folder)
     (folder / "result.json").unlink()  # so that it resumes from its last checkpoint
     after = weights_of(train(tmp_path, command, options))
     assert all(torch.equal(before[name], after[name]) for name in before)
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_your_own_loop_is_calibrated_once_by_the_process_that_ends_it(tmp_path, outputs):
+    _, x, y = rare(tmp_path / "rows.npz", (8,))
+    x, y = torch.tensor(x).float(), torch.tensor(y).long()
+
+    def chances(logits):
+        return logits.sigmoid()[:, 0] if outputs == 1 else logits.softmax(1)[:, 1]
+
+    def made(**options):
+        model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, outputs))
+        loss = lambda logits, y: nn.BCELoss(reduction="none")(chances(logits), y.float())  # noqa: E731
+        sizes = {"dataset_size": 6000, "batch_size": 600, "epochs": 3, "accountant": "rdp"}
+        return private_for(model, loss, epsilon=3.0, clip=0.1, **sizes | options)
+
+    def fetch(rows):
+        return x[rows], y[rows]
+
+    private, copy = made(calibrate=True), made(calibrate=True)
+    with pytest.raises(dpkfc.UsageError, match="after the last step"):
+        private.calibrate(fetch)
+    for _ in private.batches():
+        private.step_with(fetch)
+    copy.load_state_dict(private.state_dict())
+    private.calibrate(fetch)
+    assert chances(private.model(x)).sum().item() == pytest.approx(y.sum().item(), rel=0.1)
+    assert private.epsilon() <= 3
+    assert private.noise_multiplier > made().noise_multiplier
+    for spent in (private, copy):
+        with pytest.raises(dpkfc.UsageError, match="works once"):
+            spent.calibrate(fetch)
+    with pytest.raises(dpkfc.UsageError, match="must be paid for"):
+        made().calibrate(fetch)
+    with pytest.raises(dpkfc.UsageError, match="straight from"):
+        private_for(nn.Sequential(nn.Linear(8, 2), nn.LogSoftmax(1)), calibrate=True)

@@ -55,7 +55,7 @@ def npz(
     *,
     path: Annotated[str, option("a file from numpy.savez")],
     arrays: Annotated[list[str], option("names, as [X,Y] or [X,Y,TEST_X,TEST_Y]")] = [],  # noqa: B006
-    layout: Annotated[Layout | None, option("channels_first or channels_last")] = None,
+    layout: Annotated[Layout | None, option("where the channels are; grey is [N, H, W]")] = None,
     objective: Annotated[
         Literal["classification", "regression", "multilabel", "segmentation"],
         option("what the label is"),
@@ -262,7 +262,7 @@ def stored_inputs(
     are_pixels = array.dtype == np.uint8 and array.ndim > 2
     if are_pixels and array.ndim > 5:
         raise UsageError(f"{where} has shape {array.shape}, but even volumes have only 5 axes.")
-    if array.shape[1:] == tuple(size) or (are_pixels and array.ndim == 3):
+    if array.shape[1:] == tuple(size) or ((are_pixels or layout == "grey") and array.ndim == 3):
         array = array[:, None]
     elif array.ndim in (3, 4, 5):
         layout = layout or (_evident_layout(array.shape, where) if are_pixels else None)

@@ -23,6 +23,7 @@ from dpkfc.data.images.formats import DECODERS, Decoder, Files, Maskable
 from dpkfc.data.images.masks import MaskClasses, MaskedRows, masked_data, resized
 from dpkfc.data.images.sounds import HIGHEST_RATE
 from dpkfc.data.images.walking import Walk, class_folders, mask_folders, only_format
+from dpkfc.data.marks import rows_group
 from dpkfc.data.source import Format, Source
 from dpkfc.data.storage import Array, locate, require_within, store
 from dpkfc.data.tables.ids import keys_of_ids
@@ -97,6 +98,11 @@ def image_folder(
     else:
         examples = reader.labelled(train), reader.labelled(test) if test else None
         data = assemble(*examples, test_share, request, classes)
+        # By these it is found among arrays too, which have no files' bytes.
+        stored = (
+            np.array([key_of(x.tobytes()) for x in y.inputs], np.uint64) for y in examples if y
+        )
+        data = replace(data, marks=[*data.marks, *(rows_group([keys]) for keys in stored)])
     reader.warn()
     return replace(data, pixels=Pixels() if decoder.dtype is np.uint8 else None, source=source)
 

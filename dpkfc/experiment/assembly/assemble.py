@@ -44,13 +44,14 @@ from dpkfc.releases.federated.coordinator import Federation
 from dpkfc.releases.federated.rounds import Rounds
 from dpkfc.releases.posterior.fit import VariationalFit
 from dpkfc.releases.posterior.variational import Variational
-from dpkfc.releases.sgd.calibrated import CalibratedDescent, Head, last_layer
+from dpkfc.releases.sgd.calibrated import CalibratedDescent
 from dpkfc.releases.sgd.continual import mix_in
 from dpkfc.releases.sgd.descent import Descent
 from dpkfc.releases.sgd.pretraining import pretrain
 from dpkfc.releases.single import FilledOnce, SingleRelease
 from dpkfc.training.augment import Augment
 from dpkfc.training.auto import is_linear, mean_noise, momentum_of
+from dpkfc.training.heads import Head, last_layer
 from dpkfc.training.loop import Hook, LrSchedule
 from dpkfc.training.next_token import is_writer
 from dpkfc.training.steps import PrivateTraining, Training

@@ -10,7 +10,7 @@ from dpkfc.experiment.config.schema import Config
 from dpkfc.models.features import FeatureProbes, Features
 from dpkfc.precondition.adadps import AdaDps
 from dpkfc.precondition.base import Preconditioner
-from dpkfc.precondition.fitted import FittedKfac
+from dpkfc.precondition.fitted import UNFIT, FittedKfac
 from dpkfc.precondition.kfac import Kfac
 from dpkfc.precondition.private import PrivateKfac
 from dpkfc.precondition.probes import PinkNoise, ProbeSource, RandomTokens, WhiteNoise, WithMasks
@@ -67,6 +67,8 @@ def kfac(config: Config, source: ProbeSource) -> Preconditioner:
 @preconditioners.register("fitted_kfac")
 def fitted_kfac(config: Config, source: ProbeSource) -> Preconditioner:
     """Build DP-KFC from probes that a small part of the budget fits to the inputs."""
+    if config.dataset.name == "csv":
+        raise UsageError(UNFIT)
     source = source.source if isinstance(source, WithMasks) else source  # A needs no targets
     return FittedKfac(source, **config.kfac.model_dump(include=_KRONECKER))
 

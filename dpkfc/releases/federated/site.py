@@ -92,7 +92,8 @@ class Site:
         torch._foreach_copy_(parameters, found[:-3])
         self.before_step(training.steps - 1)
         training.gradient.forfeit_until(training.steps)
-        self._sums, self._rows = number + 1, self._rows or CalibrationRows(training, fetch)
+        self._sums, limit = number + 1, training.physical_batch_size
+        self._rows = self._rows or CalibrationRows(training.gradient, fetch, limit)
         total, _ = self._rows.answer(Question(number, *found[-3:]))
         return Letter("sum", {"sum": number}, packed([total], 32))
 
