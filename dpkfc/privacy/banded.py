@@ -23,6 +23,7 @@ from dpkfc.privacy.strategy import Workload
 from dpkfc.privacy.streams import Streams
 
 _MOST_BANDS, _MOST_CHOSEN = 1024, 64
+_SETTLED = 2**16  # steps, after which the noise's variance no longer grows
 _WORTHWHILE = 0.9  # of the squared error, to which further bands must bring it
 
 
@@ -205,5 +206,5 @@ class BandedNoise(GaussianNoise):
         return self.deviation * float(np.linalg.norm(divided(np.array(weights[::-1]), self.c)))
 
     def variance(self, steps: range) -> float:
-        squares = np.square(reciprocal(self.c, steps.stop)).cumsum()
-        return self.deviation**2 * float(squares[steps.start :].mean())
+        squares = np.square(reciprocal(self.c, min(steps.stop, _SETTLED))).cumsum()
+        return self.deviation**2 * float(squares[min(steps.start, _SETTLED - 1) :].mean())
