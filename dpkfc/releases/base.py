@@ -1,6 +1,7 @@
 """What every kind of release offers to the code that saves, scores and resumes it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ class Release(ABC):
         model: what is fitted. Behind a frozen backbone, that is the head.
         plan: None for a fit without noise.
         spending: counts the steps of that plan.
+        may_release_sum: takes a sum that follows the steps, once for all copies of a run.
         predicts: whether the model can be scored on held-out rows.
         moves_weights: whether gradients move the model's own weights, as most audits need.
     """
@@ -28,6 +30,7 @@ class Release(ABC):
 
     def __init__(self, model: nn.Module, spending: Spending) -> None:
         self.model, self.spending, self.plan = model, spending, spending.plan
+        self.may_release_sum: Callable[[int], bool] = lambda number: True
 
     def prepare(self, cache: Path) -> None:  # noqa: B027
         """Do the work that needs no data, before anything is charged."""

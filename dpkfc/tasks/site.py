@@ -73,7 +73,7 @@ class _SiteRun:
         data, self._started = assembly.prepare(), time.monotonic()
         self._fetch = data.fetcher(data.train, device_of(assembly.model))
         self._scorer = scorer_of(assembly, data)
-        hooks = self._before_step, self._save
+        hooks = self._before_step, self._save, recorder.may_release_sum
         assert isinstance(self._training, PrivateTraining)
         agreed = config.sites.bits, hash_of(self._terms), assembly.form
         self._site = Site(self._training, *agreed, *hooks)

@@ -14,12 +14,13 @@ from hypothesis import strategies as st
 
 import dpkfc
 from dpkfc.errors import UsageError
+from dpkfc.experiment.runs.checkpoint import load_checkpoint
 from dpkfc.privacy.accounting import Releases, compose
 from dpkfc.privacy.ledger.account import Entry
 from dpkfc.privacy.ledger.store import Claim, Ledger, Subject
 from dpkfc.privacy.rounding import format_epsilon
 from dpkfc.training import auto, sizes
-from tests.commands import PLUGINS, QUICK, drop_receipts, folders, result_of, run, train
+from tests.commands import PLUGINS, QUICK, drop_receipts, folders, result_of, run, train, weights_of
 from tests.oracle import cross_entropy
 from tests.processes import spawn
 from tests.tables import HEADER, ROLES, patients, write_table
@@ -200,17 +201,21 @@ def test_a_run_on_a_copy_reaches_the_receipt_of_the_first_file(tmp_path, table, 
     assert result_of(train(tmp_path / "c", RUN, table))["ledger"]["runs"] == 3
 
 
-def test_a_copy_of_a_stopped_run_takes_no_step_twice(tmp_path, table, monkeypatch):
-    command = ["-cd", PLUGINS], RUN, "model=scripted", table
+def test_a_copy_of_a_stopped_run_takes_no_step_twice(tmp_path, table, monkeypatch, capsys):
+    command = ["-cd", PLUGINS], RUN, "model=scripted", table, "calibrate=true"
     with monkeypatch.context() as patch:
         patch.setenv("SIGNAL_AT", "3")
         with pytest.raises(SystemExit, match="130"):
             run(tmp_path / "a", *command)
     shutil.copytree(tmp_path / "a", tmp_path / "b")
     stopped = result_of(folders(tmp_path / "a")[0])["steps"]
+    saved = load_checkpoint(folders(tmp_path / "b")[0])["model"]
     first, copy = (result_of(train(tmp_path / name, *command)) for name in "ab")
     assert (first["steps_lost"], copy["steps_lost"]) == (0, first["steps"] - stopped)
     assert ("noisy_scores" in first, "noisy_scores" in copy) == (True, False)
+    assert capsys.readouterr().err.count("has spent the calibration") == 1
+    (folder,) = folders(tmp_path / "b")
+    torch.testing.assert_close(weights_of(folder), saved)
 
 
 def test_a_stopped_run_keeps_what_auto_chose(tmp_path, table, monkeypatch):

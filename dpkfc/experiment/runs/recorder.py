@@ -154,6 +154,11 @@ class Recorder:
         """Take the run's one release of scores, unless it is made already."""
         return self._journal("scores").begin_step(most=0)
 
+    def may_release_sum(self, number: int) -> bool:
+        """Take this sum of the run's calibration, unless a copy or a killed process has."""
+        is_counted = self._is_release and self._reservation
+        return not is_counted or self._journal("calibration").begin_step(most=number, least=number)
+
     def add_scores(self, scores: Mapping[str, Estimate]) -> None:
         """Put the noisy scores on record."""
         self.result["noisy_scores"] = {name: x._asdict() for name, x in scores.items()}

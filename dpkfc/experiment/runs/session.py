@@ -42,6 +42,7 @@ class Session:
         if options.eval_start and not (self._spending.steps_taken or self._metrics):
             self._evaluate()
         fetch = data.fetcher(data.train, device_of(whole_model))
+        self._release.may_release_sum = self._may_release_sum
         self._release.fit(fetch, self._before_step, self._after_step)
         if options.release:  # what is paid for reaches the disk before anything else can fail
             self._save()
@@ -56,6 +57,10 @@ class Session:
     def _before_step(self) -> None:
         if self._recorder:
             self._recorder.before_step(self._spending.steps_taken, self._spending.schedule.steps)
+
+    def _may_release_sum(self, number: int) -> bool:
+        recorder = self._recorder
+        return self._ranks.from_leader(lambda: not recorder or recorder.may_release_sum(number))
 
     def _after_step(self) -> None:
         taken, schedule = self._spending.steps_taken, self._spending.schedule

@@ -35,6 +35,7 @@ class Site:
         form: the tasks and classes of the calibration that follows the rounds, if any does.
         before_step: is told the number of the round that is about to be spent.
         after_step: must save `state_dict()` if the site is to outlive its process.
+        may_release_sum: takes a sum of the calibration, once for all copies of the site's run.
     """
 
     training: PrivateTraining
@@ -43,6 +44,7 @@ class Site:
     form: tuple[int, int] | None = None
     before_step: Callable[[int], None] = lambda step: None
     after_step: Callable[[], None] = lambda: None
+    may_release_sum: Callable[[int], bool] = lambda number: True
 
     def __post_init__(self) -> None:
         self._last = "", b""  # the hash of a request, and its answer
@@ -95,6 +97,8 @@ class Site:
         self._sums, limit = number + 1, training.physical_batch_size
         self._rows = self._rows or CalibrationRows(training.gradient, fetch, limit)
         total, _ = self._rows.answer(Question(number, *found[-3:]))
+        if not self.may_release_sum(number):
+            return _refusal("spent")
         return Letter("sum", {"sum": number}, packed([total], 32))
 
     @torch.no_grad()

@@ -1,6 +1,10 @@
 """Gradient descent, and then a paid calibration of the classifier's last layer."""
 
+import warnings
+from functools import partial
 from typing import Any
+
+from torch import Tensor
 
 from dpkfc.engine.batches import Fetch
 from dpkfc.releases.sgd.descent import Descent
@@ -8,7 +12,7 @@ from dpkfc.training.calibration_rows import CalibrationRows
 from dpkfc.training.heads import Head
 from dpkfc.training.loop import Hook, LrSchedule
 from dpkfc.training.private import PrivateGradient
-from dpkfc.training.recalibration import Ask
+from dpkfc.training.recalibration import Ask, Question
 from dpkfc.training.steps import Training
 
 
@@ -28,7 +32,7 @@ class CalibratedDescent(Descent):
         is_due = self.training.steps_taken == self.training.steps and not self._is_calibrated
         if self.head and is_due:
             self._is_calibrated = True
-            self.head.calibrate(self._asker(fetch))
+            self.head.calibrate(partial(self._once, self._asker(fetch)))
             self.spending.ranks.copy_leader(self.head.layer)
 
     def state_dict(self) -> dict[str, Any]:
@@ -37,6 +41,18 @@ class CalibratedDescent(Descent):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._is_calibrated = state.get("calibrated", False)
+
+    def _once(self, ask: Ask, question: Question) -> tuple[Tensor, float] | None:
+        """It is claimed last, so that a kill during the long pass over the rows loses nothing."""
+        answer = ask(question)
+        if self.may_release_sum(question.number):
+            return answer
+        warnings.warn(
+            "a copy of this run, or a killed process, has spent the calibration. This model's "
+            "probabilities may be off.",
+            stacklevel=1,
+        )
+        return None
 
     def _asker(self, fetch: Fetch) -> Ask:
         assert isinstance(self.spending, PrivateGradient)
