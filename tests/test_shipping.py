@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 import sys
 
@@ -68,7 +69,9 @@ def test_an_export_holds_only_what_may_leave(trained):
         folder.name[-10:],
         f"{result['test_auc']:.4f}",
     )
-    assert not [x for x in secrets if any(x.encode() in content for content in files.values())]
+    # The discovery costs about 0.78, and can have the AUC's four digits by chance.
+    searched = [re.sub(rb"\| epsilon [\d.]+ \|", b"", content) for content in files.values()]
+    assert not [x for x in secrets if any(x.encode() in content for content in searched)]
     statement = files["privacy.md"].decode()
     for part in (
         "| visits |",
