@@ -1,6 +1,5 @@
 """DP-KFC from probes that are fitted to the data, by one small noisy release."""
 
-import copy
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -65,8 +64,7 @@ class FittedKfac(Kfac):
 
     def fitted_to(self, profile: Profile) -> Kfac:
         """Copy it with a released profile as the source of its probes."""
-        object.__setattr__(other := copy.copy(self), "source", profile)
-        return other
+        return self._with("source", profile)
 
     def in_parts(self, inputs: Batch) -> Iterator[Tensor]:
         """Bring a batch to the CPU in small parts of float64, if it has the probes' shape."""

@@ -95,8 +95,12 @@ class Kfac(Preconditioner):
         return self.repeat or self.brake > 0
 
     def damped(self, trace_damping: float) -> "Kfac":
-        """Copy it with this `trace_damping`, without calling a subclass's own constructor."""
-        object.__setattr__(other := copy.copy(self), "trace_damping", trace_damping)
+        """Copy it with this `trace_damping`."""
+        return self._with("trace_damping", trace_damping)
+
+    def _with(self, name: str, value: object) -> "Kfac":
+        """Copy it with one field changed, without calling a subclass's own constructor."""
+        object.__setattr__(other := copy.copy(self), name, value)
         return other
 
     def transforms(self, state: Any) -> list[Transform]:
