@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from dpkfc.data import Data
+from dpkfc.engine.batches import IGNORED
 from dpkfc.errors import UsageError
 from dpkfc.experiment.assembly.finding import Run, changed_defaults, find, paid_under_other_defaults
 from dpkfc.experiment.assembly.objective import evaluator_of
@@ -88,8 +89,10 @@ class Search:
 
 def _usual_metric(config: Config, data: Data, names: Sequence[str]) -> str:
     """On unbalanced classes most trials have a constant's accuracy, so AUC ranks them."""
-    if data.objective == "classification" and not _has_paid_by_accuracy(config):
-        shares = data.train.targets.bincount() / len(data.train)
+    has_auc = data.objective == "classification" and "auc" in names
+    if has_auc and not _has_paid_by_accuracy(config):
+        labels = data.train.targets[data.train.targets != IGNORED]
+        shares = labels.bincount(minlength=data.classes) / len(labels)
         if is_unbalanced(float(shares.max()), 1 / data.classes):
             return "auc"
     return next((x for x in ("accuracy", "dice") if x in names), "rmse")

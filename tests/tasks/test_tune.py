@@ -1,12 +1,14 @@
 import os
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
 
+from dpkfc.engine.batches import IGNORED
 from dpkfc.experiment.config.identity import settings
-from dpkfc.tasks.search import Search, space_around
-from tests.commands import PLUGINS, QUICK, config_of, folders, metrics_of, result_of, run
+from dpkfc.tasks.search import Search, _usual_metric, space_around
+from tests.commands import PLUGINS, QUICK, config_of, data_of, folders, metrics_of, result_of, run
 
 TUNE = QUICK, "task=tune"
 
@@ -104,6 +106,11 @@ def test_unbalanced_classes_are_ranked_by_auc(tmp_path, share, metric):
     np.savez(path := tmp_path / "a.npz", x=draw.normal(size=(400, 3)), y=draw.random(400) < share)
     config = config_of(QUICK, f"dataset=npz dataset.path={path} release=false")
     assert Search(config, space_around(config, {}), "").metric == metric
+    data = data_of(config)
+    data = replace(data, train=replace(data.train, targets=data.train.targets.clone()))
+    data.train.targets[0] = IGNORED  # as a blank label is
+    assert _usual_metric(config, data, ["accuracy", "auc"]) == metric
+    assert _usual_metric(config, data, ["accuracy"]) == "accuracy"
 
 
 def test_the_space():
